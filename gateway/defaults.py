@@ -16,6 +16,7 @@ _GGUF_KEYS = {
     "top_k": "general.sampling.top_k",
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
+    "presence_penalty": "",  # GGUF has no key for it
 }
 
 
@@ -29,6 +30,7 @@ class Defaults(BaseModel):
     top_k: int = Field(default=0, ge=-1)
     min_p: float = Field(default=0.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, gt=0)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     max_tokens: int | None = None  # None runs to the end of the context
     reasoning_budget: int | None = None
 

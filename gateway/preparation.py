@@ -144,7 +144,7 @@ def _sampling(request: GenerationRequest, defaults: Defaults, vocab_size: int) -
         repetition_penalty=_either(request.repetition_penalty, defaults.repetition_penalty),
         num_logprobs=None if request.num_logprobs is None else min(request.num_logprobs, vocab_size),
         min_p=_either(request.min_p, defaults.min_p),
-        presence_penalty=request.presence_penalty,
+        presence_penalty=_either(request.presence_penalty, defaults.presence_penalty),
         frequency_penalty=request.frequency_penalty,
         logit_bias=sorted((token, float(bias)) for token, bias in request.logit_bias.items() if bias),
     )

@@ -36,6 +36,7 @@ class Conversation:
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # with "required": the one tool to call
+    allowed_tools: frozenset[str] | None = None  # only these may be called, yet all stay in the prompt
     parallel_tool_calls: bool = True
     continues_last: bool = False  # the reply goes on with the last message, which is the assistant's
     invites_reply: bool = True  # the prompt ends by opening the assistant's turn; only /tokenize turns this off
@@ -60,7 +61,7 @@ class GenerationRequest:
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
+    presence_penalty: float | None = None
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None

@@ -60,6 +60,7 @@ class GenerationResponse(Response):
             with _logging_refusal(caller):
                 serving = await self._generator.scheduler.wait_until_serving()
                 exchange = await asyncio.to_thread(lambda: self._dialect(parse_object(body), model.name))
+                exchange.adapt(caller, self._generator.scheduler.settings)
                 await exchange.recall()
                 jobs = await asyncio.to_thread(prepare, exchange.request, model, serving)
         except ContextOverflow as overflow:

@@ -1,19 +1,47 @@
 """Turn the scheduler's updates for one prompt into events."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from gateway.chat.formats import HARMONY
+from gateway.chat.formats import HARMONY, to_json
 from gateway.chat.harmony_reply import HarmonyParser
 from gateway.chat.reply import ReplyForm, ReplyParser
 from gateway.chat.transcript import Transcript
 from gateway.events import Candidate, ChoiceEvent, Finish, ScoredToken, StopReason, Text
-from gateway.request import GenerationRequest
+from gateway.request import Conversation, GenerationRequest
 from gateway.text import TextStream
 from ktcore.messages import RequestUpdate, Submit, TokenScore
 from ktcore.vocabulary.vocabulary import Vocabulary
 
 # JSON has no infinities. This is what OpenAI reports for an impossible token.
 _LOWEST_LOGPROB = -9999.0
+
+
+class _RestrictedTranscript(Transcript):
+    """For `allowed_tools`. The model still sees every tool, and a call of another one is given as text."""
+
+    def __init__(self, choice: int, stop_strings: Sequence[str], one_call: bool, allowed: Collection[str]) -> None:
+        super().__init__(choice, stop_strings, one_call)
+        self._allowed = allowed
+        self._is_in_barred_call = False
+
+    def start_call(self, name: str) -> None:
+        self._is_in_barred_call = name not in self._allowed
+        if self._is_in_barred_call:
+            self.say(f'\n{{"name": {to_json(name)}, "arguments": ')
+        else:
+            super().start_call(name)
+
+    def add_arguments(self, text: str) -> None:
+        if self._is_in_barred_call:
+            self.say(text)
+        else:
+            super().add_arguments(text)
+
+    def end_call(self) -> None:
+        if self._is_in_barred_call:
+            self.say("}")
+        else:
+            super().end_call()
 
 
 class Transcriber:
@@ -33,9 +61,8 @@ class Transcriber:
         self._vocabulary = vocabulary
         self._limit = limit
         self._text = TextStream()
-        self._transcript = Transcript(
-            choice, request.stop_strings, bool(form and form.offer and form.offer.is_one_call)
-        )
+        self._prompt = request.prompts[choice // request.choices_per_prompt]
+        self._transcript = self._new_transcript(bool(form and form.offer and form.offer.is_one_call))
         self._parser = parser_for(form, self._transcript) if form else None  # while there is anything to parse
         self._stand_ins: Mapping[int, str] = form.syntax.stand_ins if form else {}
         self._stop_tokens = frozenset(submit.stop_tokens)
@@ -61,6 +88,11 @@ class Transcriber:
             return events + self._transcript.drain(scores)
         finish = self._finish(is_cut=update.finish_reason != "stop")
         return [*events, *self._transcript.drain(scores), finish]
+
+    def _new_transcript(self, one_call: bool) -> Transcript:
+        if isinstance(self._prompt, Conversation) and (allowed := self._prompt.allowed_tools) is not None:
+            return _RestrictedTranscript(self._choice, self._request.stop_strings, one_call, allowed)
+        return Transcript(self._choice, self._request.stop_strings, one_call)
 
     def _read(self, update: RequestUpdate) -> list[ScoredToken]:
         """Tokens after the one that ends the transcript are neither shown nor counted."""
@@ -127,8 +159,7 @@ class Transcriber:
             pieces.append(stream.feed(self._vocabulary.token_bytes(token)))
         decoded = "".join(pieces) + stream.feed(b"", final=True)
 
-        given = self._request.prompts[self._choice // self._request.choices_per_prompt]
-        text = given if isinstance(given, str) else decoded
+        text = self._prompt if isinstance(self._prompt, str) else decoded
         self._echo_length = len(text)
         if not self._submit.score_prompt:
             return Text(self._choice, text, [])

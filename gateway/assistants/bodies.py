@@ -13,6 +13,7 @@ from gateway.dialects.schema import (
     History,
     Label,
     Many,
+    OrUnset,
     Positive,
     Probability,
     Schema,
@@ -154,7 +155,7 @@ class NewRun(Behaviour):
     tool_choice: Annotated[RunToolChoice, or_string(RunToolChoice, "type")] = RunToolChoice(type="auto")
     parallel_tool_calls: bool = True
     max_prompt_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
+    max_completion_tokens: OrUnset[Positive] = None
     truncation_strategy: Truncation = Field(default_factory=Truncation)
     stream: bool = False
 

@@ -62,10 +62,12 @@ def plan_chat(
 
 
 def _callable_tools(conversation: Conversation) -> list[Tool]:
+    allowed = conversation.allowed_tools
+    tools = [tool for tool in conversation.tools if allowed is None or tool.name in allowed]
     if conversation.tool_choice != "required":
-        return list(conversation.tools) if conversation.tool_choice == "auto" else []
+        return tools if conversation.tool_choice == "auto" else []
     wanted = conversation.required_tool
-    tools = [tool for tool in conversation.tools if wanted in (None, tool.name)]
+    tools = [tool for tool in tools if wanted in (None, tool.name)]
     if not tools:
         raise bad_field("tool_choice", f"no tool is named {wanted}" if wanted else "there is no tool to call")
     return tools

@@ -9,16 +9,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from gateway.body import CannotHonour
+from gateway.dialects.anthropic_documents import OrDocument
 from gateway.dialects.anthropic_tools import AnthropicTool, ChangedTool, Toolbox
 from gateway.dialects.conversations import arguments_text, ends_in_mid_turn, with_assistant_turns_joined, with_tools
+from gateway.dialects.media import InResult, noting_past_media
 from gateway.dialects.openai_options import ResponseFormat
 from gateway.dialects.schema import (
     Content,
     Count,
     History,
-    InResult,
     Label,
     Many,
+    OrUnset,
     Probability,
     Schema,
     StopStrings,
@@ -60,7 +62,7 @@ class ContentBlock(Schema):
     name: Label = ""
     input: dict[str, Any] | str = {}
     tool_use_id: Label = ""
-    content: Annotated[Many[InResult[ResultBlock]], or_text(ResultBlock)] = []
+    content: Annotated[Many[InResult[OrDocument[ResultBlock]]], or_text(ResultBlock)] = []
     is_error: bool = False
     tool: ChangedTool | None = None
 
@@ -84,7 +86,7 @@ class ContentBlock(Schema):
 
 class AnthropicMessage(Schema):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[Many[ContentBlock], or_text(ContentBlock)] = []
+    content: Annotated[Many[OrDocument[ContentBlock]], or_text(ContentBlock)] = []
 
     @model_validator(mode="after")
     def _blocks_suit_the_role(self) -> Self:
@@ -126,7 +128,7 @@ class OutputConfig(Schema):
 
 class MessagesPrompt(Schema):
     model: str | None = None
-    messages: History[AnthropicMessage] = Field(min_length=1)
+    messages: Annotated[History[AnthropicMessage], Field(min_length=1), noting_past_media()]
     system: Content = []
     tools: Tools[AnthropicTool] = []
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
@@ -155,7 +157,7 @@ class MessagesPrompt(Schema):
 
 class MessagesRequest(MessagesPrompt):
     stream: bool = False
-    max_tokens: Count | None = None
+    max_tokens: OrUnset[Count] = None
     temperature: Temperature | None = None
     top_p: Probability | None = None
     top_k: TopK | None = None

@@ -39,6 +39,15 @@ def with_assistant_turns_joined(messages: Iterable[Message]) -> list[Message]:
     return joined
 
 
+def with_thoughts_attached(messages: Sequence[Message], given_roles: Sequence[str]) -> list[Message]:
+    """Some of Ollama's clients send a turn's reasoning as a message of its own, with the role `thinking`."""
+    joined: list[Message] = []
+    for _, run in groupby(zip(messages, given_roles, strict=True), lambda pair: pair[0].role):
+        pieces, roles = zip(*run, strict=True)
+        joined += [_one_turn(pieces)] if "thinking" in roles else pieces
+    return joined
+
+
 def _one_turn(pieces: Sequence[Message]) -> Message:
     return Message(
         "assistant",
@@ -62,11 +71,24 @@ def with_tools(
 ) -> Conversation:
     if choice == "required" and not tools:
         raise bad_field("tool_choice", "it requires a call, but the request has no tools")
-    if required_tool is not None and all(tool.name != required_tool for tool in tools):
-        raise bad_field("tool_choice", f"it names {required_tool!r}, which is not among the tools")
+    if required_tool is not None:
+        _require_among(tools, [required_tool])
     return replace(
         conversation, tools=tools, tool_choice=choice, required_tool=required_tool, parallel_tool_calls=parallel
     )
+
+
+def with_allowed_tools(conversation: Conversation, names: Sequence[str]) -> Conversation:
+    """For a conversation that has its tools and its tool choice."""
+    if conversation.tool_choice == "required" and not names:
+        raise bad_field("tool_choice", "it requires a call, but allows none of the request's tools")
+    _require_among(conversation.tools, names)
+    return replace(conversation, allowed_tools=frozenset(names))
+
+
+def _require_among(tools: Sequence[Tool], names: Sequence[str]) -> None:
+    if unknown := set(names) - {tool.name for tool in tools}:
+        raise bad_field("tool_choice", f"it names {min(unknown)!r}, which is not among the tools")
 
 
 def with_effort(conversation: Conversation, effort: str | None) -> Conversation:

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 
 from gateway.errors import ApiError
 from gateway.events import Block, CallStart, Choice, Event, Finish, Reply, Usage
-from gateway.request import GenerationRequest
+from gateway.request import Caller, GenerationRequest
+from ktcore.settings import Settings
 
 Json = dict[str, Any]
 Framer = Callable[[str], str]  # from a piece of text to what a stream says for it
@@ -33,6 +34,10 @@ class Exchange(ABC):
     @abstractmethod
     def __init__(self, fields: Json, model_name: str) -> None:
         """Translate a request body, or raise `ApiError`."""
+
+    def adapt(self, caller: Caller, settings: Settings) -> None:
+        """Suit the reply's form to the client that will read it."""
+        return
 
     async def recall(self) -> None:
         """Complete `request` from what the server has stored."""

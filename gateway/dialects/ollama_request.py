@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gateway.body import CannotHonour
-from gateway.dialects.conversations import FunctionTool, arguments_text, ends_in_mid_turn, with_effort
+from gateway.dialects.conversations import (
+    FunctionTool,
+    arguments_text,
+    ends_in_mid_turn,
+    with_effort,
+    with_thoughts_attached,
+)
+from gateway.dialects.exchange import Json
+from gateway.dialects.media import notice, noting_past_media
 from gateway.dialects.openai_messages import PastCall
 from gateway.dialects.schema import (
     ANY_OBJECT,
@@ -18,6 +26,7 @@ from gateway.dialects.schema import (
     Label,
     Many,
     NumLogprobs,
+    OrUnset,
     Penalty,
     Probability,
     RepetitionPenalty,
@@ -34,6 +43,13 @@ def _no_images(images: list[Any]) -> list[Any]:
     if images:
         raise CannotHonour("the model reads only text, so an image")
     return images
+
+
+def _with_images_noted(message: Json) -> Json:
+    images, text = message.get("images"), message.get("content") or ""
+    if not images or not isinstance(text, str):
+        return message
+    return message | {"images": [], "content": "\n".join(filter(None, (text, notice("image"))))}
 
 
 def _as_schema(given: object) -> object:
@@ -54,9 +70,9 @@ class OllamaOptions(Schema):
     top_k: TopK | None = None
     min_p: Probability | None = None
     repeat_penalty: RepetitionPenalty | None = None
-    presence_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
     frequency_penalty: Penalty = 0.0
-    seed: Integer = -1
+    seed: OrUnset[Integer] = None
     stop: StopStrings = []
 
 
@@ -82,7 +98,7 @@ class OllamaRequest(Schema):
             repetition_penalty=options.repeat_penalty,
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
-            seed=None if options.seed == -1 else options.seed,
+            seed=options.seed,
             stop_strings=options.stop,
             num_logprobs=self.top_logprobs if self.logprobs else None,
             answer_schema=self.format,
@@ -95,7 +111,7 @@ class OllamaRequest(Schema):
 
 
 class OllamaMessage(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "thinking", "tool"]
     content: str = ""
     thinking: str = ""
     images: NoImages = []
@@ -105,11 +121,11 @@ class OllamaMessage(Schema):
 
 
 class OllamaChatRequest(OllamaRequest):
-    messages: History[OllamaMessage] = []
+    messages: Annotated[History[OllamaMessage], noting_past_media(_with_images_noted)] = []
     tools: Tools[FunctionTool] = []
 
     def to_request(self) -> GenerationRequest:
-        messages = _paired(self.messages)
+        messages = with_thoughts_attached(_paired(self.messages), [message.role for message in self.messages])
         tools = [tool.function.to_tool() for tool in self.tools]
         conversation = Conversation(messages, tools, continues_last=ends_in_mid_turn(messages))
         return self._request([self._with_thinking(conversation)] if messages else [], "messages")
@@ -132,6 +148,9 @@ def _paired(given: Sequence[OllamaMessage]) -> list[Message]:
     messages: list[Message] = []
     unanswered: dict[str, list[str]] = {}  # ids by the tool's name, last call first
     for index, message in enumerate(given):
+        if message.role == "thinking":
+            messages.append(Message("assistant", reasoning=message.content or message.thinking))
+            continue
         calls = [
             ToolCall(call.id or f"call_{index}_{place}", call.function.name, arguments_text(call.function.arguments))
             for place, call in enumerate(message.tool_calls)

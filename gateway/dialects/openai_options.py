@@ -9,11 +9,13 @@ from gateway import limits
 from gateway.dialects.exchange import Json
 from gateway.dialects.schema import (
     ANY_OBJECT,
+    Borrowed,
     Count,
     Integer,
     JsonSchema,
     Label,
     Many,
+    OrUnset,
     Penalty,
     Positive,
     Probability,
@@ -95,16 +97,17 @@ class Options(Schema):
     top_k: TopK | None = None
     min_p: Probability | None = None
     repetition_penalty: RepetitionPenalty | None = None
-    presence_penalty: Penalty = 0.0
+    repeat_penalty: Borrowed[RepetitionPenalty] = None  # llama-server's name
+    presence_penalty: Penalty | None = None
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[TokenKey, Bias] = Field(default={}, max_length=limits.MAX_LOGIT_BIASES)
-    seed: Integer | None = None
+    seed: OrUnset[Integer] = None
     stop: StopStrings = Field(default=[])
     stop_token_ids: Many[int] = Field(default=[], max_length=limits.MAX_STOP_TOKENS)
     ignore_eos: bool = False
     echo: bool = False
-    max_tokens: Count | None = None
-    max_completion_tokens: Positive | None = None
+    max_tokens: OrUnset[Count] = None
+    max_completion_tokens: OrUnset[Positive] = None
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     cache_salt: Label = ""
 
@@ -122,7 +125,7 @@ class Options(Schema):
             top_p=self.top_p,
             top_k=self.top_k,
             min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},

@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from gateway.dialects.exchange import BlockExchange, Framer, Json, arguments_object, named_event, stencil
+from gateway.dialects.custom_tools import free_text
+from gateway.dialects.exchange import BlockExchange, Framer, Json, named_event, stencil
 from gateway.dialects.responses_request import ResponsesRequest, read_request
 from gateway.errors import ApiError, ContextOverflow
 from gateway.events import Block, Choice, Reply, Usage
@@ -100,7 +101,7 @@ class ResponsesExchange(BlockExchange):
         if offer and offer.namespace:
             item["namespace"] = offer.namespace
         if self._is_custom(block):
-            return {"type": "custom_tool_call", **item, "input": "" if is_opening else _free_text(block)}
+            return {"type": "custom_tool_call", **item, "input": "" if is_opening else free_text(block)}
         return {"type": "function_call", **item, "arguments": block.text}
 
     def _is_custom(self, block: Block) -> bool:
@@ -140,7 +141,7 @@ def _echo(options: ResponsesRequest) -> Json:
     choice = options.tool_choice.model_dump(exclude_unset=True) if options.tool_choice else {"type": "auto"}
     return echo | {
         "tools": [tool.model_dump(exclude_unset=True) for tool in options.tools if tool.name],
-        "tool_choice": choice if "name" in choice else choice["type"],
+        "tool_choice": choice if "name" in choice or choice["type"] == "allowed_tools" else choice["type"],
         "previous_response_id": options.previous_response_id or None,
         "store": False,
     }
@@ -154,14 +155,6 @@ def _part(block: Block, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-
-
-def _free_text(call: Block) -> str:
-    """The one string among the arguments, whatever the model named it, or else all that it wrote."""
-    match list(arguments_object(call).values()):
-        case [str(text)]:
-            return text
-    return call.text
 
 
 def _usage(usage: Usage) -> Json:

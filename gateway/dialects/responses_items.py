@@ -8,10 +8,11 @@ from pydantic import Field, model_validator
 
 from gateway.body import CannotHonour
 from gateway.dialects.conversations import arguments_text
+from gateway.dialects.custom_tools import as_arguments
 from gateway.dialects.exchange import Json
+from gateway.dialects.media import InResult
 from gateway.dialects.schema import (
     Content,
-    InResult,
     Label,
     Many,
     Schema,
@@ -19,6 +20,7 @@ from gateway.dialects.schema import (
     or_text,
     text_of,
 )
+from gateway.dialects.thinking import MessagePart, text_and_reasoning
 from gateway.request import Message, ToolCall
 
 _CALLS = ("function_call", "custom_tool_call")
@@ -29,7 +31,7 @@ class InputItem(Schema):
     type: str = Field("message", examples=["message", "reasoning", *_CALLS, *_OUTPUTS])
     id: Label = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content = []
+    content: Annotated[Many[MessagePart], or_text(MessagePart)] = []
     summary: Content = []
     call_id: Label = ""
     namespace: Label = ""
@@ -68,17 +70,25 @@ class InputItem(Schema):
         if self.type == "reasoning":
             return Message("assistant", reasoning=text_of(self.content or self.summary))
         if self.type in _CALLS:
-            arguments = arguments_text(self.arguments if self.type == "function_call" else {"input": self.input})
+            arguments = arguments_text(self.arguments if self.type == "function_call" else as_arguments(self.input))
             call = ToolCall(self.call_id, flat_name(self.namespace, self.name), arguments)
             return Message("assistant", tool_calls=[call])
         if self.type == "message" and self.role is not None:
-            return Message(self.role, text_of(self.content))
+            text, reasoning = text_and_reasoning(self.role, self.content)
+            return Message(self.role, text, reasoning=reasoning)
         return Message("tool", text_of(self.output), tool_call_id=self.call_id)
 
 
 def _parts(parts: Sequence[TextPart], kind: str) -> list[Json]:
-    extras: Json = {"annotations": []} if kind == "output_text" else {}
-    return [{"type": kind, "text": text_of([part]), **extras} for part in parts]
+    return [_part(part, kind) for part in parts]
+
+
+def _part(part: TextPart, kind: str) -> Json:
+    if kind != "output_text":
+        return {"type": kind, "text": text_of([part])}
+    if isinstance(part, MessagePart) and part.is_thought:
+        return {"type": "thinking", "thinking": text_of([part])}
+    return {"type": kind, "text": text_of([part]), "annotations": []}
 
 
 def flat_name(namespace: str, name: str) -> str:

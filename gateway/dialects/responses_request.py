@@ -10,29 +10,35 @@ from pydantic import BeforeValidator, Field, model_validator
 from gateway.body import validate
 from gateway.dialects.conversations import (
     refuse_lone_hosted_tool,
+    with_allowed_tools,
     with_assistant_turns_joined,
-    with_effort,
     with_tools,
 )
+from gateway.dialects.custom_tools import InputFormat, as_function
 from gateway.dialects.exchange import Json
+from gateway.dialects.media import noting_past_media
 from gateway.dialects.openai_options import ResponseFormat
 from gateway.dialects.responses_items import InputItem, flat_name
 from gateway.dialects.schema import (
+    Borrowed,
     History,
     Integer,
     JsonSchema,
     Label,
     Many,
     NumLogprobs,
+    OrUnset,
     Penalty,
     Positive,
     Probability,
+    RepetitionPenalty,
     Schema,
     Temperature,
     Tools,
     TopK,
     or_string,
 )
+from gateway.dialects.thinking import ReasoningOptions, ThinkingSwitches
 from gateway.errors import bad_field, unsupported
 from gateway.limits import MAX_TOOLS
 from gateway.request import Conversation, GenerationRequest, Message, Tool
@@ -42,14 +48,6 @@ _ALTERNATIVES = {
     "prompt": "send instructions",
     "background": "stream the response, or use an Assistants run",
 }
-# Models know only functions, so a custom tool, which takes free text, is shown as a function of one string.
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class InputFormat(Schema):
-    type: str = "text"
-    syntax: str = ""
-    definition: str = ""
 
 
 class ResponsesTool(Schema):
@@ -67,14 +65,16 @@ class ResponsesTool(Schema):
         return self
 
 
-class ResponsesToolChoice(Schema):
-    type: Literal["auto", "none", "required", "function", "custom"]
+class ToolReference(Schema):
+    type: str = Field("function", examples=["function", "custom"])
     namespace: Label = ""
     name: Label = ""
 
 
-class ReasoningOptions(Schema):
-    effort: Label | None = None
+class ResponsesToolChoice(ToolReference):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"  # this and the next go with allowed_tools
+    tools: Tools[ToolReference] = []
 
 
 class TextOptions(Schema):
@@ -93,18 +93,15 @@ class Offer:
     tool: ResponsesTool
 
     def to_tool(self) -> Tool:
-        name, description, grammar = flat_name(self.namespace, self.tool.name), self.tool.description, self.tool.format
-        if self.tool.type == "function":
-            return Tool(name, description, self.tool.parameters)
-        description += "\nPut the raw text in the `input` argument."
-        if grammar and grammar.definition:
-            description += f" It must follow this {grammar.syntax} grammar:\n{grammar.definition}"
-        return Tool(name, description.lstrip(), _FREE_TEXT)
+        name, tool = flat_name(self.namespace, self.tool.name), self.tool
+        if tool.type == "function":
+            return Tool(name, tool.description, tool.parameters)
+        return as_function(name, tool.description, tool.format)
 
 
-class ResponsesRequest(Schema):
+class ResponsesRequest(ThinkingSwitches):
     model: str | None = None
-    input: Annotated[History[InputItem], BeforeValidator(_as_items, str | History[InputItem])] = []
+    input: Annotated[History[InputItem], noting_past_media(), BeforeValidator(_as_items, str | History[InputItem])] = []
     instructions: str | None = None
     previous_response_id: Label = ""
     store: bool = True
@@ -114,13 +111,16 @@ class ResponsesRequest(Schema):
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     text: TextOptions = Field(default_factory=TextOptions)
     stream: bool = False
-    max_output_tokens: Positive | None = None
+    max_output_tokens: OrUnset[Positive] = None
     temperature: Temperature | None = None
     top_p: Probability | None = None
     top_k: TopK | None = None
-    presence_penalty: Penalty = 0.0
+    min_p: Borrowed[Probability] = None
+    repetition_penalty: Borrowed[RepetitionPenalty] = None
+    repeat_penalty: Borrowed[RepetitionPenalty] = None
+    presence_penalty: Penalty | None = None
     frequency_penalty: Penalty = 0.0
-    seed: Integer | None = None
+    seed: OrUnset[Integer] = None
     top_logprobs: NumLogprobs = 0
     include: Many[str] = []
     metadata: dict[str, str] = {}
@@ -138,16 +138,19 @@ class ResponsesRequest(Schema):
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             raise unsupported("top_logprobs", "in this dialect, scoring tokens", "use /v1/chat/completions")
         return GenerationRequest(
-            prompts=[with_effort(self._with_tools(self._conversation()), self.reasoning.effort)],
+            prompts=[self.with_thinking(self._with_tools(self._conversation()))],
             prompt_field="input",
             max_tokens=self.max_output_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             seed=self.seed,
             answer_schema=self.text.format.answer_schema(),
+            reasoning_budget=self.thinking_budget,
             cache_salt=self.cache_salt,
         )
 
@@ -167,7 +170,16 @@ class ResponsesRequest(Schema):
         if choice.type == "function" or choice.type == "custom":
             name = flat_name(choice.namespace, choice.name)
             return with_tools(conversation, tools, "required", name, self.parallel_tool_calls)
+        if choice.type == "allowed_tools":
+            offering = with_tools(conversation, tools, choice.mode, None, self.parallel_tool_calls)
+            return with_allowed_tools(offering, self._allowed_names(choice.tools))
         return with_tools(conversation, tools, choice.type, None, self.parallel_tool_calls)
+
+    def _allowed_names(self, references: Sequence[ToolReference]) -> list[str]:
+        """A namespace stands for all its tools. The provider's own tools were never offered."""
+        namespaces = {each.name for each in references if each.type == "namespace"}
+        names = [flat_name(each.namespace, each.name) for each in references if each.type in ("function", "custom")]
+        return names + [name for name, offer in self.offers().items() if offer.namespace in namespaces]
 
 
 def read_request(fields: Json) -> ResponsesRequest:

@@ -3,7 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from gateway import limits
 from gateway.body import CannotHonour
@@ -54,13 +64,15 @@ def not_text(kind: str) -> CannotHonour:
     return CannotHonour(f"the model reads only text, so a part of type {kind[:40]!r}")
 
 
-def _notice_for_media(part: object) -> object:
-    """An agent sends a tool's result again with every later request, so refusing one would end its conversation."""
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind not in _MEDIA_KINDS:
-        return part
-    noun = str(kind).removeprefix("input_")
-    return {"type": "text", "text": f"Error: you can read only text, so this {noun} is not shown."}
+def _ignored_if_unreadable(given: object, read: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return read(given)
+    except ValidationError:
+        return None
+
+
+def _unless_minus_one(value: object) -> object:
+    return None if value == -1 else value
 
 
 def _whole_number(value: object) -> object:
@@ -87,6 +99,10 @@ Temperature = Annotated[float, Field(ge=0, le=100)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+# llama.cpp's clients send -1 for a seed or a cap that they do not want to set.
+OrUnset = Annotated[Item | None, BeforeValidator(_unless_minus_one)]
+# Another server's field. Clients give such names other meanings too, so a value of another shape is an unknown field.
+Borrowed = Annotated[Item | None, WrapValidator(_ignored_if_unreadable)]
 Label = Annotated[str, Field(max_length=limits.MAX_NAME_LENGTH)]
 Name = Annotated[Label, Field(min_length=1)]
 JsonSchema = Annotated[dict[str, Any], AfterValidator(_small_enough)]
@@ -99,8 +115,6 @@ Tools = Annotated[Many[Item], Field(max_length=limits.MAX_TOOLS)]
 
 ANY_OBJECT = {"type": "object"}
 _TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
-_MEDIA_KINDS = ("image", "document", "input_image", "input_audio", "input_file")
-InResult = Annotated[Item, BeforeValidator(_notice_for_media)]
 
 
 class TextPart(Schema):
@@ -110,11 +124,14 @@ class TextPart(Schema):
 
     @model_validator(mode="after")
     def _is_text(self) -> Self:
+        self.require_text()
+        return self
+
+    def require_text(self) -> None:
         if self.type not in _TEXT_KINDS:
             raise not_text(self.type)
         if self.text is None and self.refusal is None:
             raise ValueError('must be an object like {"type": "text", "text": "..."}')
-        return self
 
 
 Content = Annotated[Many[TextPart], or_text(TextPart)]

@@ -111,7 +111,7 @@ def test_output_cap(client, scheduler, options, max_tokens):
         ({"top_p": 0}, {"temperature": 0.0}),
         ({"temperature": 1e-40}, {"temperature": 0.0}),
         ({"seed": 0}, {"seed": 0}),
-        ({"seed": -1}, {"seed": 2**64 - 1}),
+        ({"seed": -2}, {"seed": 2**64 - 2}),
         ({"seed": 2**70 + 5}, {"seed": 5}),
     ],
 )

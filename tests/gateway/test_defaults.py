@@ -21,3 +21,9 @@ def test_nonsense_from_the_model_is_skipped_with_a_warning(caplog):
     chosen = choose_defaults(Settings(), {"general.sampling.top_p": 7.0}, {"top_p": 0.9, "temperature": "hot"})
     assert chosen == Defaults(top_p=0.9)
     assert "top_p" in caplog.text and "temperature" in caplog.text
+
+
+def test_min_p_and_the_presence_penalty_have_defaults_too():
+    generation_config = {"min_p": 0.2, "presence_penalty": 1.5}
+    assert choose_defaults(Settings(), {}, generation_config) == Defaults(min_p=0.2, presence_penalty=1.5)
+    assert choose_defaults(Settings(min_p=0, presence_penalty=0), {}, generation_config) == Defaults()

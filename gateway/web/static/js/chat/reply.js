@@ -46,9 +46,10 @@ export class Reply {
       message.figures.cached_tokens = usage.prompt_tokens_details.cached_tokens;
     }
     if (choice?.finish_reason) message.figures.finish_reason = choice.finish_reason;
-    if (choice?.delta.content || choice?.delta.reasoning_content) {
+    const reasoning = choice?.delta.reasoning_content ?? choice?.delta.reasoning ?? "";
+    if (choice?.delta.content || reasoning) {
       message.content += choice.delta.content ?? "";
-      message.reasoning += choice.delta.reasoning_content ?? "";
+      message.reasoning += reasoning;
       this.#last = performance.now();
       this.#first ||= this.#last;
       this.#numPieces++;
