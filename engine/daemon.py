@@ -17,6 +17,7 @@ from engine.carry import Carrier
 from engine.fetcher import Fetcher
 from engine.guide import Guides
 from engine.layout import describe_layout
+from engine.model import fetch_model
 from engine.resumption import Resumption
 from engine.runner import StepRunner
 from engine.speculation.drafters import MAX_DRAFT
@@ -26,7 +27,8 @@ from ktcore.daemon import run_daemon
 from ktcore.errors import UserError
 from ktcore.files.gguf_header import read_gguf_header
 from ktcore.files.identity import model_id
-from ktcore.files.locate import ModelFiles, locate_model
+from ktcore.files.locate import ModelFiles
+from ktcore.files.watch import ModelWatch
 from ktcore.link import Listener, PeerJoined
 from ktcore.loading import report_to
 from ktcore.messages import EngineReady, Fetched, Step, StepResult
@@ -69,13 +71,14 @@ class _Daemon:
         self._fetch_finished = os.eventfd(0, os.EFD_CLOEXEC)
         loaded.backend.take_profile()  # the warm-up's
 
-    def run(self, listener: Listener) -> None:
+    def run(self, listener: Listener, watch: ModelWatch) -> None:
         poller = zmq.Poller()
         workers = [peer.fileno() for peer in self._loaded.workers.sockets] if self._loaded.workers else []
         for source in (*listener.sockets, self._fetch_finished, *workers):
             poller.register(source, zmq.POLLIN)
         while True:
             notify.alive()
+            watch.check()
             for source, _ in poller.poll(int(1000 * notify.HEARTBEAT_SECONDS)):
                 if source in workers:
                     raise WorkerLost(f"expert worker {workers.index(source)} has died")
@@ -85,7 +88,9 @@ class _Daemon:
                 if isinstance(message, PeerJoined) and listener.send(peer, self._ready):  # it may have left already
                     self._follow(peer)
                 elif isinstance(message, Step) and peer == self._scheduler:
-                    listener.send(peer, self._run_step(message))
+                    outcome = self._run_step(message)
+                    watch.check_mapped()  # no token from weights that changed under the step may leave
+                    listener.send(peer, outcome)
                     notify.alive()
             while self._fetches and self._fetches[0].done():
                 listener.send(self._scheduler, self._fetches.popleft().result())
@@ -155,9 +160,13 @@ def _read_vocabulary(files: ModelFiles) -> Vocabulary:
 
 def serve(settings: Settings) -> None:
     report_to(settings.loading_socket, "kt-engine")
-    files = locate_model(settings)
+    files = fetch_model(settings)
     try:
-        with loading(settings, files) as loaded, contextlib.ExitStack() as cleanup:
+        with (
+            ModelWatch(settings, files) as watch,
+            loading(settings, files) as loaded,
+            contextlib.ExitStack() as cleanup,
+        ):
             if tiers := open_tiers(loaded, files):
                 cleanup.callback(tiers.close)
             resumption = None
@@ -167,9 +176,10 @@ def serve(settings: Settings) -> None:
                 resumption = Resumption(carrier, snapshots)
             daemon = _Daemon(loaded, files, tiers, resumption)
             listener = cleanup.enter_context(contextlib.closing(Listener(settings.engine_address)))
+            watch.finish_loading(loaded.settings, loaded.model.converted_files)
             gc.freeze()  # a full collection would otherwise walk every tensor in mid-stream
             notify.ready()
-            daemon.run(listener)
+            daemon.run(listener, watch)
     except WorkerLost as error:
         raise UserError(str(error)) from error
 

@@ -1,7 +1,9 @@
 """Opens a model: its description and unread tensors, checked against each other."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from engine.families import FAMILIES, find_family
@@ -9,14 +11,17 @@ from engine.families.config import Config, folder_config, gguf_config
 from engine.families.names import name_tensors
 from engine.families.parts import Family, LayerSource
 from engine.families.prediction import arrange_prediction_layer
+from engine.families.unread import check_unread_settings
 from engine.weights.layout import expected_shapes
 from engine.weights.quantize import QuantizeCache
 from engine.weights.tensor import Tensor
 from ktcore.description import Clamp, ModelDescription
 from ktcore.errors import UserError
 from ktcore.files.checkpoint import Checkpoint, open_checkpoint
-from ktcore.files.locate import ModelFiles
+from ktcore.files.locate import ModelFiles, locate_model
 from ktcore.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 _SHAPE_KEYS = ("hidden_size", "num_attention_heads", "num_experts", "kv_lora_rank")
 GATED_PARTS = ("gate", "up", "down")
@@ -50,6 +55,7 @@ class Model:
     description: ModelDescription
     tensors: Mapping[str, Tensor]  # exactly those of `expected_shapes`; tied embeddings are one object twice
     quantize_cache: QuantizeCache | None = None
+    converted_files: tuple[Path, ...] = ()  # where `--quantize` keeps tensors, once they have been read
 
     def gated_weights(self, layer: int, suffix: str) -> GatedWeights:
         names = [f"blk.{layer}.ffn_{part}{suffix}" for part in GATED_PARTS]
@@ -61,12 +67,19 @@ class Model:
         return GatedWeights(gate, up, down, biases, experts.clamp)
 
 
+def fetch_model(settings: Settings) -> ModelFiles:
+    """Finds the model's files, and downloads them if need be."""
+    return locate_model(settings)
+
+
 def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = True) -> Model:
     checkpoint = open_checkpoint(files, check_sizes=check_sizes)
     config = gguf_config(checkpoint) if checkpoint.is_gguf else folder_config(checkpoint)
     family = find_family(config, checkpoint.tensors)
     if checkpoint.is_gguf and checkpoint.config:
-        _check_same_model(folder_config(checkpoint), config, family)
+        folder = folder_config(checkpoint)
+        _check_same_model(folder, config, family)
+        _warn_of_other_scaling(folder, config)
     _check_supported(config)
     config = config.with_defaults(family.defaults)
 
@@ -82,6 +95,7 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     if is_tied:
         tensors.pop("output", None)
     _check_tensors(config, description, tensors | ({"output": tensors["token_embd"]} if is_tied else {}))
+    check_unread_settings(config, description)
 
     # The prediction layer has a file of its own, so that turning it on or off converts nothing else again.
     drafting = {name: tensors.pop(name) for name in list(tensors) if name.startswith(f"blk.{layers}.")}
@@ -89,7 +103,7 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     drafting_cache = _plan_conversion(settings, checkpoint, drafting, "-mtp")
     tensors |= (cache.tensors if cache else {}) | drafting | (drafting_cache.tensors if drafting_cache else {})
     tensors.setdefault("output", tensors["token_embd"])
-    return Model(family, description, tensors, cache)
+    return Model(family, description, tensors, cache, tuple(each.path for each in (cache, drafting_cache) if each))
 
 
 def _count_layers(config: Config) -> int:
@@ -150,6 +164,13 @@ def _check_same_model(folder: Config, weights: Config, family: Family) -> None:
     for key, (ours, theirs) in pairs.items():
         if ours != theirs:
             raise folder.complaint(f"{mismatch}: this {folder.architecture} has {key} {ours}, and they have {theirs}")
+
+
+def _warn_of_other_scaling(folder: Config, weights: Config) -> None:
+    """Someone who adds YaRN to the folder's config expects it to act, but a GGUF's own settings are what we run."""
+    theirs, ours = ([config.values.get(key) for key in ("rope_type", "factor")] for config in (folder, weights))
+    if theirs[0] in ("yarn", "linear") and theirs != ours:
+        logger.warning("ignoring the RoPE scaling (rope_scaling) in %s: the GGUF's own settings hold", folder.source)
 
 
 def _plan_conversion(

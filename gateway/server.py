@@ -14,11 +14,14 @@ from gateway.access import guard
 from gateway.app import create_app
 from gateway.connections import WatchedConnection
 from gateway.metrics import Metrics
-from gateway.model import load_model
+from gateway.model import ServedModel, load_model
 from gateway.scheduler_client import SchedulerClient
 from gateway.store.database import Store
 from ktcore import notify
 from ktcore.daemon import DRAIN_SIGNAL, STOP_SIGNAL
+from ktcore.errors import UserError
+from ktcore.files.locate import locate_model, with_local_paths
+from ktcore.files.watch import ModelWatch
 from ktcore.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,11 +34,15 @@ _SHUTDOWN_STEPS = 10
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, scheduler: SchedulerClient, store: Store, settings: Settings) -> None:
+    def __init__(
+        self, config: uvicorn.Config, scheduler: SchedulerClient, store: Store, settings: Settings, watch: ModelWatch
+    ) -> None:
         super().__init__(config)
         self._scheduler = scheduler
         self._store = store
         self._settings = settings
+        self._watch = watch
+        self.superseded: UserError | None = None  # once set, the process must exit
         self._should_drain = self._had_sigterm = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -75,7 +82,8 @@ class _Server(uvicorn.Server):
             connection.drop_if_stalled(self._settings.client_timeout)
         await self.on_tick(0)  # renews the Date header
         await asyncio.sleep(notify.HEARTBEAT_SECONDS)
-        return not self.should_exit and self._scheduler.fault is None
+        self.superseded = self._watch.find_other_model()
+        return not self.should_exit and self._scheduler.fault is None and self.superseded is None
 
     async def _drain(self) -> None:
         timeout = self._settings.drain_timeout
@@ -108,7 +116,12 @@ class _Server(uvicorn.Server):
 
 
 def run_server(settings: Settings, listener: socket.socket) -> None:
-    model = load_model(settings)
+    files = locate_model(settings)
+    with ModelWatch(settings, files) as watch:
+        _serve_model(settings, listener, load_model(with_local_paths(settings, files)), watch)
+
+
+def _serve_model(settings: Settings, listener: socket.socket, model: ServedModel, watch: ModelWatch) -> None:
     metrics = Metrics(model.name)
     scheduler = SchedulerClient(settings, model.id, metrics)
     store = Store(settings)
@@ -125,9 +138,9 @@ def run_server(settings: Settings, listener: socket.socket) -> None:
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
-    server = _Server(config, scheduler, store, settings)
+    server = _Server(config, scheduler, store, settings, watch)
     for number in (STOP_SIGNAL, DRAIN_SIGNAL):  # uvicorn takes SIGTERM and SIGINT itself
         signal.signal(number, server.handle_exit)
     server.run([listener])
-    if scheduler.fault is not None:
-        raise scheduler.fault
+    if fault := scheduler.fault or server.superseded:
+        raise fault

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ktcore import notify
-from ktcore.errors import UserError
+from ktcore.errors import PermanentError, UserError
 from ktcore.flags import FlagParser
 from ktcore.link_keys import check_links
 from ktcore.settings import Settings
@@ -27,12 +27,15 @@ SUPERVISOR_PIPE_VARIABLE = "KTSERVE_SUPERVISOR_PIPE"
 SOCKET_DIR_VARIABLE = "KTSERVE_SOCKET_DIR"
 TEMPORARY_DIR_VARIABLE = "KTSERVE_TEMPORARY_DIR"
 
+MODEL_MARKER = "model-opened"  # in the runtime folder; see ktcore/files/watch.py
+
 # The supervisor's orders. SIGTERM cannot carry them, since a second one means something else than the first.
 STOP_SIGNAL = signal.SIGUSR1
 DRAIN_SIGNAL = signal.SIGUSR2
 
-# The supervisor tells these apart: after the first, the user has already been told what is wrong.
+# The supervisor tells these apart: after the first two, the user has already been told what is wrong.
 EXIT_USER_ERROR = 1
+EXIT_PERMANENT_ERROR = os.EX_CONFIG  # the units list it in RestartPreventExitStatus=
 EXIT_CRASH = os.EX_SOFTWARE
 
 _ORPHAN_GRACE_SECONDS = 3
@@ -83,7 +86,7 @@ def reporting_errors(name: str) -> Iterator[None]:
     except UserError as error:
         # One write, so that lines from several daemons do not interleave.
         sys.stderr.write(f"{name}: error: {' '.join(str(error).splitlines())}\n")
-        raise SystemExit(EXIT_USER_ERROR) from None
+        raise SystemExit(EXIT_PERMANENT_ERROR if isinstance(error, PermanentError) else EXIT_USER_ERROR) from None
     except Exception:
         logger.exception("crashed")
         raise SystemExit(EXIT_CRASH) from None
@@ -114,6 +117,9 @@ def _make_private(folder: Path) -> None:
 
 
 def remove_sockets(folder: Path, *kinds: str) -> None:
+    """With no kinds named, the marker goes too."""
+    if not kinds:
+        (folder / MODEL_MARKER).unlink(missing_ok=True)
     for kind in kinds or _SOCKET_KINDS:
         for path in folder.glob(f"{kind}*.sock"):
             path.unlink(missing_ok=True)

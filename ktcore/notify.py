@@ -16,6 +16,7 @@ SHORTEST_WATCHDOG_SECONDS = 4 * HEARTBEAT_SECONDS
 
 _EXIT_SECONDS = 15
 
+_is_ready = False
 _last_heartbeat = 0.0
 _watchdog_seconds: float | None = None
 # Linux may queue as few as ten datagrams, so a supervisor that is held up for seconds has no room for more.
@@ -29,6 +30,8 @@ def set_watchdog(seconds: float) -> None:
 
 
 def ready() -> None:
+    global _is_ready
+    _is_ready = True
     watchdog = f"\nWATCHDOG_USEC={round(1e6 * _watchdog_seconds)}" if _watchdog_seconds else ""
     _announce(f"READY=1\nSTATUS=ready{watchdog}")
 
@@ -44,13 +47,18 @@ def status(text: str, share: float | None = None) -> None:
 
 
 def alive() -> None:
-    """Feeds the watchdog. Call it from the loop that does the work, as often as is convenient."""
+    """Feeds the watchdog. Call it from the loop that does the work, as often as is convenient.
+
+    Before `ready` it sends no heartbeat. systemd's manual has the watchdog start with readiness, but its code starts
+    the timer at any WATCHDOG=1, and would then kill a daemon in the first long silence of its loading.
+    """
     global _last_heartbeat
     if time.monotonic() - _last_heartbeat >= HEARTBEAT_SECONDS:
         _last_heartbeat = time.monotonic()
         while _unsent_changes and _send(_unsent_changes[0]):
             del _unsent_changes[0]
-        _send("WATCHDOG=1")
+        if _is_ready and not _unsent_changes:
+            _send("WATCHDOG=1")
 
 
 def _announce(change: str) -> None:

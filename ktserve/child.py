@@ -121,5 +121,7 @@ class Child:
                 self._silent_seconds = 0.0
             case "STATUS":
                 self.status = value
+                if not self.is_ready:  # there are no heartbeats yet
+                    self._silent_seconds = 0.0
             case "STOPPING":
                 self.was_told_to_stop = True

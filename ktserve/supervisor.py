@@ -15,6 +15,7 @@ from pathlib import Path
 from ktcore import notify
 from ktcore.daemon import (
     DRAIN_SIGNAL,
+    EXIT_PERMANENT_ERROR,
     EXIT_USER_ERROR,
     SOCKET_DIR_VARIABLE,
     STOP_SIGNAL,
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 _BUSY_TICK_SECONDS = 0.05
 _IDLE_TICK_SECONDS = 0.5
 _STOP_SECONDS = 5.0
+_EXPLAINED = (EXIT_USER_ERROR, EXIT_PERMANENT_ERROR)
 
 
 def daemons_for(settings: Settings) -> list[Daemon]:
@@ -103,7 +105,7 @@ class _Supervisor:
             dead = [child for child in self._children if child.process.poll() is not None]
             if dead and all(child.is_ready for child in self._children):
                 return True  # it was serving, between two of our looks
-            if causes := [child.describe_exit() for child in dead if child.process.returncode != EXIT_USER_ERROR]:
+            if causes := [child.describe_exit() for child in dead if child.process.returncode not in _EXPLAINED]:
                 raise UserError(f"{' and '.join(causes)}, so the server has stopped")
             if dead:
                 return False

@@ -11,7 +11,7 @@ import cpp_ext
 from engine.experts import handshake
 from engine.experts.slicing import slice_experts
 from engine.experts.staging import RingFiller
-from engine.model import Model, open_model
+from engine.model import Model, fetch_model, open_model
 from engine.placement.holdings import Holding
 from engine.placement.preflight import resolve_settings
 from engine.weights.native import NativeWeights, choose_instruction_set
@@ -19,7 +19,7 @@ from engine.weights.progress import LoadProgress
 from ktcore import notify, topology
 from ktcore.daemon import run_daemon
 from ktcore.errors import UserError
-from ktcore.files.locate import locate_model
+from ktcore.files.watch import ModelWatch
 from ktcore.loading import report_to
 from ktcore.settings import Settings
 
@@ -61,13 +61,12 @@ class Worker:
             def advance(nbytes: int) -> None:
                 progress.advance(nbytes)
                 on_loaded()
-                notify.alive()
 
             self._weights = NativeWeights(self._device, advance)
             from_file = settings.mmap != "none"
             self._layers = {i: self._weights.expert_layer(*part, from_file=from_file) for i, part in slices.items()}
 
-    def serve(self, engine: socket.socket) -> None:
+    def serve(self, engine: socket.socket, heartbeat: Callable[[], None] = notify.alive) -> None:
         """Returns when the engine has gone, or was refused."""
         message, descriptors, _, _ = socket.recv_fds(engine, handshake.MAX_MESSAGE_BYTES, 3)
         try:
@@ -84,12 +83,17 @@ class Worker:
             for descriptor in descriptors:
                 os.close(descriptor)
         while channel.serve(self._device, self._index, self._layers):
-            notify.alive()
+            heartbeat()
 
 
 def serve(settings: Settings) -> None:
     report_to(settings.loading_socket, f"kt-experts {settings.worker_index}")
-    model = open_model(settings, locate_model(settings))
+    files = fetch_model(settings)
+    with ModelWatch(settings, files) as watch:
+        _load_and_serve(settings, open_model(settings, files), watch)
+
+
+def _load_and_serve(settings: Settings, model: Model, watch: ModelWatch) -> None:
     settings = resolve_settings(settings, model)
     if settings.worker_index >= settings.expert_workers:
         raise UserError(
@@ -97,10 +101,16 @@ def serve(settings: Settings) -> None:
         )
     path = settings.worker_socket(settings.worker_index)
     with contextlib.closing(Holding(path)) as holding:
-        _serve_engines(Worker(settings, model, holding.publish), path)
+        worker = Worker(settings, model, holding.publish)
+        watch.finish_loading(settings, model.converted_files)
+        _serve_engines(worker, path, watch)
 
 
-def _serve_engines(worker: Worker, path: Path) -> None:
+def _serve_engines(worker: Worker, path: Path, watch: ModelWatch) -> None:
+    def heartbeat() -> None:
+        notify.alive()
+        watch.check()
+
     with handshake.open_socket() as listener:
         path.unlink(missing_ok=True)
         listener.bind(str(path))
@@ -109,9 +119,10 @@ def _serve_engines(worker: Worker, path: Path) -> None:
         notify.ready()
         try:
             while True:
-                notify.alive()
+                heartbeat()
                 with contextlib.suppress(TimeoutError, ConnectionError), listener.accept()[0] as engine:
-                    worker.serve(engine)
+                    watch.check()  # the handshake would not notice a change in a few weights
+                    worker.serve(engine, heartbeat)
         finally:
             path.unlink(missing_ok=True)
 

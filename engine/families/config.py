@@ -1,9 +1,10 @@
 """A model's settings under Hugging Face's names, whether they come from config.json or from GGUF metadata."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from engine.families.rope_settings import gather_rope_settings
 from ktcore.errors import UserError
 from ktcore.files.checkpoint import Checkpoint
 
@@ -18,6 +19,7 @@ _GGUF_KEYS = {
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.sliding_window": "sliding_window",
+    "attention.sliding_window_pattern": "sliding_window_pattern",
     "attention.scale": "attention_multiplier",
     "attention.kv_lora_rank": "kv_lora_rank",
     "embedding_scale": "embedding_multiplier",
@@ -44,12 +46,13 @@ _GGUF_KEYS = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
     "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.attn_factor": "attn_factor",
+    "rope.scaling.yarn_ext_factor": "extrapolation_factor",
     "rope.scaling.yarn_log_multiplier": "yarn_log_multiplier",
 }
 _SYNONYMS = {
     "num_local_experts": "num_experts",
     "n_routed_experts": "num_experts",
-    "type": "rope_type",
     "rotary_dim": "qk_rope_head_dim",
 }
 _LARGEST_COUNT = 2**31 - 1
@@ -58,15 +61,30 @@ _LARGEST_NUMBER = 1e18  # a product or quotient of two such numbers still fits a
 
 @dataclass(frozen=True)
 class Config:
-    """Flat: the RoPE settings stand beside the others. A null is the same as an absent value."""
+    """Flat: the RoPE settings stand beside the others. A null is the same as an absent value.
+
+    It notes each key that is asked for, and its copies share the notes. A family must therefore ask only for what
+    it honours, and must not go to `values` for that.
+    """
 
     source: str  # the file to name in a complaint
     architecture: str
     is_gguf: bool
     values: Mapping[str, Any]
+    stated: Mapping[str, Any] = field(default_factory=dict)  # by the file's names: all GGUF keys, or RoPE's settings
+    asked: set[str] = field(default_factory=set, compare=False)
 
     def __contains__(self, key: str) -> bool:
-        return self.values.get(key) is not None
+        return self.get(key) is not None
+
+    def get(self, key: str) -> Any:
+        """For a value that is no single number, flag or text. The caller checks it."""
+        self.asked.add(key)
+        return self.values.get(key)
+
+    def unread(self) -> dict[str, Any]:
+        """What the file states, and nobody has asked for."""
+        return {name: value for name, value in self.stated.items() if self._key(name) not in self.asked}
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self._get(key, default)
@@ -93,10 +111,11 @@ class Config:
 
     def is_set(self, key: str) -> bool:
         """For settings that files turn off with a zero."""
-        return bool(self.values.get(key))
+        return bool(self.get(key))
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        return replace(self, values={**self.values, **{key: defaults[key] for key in defaults if key not in self}})
+        missing = {key: value for key, value in defaults.items() if self.values.get(key) is None}
+        return replace(self, values={**self.values, **missing})
 
     def complaint(self, cause: str) -> UserError:
         return UserError(f"{self.source}: {cause}")
@@ -106,6 +125,12 @@ class Config:
             raise self.complaint(f"{self._name(key)} is missing")
         return self.values[key] if key in self else default
 
+    def _key(self, name: str) -> str | None:
+        if self.is_gguf:
+            return _GGUF_KEYS.get(name.removeprefix(f"{self.architecture}."))
+        key = name.rpartition(".")[2]
+        return _SYNONYMS.get(key, key)
+
     def _name(self, key: str) -> str:
         gguf_names = {ours: f"{self.architecture}.{theirs}" for theirs, ours in _GGUF_KEYS.items()}
         return gguf_names.get(key, key) if self.is_gguf else key
@@ -114,17 +139,21 @@ class Config:
 def gguf_config(checkpoint: Checkpoint) -> Config:
     architecture = str(checkpoint.metadata.get("general.architecture"))
     values = {ours: checkpoint.metadata.get(f"{architecture}.{theirs}") for theirs, ours in _GGUF_KEYS.items()}
-    return Config(str(checkpoint.files.gguf_shards[0]), architecture, True, values)
+    return Config(str(checkpoint.files.gguf_shards[0]), architecture, True, values, checkpoint.metadata)
 
 
 def folder_config(checkpoint: Checkpoint) -> Config:
     source, values = f"{checkpoint.files.folder}/config.json", dict(checkpoint.config)
-    for section in ("text_config", "rope_scaling", "rope_parameters"):
-        if isinstance(values.get(section), dict):
-            values |= values[section]
-        elif values.get(section) is not None:
-            raise UserError(f"{source}: {section} must be an object or null, not {values[section]!r:.40}")
+    text_config = values.get("text_config")
+    if isinstance(text_config, dict):
+        values |= {key: value for key, value in text_config.items() if value is not None}
+    elif text_config is not None:
+        raise UserError(f"{source}: text_config must be an object or null, not {text_config!r:.40}")
+    rope = gather_rope_settings(values, source)
+    values |= {path.rpartition(".")[2]: value for path, value in rope.items()}
+    if checkpoint.config.get("rope_parameters") not in (None, values.get("rope_parameters")):
+        rope["rope_parameters outside text_config"] = checkpoint.config["rope_parameters"]
     if "tie_word_embeddings" in checkpoint.config:  # a multimodal model decides this, and not its text part
         values["tie_word_embeddings"] = checkpoint.config["tie_word_embeddings"]
     values |= {ours: values[theirs] for theirs, ours in _SYNONYMS.items() if values.get(theirs) is not None}
-    return Config(source, str(checkpoint.config.get("model_type")), False, values)
+    return Config(source, str(checkpoint.config.get("model_type")), False, values, rope)

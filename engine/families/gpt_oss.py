@@ -29,11 +29,19 @@ def describe_layer(layer: LayerSource) -> Layer:
 def _slides(layer: LayerSource) -> bool:
     kinds = layer.config.values.get("layer_types")
     if kinds is None:
-        return layer.index % 2 == 0
+        return _slides_by_pattern(layer)
     kind = kinds[layer.index] if isinstance(kinds, list) and layer.index < len(kinds) else None
     if kind not in ("sliding_attention", "full_attention"):
         raise layer.config.complaint(f"layer_types must give layer {layer.index} sliding_attention or full_attention")
     return bool(kind == "sliding_attention")
+
+
+def _slides_by_pattern(layer: LayerSource) -> bool:
+    """A GGUF may give a flag for each layer, or the length of a period that ends with full attention."""
+    pattern = layer.config.get("sliding_window_pattern")
+    if isinstance(pattern, list) and layer.index < len(pattern):
+        return bool(pattern[layer.index])
+    return (layer.index + 1) % layer.config.count("sliding_window_pattern", 2) != 0
 
 
 def _arrange_experts(layer: LayerSource) -> None:

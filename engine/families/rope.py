@@ -24,8 +24,9 @@ def build_rope(config: Config, size: int, *, interleaved: bool, divisors: Floats
 
     magnitude = 1.0
     match config.text("rope_type", "linear" if config.is_gguf and config.is_set("factor") else "default"):
-        # Dynamic scaling begins only beyond max_position_embeddings, where we never go.
-        case "default" | "none" | "dynamic":
+        case "dynamic":
+            config.get("factor")  # it acts only beyond max_position_embeddings, where we never go
+        case "default" | "none":
             if config.is_set("legacy_linear_factor"):
                 frequencies /= config.number("legacy_linear_factor")
         case "linear":
@@ -37,6 +38,8 @@ def build_rope(config: Config, size: int, *, interleaved: bool, divisors: Floats
             magnitude = _yarn_magnitude(config)
         case other:
             raise config.complaint(f"RoPE scaling of the type {other!r} is not supported")
+    if config.is_gguf or config.text("rope_type", "default") == "yarn":  # llama.cpp applies it to any type
+        magnitude *= config.number("attn_factor", 1.0)
     return Rope(tuple(frequencies.tolist()), magnitude, interleaved)
 
 
@@ -68,13 +71,24 @@ def _yarn_ramp(config: Config, size: int, theta: float) -> Floats:
     if config.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
-    return np.asarray((np.arange(size // 2) - low) / max(high - low, 1e-3), np.float32)
+    ramp = np.clip((np.arange(size // 2) - low) / max(high - low, 1e-3), 0, 1)
+    if config.get("extrapolation_factor") not in (None, 1, -1):  # llama.cpp writes "not set" as -1
+        if (extrapolation := config.number("extrapolation_factor")) > 1:
+            raise config.complaint(f"YaRN's extrapolation_factor (yarn_ext_factor) is {extrapolation}, which is over 1")
+        ramp = 1 - (1 - ramp) * extrapolation
+    return np.asarray(ramp, np.float32)
 
 
 def _yarn_magnitude(config: Config) -> float:
+    """`attention_factor` replaces the usual gain. `attn_factor`, vLLM's setting, later multiplies the result."""
     if "attention_factor" in config:
-        return config.number("attention_factor")
-    if config.is_set("mscale") and config.is_set("mscale_all_dim"):
+        stated = config.number("attention_factor")
+        # The GGUF converter writes both settings to one key. A value that just cancels the gain was an attn_factor.
+        cancels_gain = config.is_gguf and math.isclose(stated * yarn_gain(config, 1.0), 1, rel_tol=1e-4)
+        return 1.0 if cancels_gain else stated
+    if not config.flag("apply_yarn_scaling", True):
+        return 1.0
+    if config.is_set("mscale_all_dim") and config.is_set("mscale"):
         return yarn_gain(config, config.number("mscale")) / yarn_gain(config, config.number("mscale_all_dim"))
     # A GGUF of DeepSeek records only one of the two, which are equal in every release.
     return 1.0 if config.is_set("yarn_log_multiplier") else yarn_gain(config, 1.0)

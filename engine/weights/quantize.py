@@ -3,35 +3,72 @@
 import hashlib
 import logging
 import os
+import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import gguf
 import numpy as np
+import xxhash
 from filelock import FileLock
 
 from engine.weights import formats
 from engine.weights.progress import LoadProgress
 from engine.weights.stored import MappedFiles
 from engine.weights.tensor import Tensor
-from ktcore.errors import UserError
+from ktcore.errors import PermanentError, UserError
 from ktcore.files.checkpoint import Checkpoint
+from ktcore.files.disk import explaining_full_disk, require_space
 from ktcore.files.gguf_header import read_gguf_header
 from ktcore.hardware import usable_cores
 
 logger = logging.getLogger(__name__)
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
+_NAME_VERSION = 1  # it stays, so that a file of an older format is replaced, and not left to fill the disk
+_CHECKSUMS = "checksums"  # the last tensor: the 64-bit XXH3 of each matrix of the others, in order
 _VERSION_KEY = "ktserve.quantize_cache.version"
+_DISK_REMEDY = "give another --cache-dir"
 _WEIGHTS_PER_TASK = 1 << 18  # so that numpy's temporaries stay in cache
 
 # These are small, and an error in one goes far: it changes which experts run, or how fast a recurrent state fades.
 _KEPT_EXACT = (".bias", ".ffn_gate_inp", ".ssm_alpha", ".ssm_beta", ".ssm_conv1d")
 
 
+class _Conversion:
+    """One file, mapped. It hands out a matrix only once that has matched its checksum."""
+
+    def __init__(self, path: Path, expected: Mapping[str, Tensor]) -> None:
+        """Raises UserError or OSError unless the file is whole and holds just what is expected."""
+        self.inode = path.stat().st_ino  # no other file can get it while this one is mapped
+        header, files = read_gguf_header(path), MappedFiles()
+        self._tensors = {name: files.unchecked_tensor(entry) for name, entry in header.tensors.items()}
+        matrices = [(name, matrix) for name, tensor in expected.items() for matrix in range(tensor.count)]
+        layout = {name: (tensor.format, tensor.shape) for name, tensor in expected.items()}
+        layout[_CHECKSUMS] = "I64", (1, 1, len(matrices))
+        found = {name: (tensor.format, tensor.shape) for name, tensor in self._tensors.items()}
+        if header.metadata.get(_VERSION_KEY) != CACHE_VERSION or found != layout:
+            raise UserError(f"{path} is of another version or model")
+        checksums = self._tensors[_CHECKSUMS].read(0).view(np.uint64)[0].tolist()
+        self._unchecked = dict(zip(matrices, checksums, strict=True))
+
+    def read(self, name: str, matrix: int) -> formats.Bytes | None:
+        """None if it is damaged."""
+        rows = self._tensors[name].read(matrix)
+        if (checksum := self._unchecked.get((name, matrix))) is not None and checksum != _checksum(rows):
+            return None
+        self._unchecked.pop((name, matrix), None)
+        return rows
+
+
 class QuantizeCache:
-    """Nothing is converted until `ensure` is called or one of `tensors` is read, so a plan costs nothing."""
+    """Nothing is converted until `ensure` is called or one of `tensors` is read, so a plan costs nothing.
+
+    A matrix is checked when it is first read, so that an engine does not read the experts that its workers hold.
+    Damage has the file made again there and then. The matrices that were read before it were sound.
+    """
 
     def __init__(
         self, checkpoint: Checkpoint, originals: Mapping[str, Tensor], format: str, folder: Path, suffix: str = ""
@@ -39,47 +76,66 @@ class QuantizeCache:
         self.path = folder / f"{_identify(checkpoint)}-{format.lower()}{suffix}.gguf"
         self._sources = {name: tensor for name, tensor in originals.items() if _should_convert(name, tensor, format)}
         self._format = format
-        self._stored: dict[str, Tensor] | None = None
+        self._stored: _Conversion | None = None
+        self._lock = threading.Lock()
         self.tensors = {name: self._promise(name) for name in self._sources}
 
     def ensure(self) -> Mapping[str, Tensor]:
-        if self._stored is None:
-            self._stored = self._open() or self._convert()
-        return self._stored
+        if self._sources:
+            self._current()
+        return self.tensors
 
     def _promise(self, name: str) -> Tensor:
-        shape = self._sources[name].shape
-        return Tensor(self._format, *shape, lambda matrix: self.ensure()[name].read(matrix), is_mapped=True)
+        return Tensor(self._format, *self._sources[name].shape, partial(self._read, name), is_mapped=True)
 
-    def _open(self) -> dict[str, Tensor] | None:
-        """None unless the file is whole and holds just what is expected."""
+    def _read(self, name: str, matrix: int) -> formats.Bytes:
+        stored = self._current()
+        if (rows := stored.read(name, matrix)) is None:
+            logger.warning("%s is damaged in %s, so it is being made again", self.path, name)
+            if (rows := self._current(damaged=stored).read(name, matrix)) is None:
+                raise self._unreadable()
+        return rows
+
+    def _current(self, damaged: _Conversion | None = None) -> _Conversion:
+        with self._lock:
+            if self._stored is None or self._stored is damaged:
+                self._stored = self._open(damaged) or self._convert(damaged)
+            return self._stored
+
+    def _open(self, damaged: _Conversion | None = None) -> _Conversion | None:
         try:
-            header = read_gguf_header(self.path)
-            files = MappedFiles()
-            stored = {name: files.tensor(name, entry) for name, entry in header.tensors.items()}
-        except UserError:
+            stored = _Conversion(self.path, self.tensors)
+        except (UserError, OSError):
             return None
-        found, expected = ({name: (t.format, t.shape) for name, t in side.items()} for side in (stored, self.tensors))
-        return stored if header.metadata.get(_VERSION_KEY) == CACHE_VERSION and found == expected else None
+        return None if damaged and stored.inode == damaged.inode else stored
 
-    def _convert(self) -> dict[str, Tensor]:
-        partial = self.path.with_suffix(".partial")
+    def _convert(self, damaged: _Conversion | None) -> _Conversion:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock")):
-                if self._open() is None:  # another process may have done it while we waited
-                    logger.info("converting to %s once, into %s", self._format, self.path)
-                    try:
-                        self._write(partial)
-                        partial.replace(self.path)
-                    finally:
-                        partial.unlink(missing_ok=True)
+            with explaining_full_disk(self.path.parent, _DISK_REMEDY), FileLock(self.path.with_suffix(".lock")):
+                if self._open(damaged) is None:  # another process may have done it while we waited
+                    self._replace_file()
         except OSError as error:
             raise UserError(f"cannot write {self.path}: {error.strerror or error}; give another --cache-dir") from error
-        stored = self._open()
-        if stored is None:
-            raise UserError(f"{self.path} does not read back as it was written; give another --cache-dir")
+        if (stored := self._open()) is None:
+            raise self._unreadable()
         return stored
+
+    def _unreadable(self) -> PermanentError:
+        return PermanentError(f"{self.path} does not read back as it was written; give another --cache-dir")
+
+    def _replace_file(self) -> None:
+        unfinished = self.path.with_suffix(".partial")
+        for useless in (self.path, unfinished):
+            useless.unlink(missing_ok=True)
+        nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
+        require_space(self.path.parent, nbytes, f"converting to {self._format}", _DISK_REMEDY)
+        logger.info("converting to %s once, into %s", self._format, self.path)
+        try:
+            self._write(unfinished)
+            unfinished.replace(self.path)
+        finally:
+            unfinished.unlink(missing_ok=True)
 
     def _write(self, path: Path) -> None:
         writer = gguf.GGUFWriter(path, "ktserve-quantize-cache")
@@ -88,14 +144,20 @@ class QuantizeCache:
         for name, tensor in self.tensors.items():
             byte_shape = (tensor.count, tensor.rows, formats.row_bytes(self._format, tensor.columns))
             writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), tensor.nbytes, kind)
+        num_matrices = sum(tensor.count for tensor in self.tensors.values())
+        writer.add_tensor_info(_CHECKSUMS, (num_matrices,), np.dtype(np.int64), 8 * num_matrices)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         total = sum(source.nbytes for source in self._sources.values())
+        checksums: list[int] = []
         with ThreadPoolExecutor(usable_cores()) as pool, LoadProgress("converting", total) as progress:
             for source in self._sources.values():
-                writer.write_tensor_data(np.stack([self._encode(pool, source, i) for i in range(source.count)]))
+                matrices = np.stack([self._encode(pool, source, i) for i in range(source.count)])
+                writer.write_tensor_data(matrices)
+                checksums += map(_checksum, matrices)
                 progress.advance(source.nbytes)
+        writer.write_tensor_data(np.array(checksums, np.uint64).view(np.int64))
         writer.close()
         with path.open("rb") as file:
             os.fsync(file.fileno())  # or a power cut could leave a whole-looking file of zeros
@@ -108,6 +170,10 @@ class QuantizeCache:
         return np.concatenate(list(pool.map(encode, np.array_split(source.read(matrix), tasks))))
 
 
+def _checksum(rows: formats.Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(rows.data)
+
+
 def _should_convert(name: str, tensor: Tensor, format: str) -> bool:
     is_kept = tensor.rows == 1 or tensor.format in formats.QUANTISED_FORMATS or name.endswith(_KEPT_EXACT)
     return not is_kept and tensor.columns % formats.block_of(format)[0] == 0
@@ -117,4 +183,4 @@ def _identify(checkpoint: Checkpoint) -> str:
     """Changes when any source file, or the configuration that says how to read it, does."""
     paths = sorted({entry.path for entry in checkpoint.tensors.values()})
     files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return hashlib.sha256(repr((CACHE_VERSION, files, checkpoint.config)).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr((_NAME_VERSION, files, checkpoint.config)).encode()).hexdigest()[:24]

@@ -13,25 +13,12 @@ from pathlib import Path
 
 from ktcore.errors import UserError
 from ktcore.files import naming
-from ktcore.files.naming import CONFIG_FILE, INDEX_FILE
+from ktcore.files.naming import CONFIG_AND_TOKENIZER_FILES, CONFIG_FILE, INDEX_FILE
 
 logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w./-]+))?", re.ASCII)
 _LISTING_TIMEOUT_SECONDS = 10
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
-# Data only: a repository's Python files are never fetched.
-_CONFIG_AND_TOKENIZER_FILES = (
-    *_VOCABULARY_FILES,
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    CONFIG_FILE,
-)
 
 
 @dataclass(frozen=True)
@@ -70,7 +57,7 @@ def download_model(name: HubName, *, prefer_gguf: bool) -> Path:
     """The safetensors folder or first GGUF shard. Files that an earlier attempt finished are kept."""
     repository = _Repository(name.repo)
     if _wants_safetensors(name, repository.files, prefer_gguf):
-        repository.download_if_offered([*_CONFIG_AND_TOKENIZER_FILES, INDEX_FILE])
+        repository.download_if_offered([*CONFIG_AND_TOKENIZER_FILES, INDEX_FILE])
         repository.download(naming.safetensors_files(repository.snapshot, repository.files))
         return repository.snapshot
     first_shard = _choose_gguf(name, repository.files)
@@ -87,7 +74,7 @@ def fetch_config_and_tokenizer(repo: str) -> Path | None:
         repository = _Repository(repo)
         if CONFIG_FILE not in repository.files:
             raise UserError(f"{repo} has no {CONFIG_FILE}")
-        repository.download_if_offered(_CONFIG_AND_TOKENIZER_FILES)
+        repository.download_if_offered(CONFIG_AND_TOKENIZER_FILES)
     except UserError as error:
         logger.warning("carrying on without --model-path, with the GGUF's own config and tokenizer: %s", error)
         return None
@@ -112,7 +99,7 @@ def _choose_gguf(name: HubName, files: Sequence[str]) -> str:
 
 
 def _has_config_and_tokenizer(folder: Path) -> bool:
-    return (folder / CONFIG_FILE).is_file() and any((folder / file).is_file() for file in _VOCABULARY_FILES)
+    return (folder / CONFIG_FILE).is_file() and any((folder / file).is_file() for file in naming.VOCABULARY_FILES)
 
 
 def _cache_folder(repo: str) -> Path:

@@ -22,8 +22,12 @@ def model_id(files: ModelFiles) -> str:
     digest = hashlib.sha256()
     for path in weight_files(files):
         with path.open("rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            digest.update(size.to_bytes(8, "little"))
-            for index in range(_SAMPLES_PER_FILE):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * index // _SAMPLES_PER_FILE))
+            digest.update(sample_file(file.fileno()))
     return digest.hexdigest()[:32]
+
+
+def sample_file(descriptor: int) -> bytes:
+    """Its size, and pieces from all over it."""
+    size = os.fstat(descriptor).st_size
+    offsets = (size * index // _SAMPLES_PER_FILE for index in range(_SAMPLES_PER_FILE))
+    return size.to_bytes(8, "little") + b"".join(os.pread(descriptor, _SAMPLE_BYTES, offset) for offset in offsets)

@@ -9,6 +9,19 @@ from ktcore.files.reading import read_json_object
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+# Data only: a repository's Python files are never fetched.
+CONFIG_AND_TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    CONFIG_FILE,
+)
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.gguf|\.safetensors)", re.I)
 _QUANT_TAG = re.compile(r"(?<![a-z0-9])(i?q\d|b?f16|f32|mxfp4)", re.I)

@@ -2,13 +2,15 @@
 
 import errno
 import os
+import shutil
 
 import gguf
 import numpy as np
 import pytest
 
 from engine.weights import quantize
-from ktcore.errors import UserError
+from ktcore.errors import PermanentError, UserError
+from ktcore.files.gguf_header import read_gguf_header
 from tests.engine.gguf_files import convert
 from tests.engine.rig import (
     FLOAT32_ERROR,
@@ -70,7 +72,7 @@ def test_it_converts_only_when_weights_are_read_and_only_once(tiny, flags):
         pytest.param(lambda data: data[:-100], id="truncated"),
         pytest.param(lambda data: bytes(len(data)), id="zeroed"),
         pytest.param(lambda data: data.replace(b"attn_q", b"attn_x"), id="other tensors"),
-        pytest.param(lambda data: data.replace(b"version\4\0\0\0\1", b"version\4\0\0\0\7"), id="other version"),
+        pytest.param(lambda data: data.replace(b"version\4\0\0\0\2", b"version\4\0\0\0\1"), id="older version"),
     ],
 )
 def test_a_damaged_file_is_made_again(tiny, flags, damage):
@@ -80,6 +82,39 @@ def test_a_damaged_file_is_made_again(tiny, flags, damage):
     assert damage(whole) != whole
     path.write_bytes(damage(whole))
     assert converted_file(folder, flags).read_bytes() == whole
+
+
+@pytest.mark.parametrize("mmap", ["none", "all"])
+@pytest.mark.parametrize("name", ["token_embd", "blk.1.ffn_down_exps", "output", "checksums"])
+def test_one_flipped_bit_in_the_data_is_never_served(tiny, flags, caplog, name, mmap):
+    folder, _ = tiny("qwen3_moe")
+    expected, path = prompt_logits(folder, mmap=mmap, **flags), converted_file(folder, flags)
+    whole, entry = path.read_bytes(), read_gguf_header(path).tensors[name]
+    damaged = bytearray(whole)
+    damaged[entry.offset + entry.nbytes - 1] ^= 0x40
+    path.write_bytes(damaged)
+    np.testing.assert_array_equal(prompt_logits(folder, mmap=mmap, **flags), expected)
+    assert path.read_bytes() == whole
+    assert "is damaged" in caplog.text
+
+
+def test_two_readers_of_a_damaged_file_convert_once(tiny, flags):
+    folder, _ = tiny("llama")
+    path = converted_file(folder, flags)
+    with path.open("r+b") as file:
+        file.seek(read_gguf_header(path).tensors["output"].offset)
+        file.write(bytes(64))
+    first, second = (open_path(folder, **flags).quantize_cache.ensure()["output"] for _ in range(2))
+    rows, remade = first.read(0), path.stat()
+    np.testing.assert_array_equal(second.read(0), rows)
+    assert os.path.samestat(path.stat(), remade)
+
+
+def test_nothing_is_converted_for_a_disk_that_has_no_room(tiny, flags, monkeypatch):
+    usage = shutil.disk_usage("/")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(PermanentError, match=r"converting to Q8_0 needs [\d,]+ bytes.* has 1,000 free.*--cache-dir"):
+        converted_file(tiny("llama").folder, flags)
 
 
 def test_changed_weights_are_converted_again(tiny, flags):
@@ -100,7 +135,7 @@ def test_a_full_disk_leaves_no_partial_file(tiny, flags, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", fail)
-    with pytest.raises(UserError, match="No space left"):
+    with pytest.raises(PermanentError, match="No space left"):
         converted_file(tiny("llama").folder, flags)
     assert {path.suffix for path in flags["cache_dir"].iterdir()} <= {".lock"}
 

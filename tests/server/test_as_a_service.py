@@ -37,7 +37,9 @@ def test_the_supervisor_is_a_notify_service(server, tiny_moe):
     with NotifySocket(server.runtime_root / "systemd") as systemd:
         flags = ["--cpu-infer", 1, "--drain-timeout", 100]
         supervisor = server.start("ktserve", "run", tiny_moe.folder, *flags, **systemd.variables)
-        assert any(line.startswith("STATUS=kt-engine: ") for line in systemd.read_until("READY=1"))
+        before_ready = systemd.read_until("READY=1")
+        assert any(line.startswith("STATUS=kt-engine: ") for line in before_ready)
+        assert "WATCHDOG=1" not in before_ready
         assert server.health() == 200
         systemd.read_until("WATCHDOG=1")
         supervisor.terminate()
@@ -58,7 +60,8 @@ def test_daemons_share_one_file_talk_over_tcp_and_report_to_systemd(server, tiny
         for name in ("kt-gateway", "kt-experts", "kt-engine", "kt-scheduler"):
             systemd = stack.enter_context(NotifySocket(server.runtime_root / name))
             server.start(name, KT_SETTINGS_FILE=str(tmp_path / "settings"), **systemd.variables)
-            assert "WATCHDOG_USEC=77000000" in systemd.read_until("READY=1")
+            before_ready = systemd.read_until("READY=1")
+            assert "WATCHDOG_USEC=77000000" in before_ready and "WATCHDOG=1" not in before_ready
             systemd.read_until("WATCHDOG=1")
         server.wait_until_healthy()
         (folder,) = server.runtime_root.glob("ktserve-*")
