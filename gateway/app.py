@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 
@@ -12,7 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from gateway.assistants.routes import add_assistant_routes
 from gateway.assistants.runs import Runs
-from gateway.body import parse_object, read_body
+from gateway.body import LimitOpenBodies, parse_object, read_body
 from gateway.dialects import tokens
 from gateway.dialects.anthropic import MessagesExchange
 from gateway.dialects.anthropic_request import MessagesPrompt
@@ -34,6 +33,7 @@ from gateway.scheduler_client import SchedulerClient
 from gateway.store.chats import add_chat_routes
 from gateway.store.database import Store
 from gateway.store.routing import Routes
+from gateway.threads import off_loop
 from gateway.web.status import status_routes
 from ktcore.messages import Serving
 
@@ -73,6 +73,7 @@ def create_app(model: ServedModel, scheduler: SchedulerClient, metrics: Metrics,
     _add_description(app, stored)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _report_error)
+    app.add_middleware(LimitOpenBodies)
     return app
 
 
@@ -90,7 +91,7 @@ def _query_endpoint(query: Query, model: ServedModel, scheduler: SchedulerClient
         except ClientDisconnect:
             return Response(status_code=400)
         serving = await scheduler.wait_until_serving()
-        reply = await asyncio.to_thread(lambda: to_json(query(parse_object(body), model, serving)))
+        reply = await off_loop(len(body), lambda: to_json(query(parse_object(body), model, serving)))
         return Response(reply, media_type="application/json")
 
     return answer
@@ -134,6 +135,8 @@ def _add_description(app: FastAPI, stored: Routes) -> None:
 
 async def _report_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
+        # Its frames hold the request and lead back to the error, so only a full collection would free them.
+        error.__traceback__ = None
         return error_response(request.scope["path"], error)
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']}"

@@ -1,25 +1,44 @@
-"""Drop a client that never finishes its request. uvicorn alone would wait, and buffer its headers, without end."""
+"""Drop a client that never finishes its request, and turn one away when descriptors are short.
+
+uvicorn alone would wait for a request, and buffer its headers, without end.
+"""
 
 import asyncio
 import time
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from gateway.descriptors import DescriptorReserve
 from gateway.limits import MAX_BODY_BYTES
 
 MAX_HEADER_BYTES = 256 * 2**10
 # A large request on a slow line earns the time that it needs.
 _SLOWEST_BYTES_PER_SECOND = 4096
+# Sent before any request is read, so in no dialect's own shape. Clients retry on the status alone.
+_NO_ROOM = (
+    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 5\r\nconnection: close\r\ncontent-type: application/json\r\n\r\n"
+    b'{"error":{"message":"The server has too many open connections","type":"server_error"}}'
+)
+# Closing with the request unread resets the connection, and the client would lose the refusal.
+_REFUSAL_SECONDS = 0.25
 
 
 class WatchedConnection(HttpToolsProtocol):
+    _reserve = DescriptorReserve()  # the process's
+    _is_refused = False
     _was_late: bool
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_request()
+        if (socket := transport.get_extra_info("socket")) and not self._reserve.admits(socket.fileno()):
+            self._is_refused = True
+            transport.write(_NO_ROOM)
+            self.loop.call_later(_REFUSAL_SECONDS, transport.close)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_refused:
+            return
         if not self._is_receiving and self.cycle.response_complete:
             self._expect_request()  # blank lines stop uvicorn's keep-alive timer, yet begin no request
         super().data_received(data)

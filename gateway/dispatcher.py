@@ -1,5 +1,6 @@
 """Keeps the open requests running on whichever scheduler there is, with no token lost or repeated."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -10,6 +11,9 @@ from ktcore.messages import Cancel, Message, RequestUpdate
 
 # Updates that a client may leave unread, beyond what its socket holds, before its generation is paused.
 MAX_BACKLOG = 2048
+MAX_UNREAD_PROMPT_SCORES = 2**16  # the same for prompts' scores, of which one update has a whole prompt's
+# Encoding this many takes some milliseconds, and a long prompt is encoded again for each of its choices.
+_PROMPT_TOKENS_PER_TURN = 2**18
 # One loss short of this, a choice is a suspect: nothing is sent after it until it advances. So it fails alone.
 MAX_LOST_SCHEDULERS = 3
 
@@ -29,6 +33,7 @@ class Dispatcher:
         self.inboxes: dict[Inbox, None] = {}
         self._suspect: Submission | None = None
         self._may_send = False
+        self._is_resting = False  # from sending, until the event loop has gone round
         self.num_open = 0
 
     def start_sending(self) -> None:
@@ -70,6 +75,7 @@ class Dispatcher:
         news = await inbox.unread.get()
         if isinstance(news, ApiError):
             raise news
+        inbox.num_unread_prompt_scores -= len(news[1].prompt_scores)
         return news
 
     def deliver(self, updates: list[RequestUpdate]) -> None:
@@ -116,8 +122,9 @@ class Dispatcher:
             self._metrics.inter_token_latency.observe(now - submission.last_token_at)
             submission.advance(update, now)
         inbox.unread.put_nowait((submission.index, update))
-        if inbox.unread.qsize() >= MAX_BACKLOG:
+        if inbox.unread.qsize() >= MAX_BACKLOG or inbox.num_unread_prompt_scores >= MAX_UNREAD_PROMPT_SCORES:
             self._pause(inbox)
+        inbox.num_unread_prompt_scores += len(update.prompt_scores)
 
     def _pause(self, inbox: Inbox) -> None:
         inbox.is_paused = True
@@ -137,7 +144,12 @@ class Dispatcher:
             submission.wire_id = None
 
     def _send_held(self) -> None:
-        while self._held and self._may_send and not self._is_trying_a_suspect():
+        num_tokens = 0
+        while self._held and self._may_send and not self._is_resting and not self._is_trying_a_suspect():
+            if num_tokens >= _PROMPT_TOKENS_PER_TURN:
+                self._is_resting = True
+                asyncio.get_running_loop().call_soon(self._end_rest)
+                return
             submission = next(iter(self._held))
             submit = submission.next_attempt()
             if not self._send(submit):
@@ -146,6 +158,11 @@ class Dispatcher:
             submission.wire_id = submit.request_id
             self._sent[submit.request_id] = submission
             self._suspect = submission if submission.num_losses == MAX_LOST_SCHEDULERS - 1 else None
+            num_tokens += len(submit.prompt)
+
+    def _end_rest(self) -> None:
+        self._is_resting = False
+        self._send_held()
 
     def _is_trying_a_suspect(self) -> bool:
         return self._suspect is not None and self._suspect.wire_id is not None and self._suspect.num_losses > 0

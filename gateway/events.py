@@ -5,15 +5,20 @@ reason again after text. A call's `CallArguments` directly follow its `CallStart
 A stream that fails raises `ApiError` in place of its remaining events.
 """
 
+import math
 import time
-from collections.abc import AsyncIterable, Sequence
+from array import array
+from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from gateway.errors import bad_field
+from gateway.limits import MAX_HELD_LOGPROBS
 
 StopReason = Literal["stop", "length", "tool_calls"]  # after "length", the last call may be incomplete
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would triple the time to make one
 class Candidate:
     token: int
     spelling: bytes
@@ -27,6 +32,42 @@ class ScoredToken:
     offset: int  # in characters, from the start of the choice's text
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     alternatives: Sequence[Candidate]
+
+
+class Scores:
+    """A choice's scored tokens, packed: 20 bytes for each log-probability, and no objects for the collector to walk.
+
+    The first three arrays have an entry for each token, followed by one for each of its alternatives.
+    """
+
+    def __init__(self) -> None:
+        self._tokens = array("i")
+        self._spellings: list[bytes] = []  # shared with the vocabulary
+        self._logprobs = array("d")  # NaN for None
+        self._offsets = array("q")
+        self._ends = array("q")  # of each token's entries
+
+    def extend(self, scores: Iterable[ScoredToken]) -> None:
+        for score in scores:
+            own = Candidate(score.token, score.spelling, math.nan if score.logprob is None else score.logprob)
+            entries = [own, *score.alternatives]
+            self._tokens.fromlist([entry.token for entry in entries])
+            self._spellings += [entry.spelling for entry in entries]
+            self._logprobs.fromlist([entry.logprob for entry in entries])
+            self._offsets.append(score.offset)
+            self._ends.append(len(self._tokens))
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __iter__(self) -> Iterator[ScoredToken]:
+        start = 0
+        for offset, end in zip(self._offsets, self._ends, strict=True):
+            own, *others = map(
+                Candidate, self._tokens[start:end], self._spellings[start:end], self._logprobs[start:end]
+            )
+            yield ScoredToken(own.token, own.spelling, offset, None if math.isnan(own.logprob) else own.logprob, others)
+            start = end
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +140,7 @@ class Choice:
     """What one choice's events add up to so far."""
 
     blocks: list[Block] = field(default_factory=list)
-    scores: list[ScoredToken] = field(default_factory=list)
+    scores: Scores = field(default_factory=Scores)
     reason: StopReason | None = None
     stop_string: str | None = None
     began: float | None = None  # when the first event came, by `time.monotonic`
@@ -108,7 +149,7 @@ class Choice:
         if self.began is None:
             self.began = time.monotonic()
         if isinstance(event, Text):
-            self.scores += event.scores
+            self.scores.extend(event.scores)
             self._extend("text", event.text)
         elif isinstance(event, Reasoning):
             self._extend("reasoning", event.text)
@@ -151,9 +192,15 @@ class Reply:
 async def collect(events: AsyncIterable[Event], num_choices: int) -> Reply:
     """A plain reply is the collected stream, so the two cannot differ."""
     choices = [Choice() for _ in range(num_choices)]
+    num_logprobs = 0
     async for event in events:
         if isinstance(event, Usage):
             usage = event
-        else:
-            choices[event.choice].add(event)
+            continue
+        if isinstance(event, Text) and event.scores:
+            num_logprobs += sum(1 + len(score.alternatives) for score in event.scores)
+            if num_logprobs > MAX_HELD_LOGPROBS:
+                problem = f"a reply that is not streamed may hold {MAX_HELD_LOGPROBS} log-probabilities"
+                raise bad_field("logprobs", f"{problem}; stream it, or ask for fewer")
+        choices[event.choice].add(event)
     return Reply(choices, usage)

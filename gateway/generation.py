@@ -1,6 +1,8 @@
 """Run a prepared request on the scheduler, as one stream of events, and account for it."""
 
+import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
@@ -14,6 +16,9 @@ from gateway.request import Caller, GenerationRequest
 from gateway.request_log import CLIENT_LEFT, log_generation, log_refusal
 from gateway.scheduler_client import SchedulerClient
 from gateway.submission import Inbox
+
+# While a request has a backlog, nothing in its loop need wait. So it lets the others run after this long.
+_LONGEST_TURN_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -63,16 +68,22 @@ class _Generation:
         self._failure: ApiError | None = None
 
     async def events(self) -> AsyncIterator[Event]:
+        turn_began = time.monotonic()
         try:
             while self._unfinished:
+                must_wait = self._inbox.unread.empty()
                 index, update = await self._dispatcher.read(self._inbox)
+                if must_wait:
+                    turn_began = time.monotonic()
                 if index not in self._unfinished:
                     continue  # it was on its way when a stop string ended the choice
-                events = self._transcribers[index].transcribe(update)
-                if events and isinstance(events[-1], Finish):
-                    self._finish(index, events[-1])
-                for event in events:
+                for event in self._transcribers[index].transcribe(update):
+                    if isinstance(event, Finish):
+                        self._finish(index, event)
                     yield event
+                    if time.monotonic() - turn_began > _LONGEST_TURN_SECONDS:
+                        await asyncio.sleep(0)
+                        turn_began = time.monotonic()
         except Exception as error:
             self.note_failure(error)  # a stream reports it to the client, so it never leaves the block
             raise

@@ -12,13 +12,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from gateway.body import in_slices
 from gateway.chat.plan import plan_chat, plan_completion
 from gateway.chat.values import Schema
 from gateway.defaults import Defaults
+from gateway.dialects.exchange import to_json
 from gateway.errors import ContextOverflow, bad_field
 from gateway.job import Job
+from gateway.limits import MAX_SUBMITTED_TOKENS
 from gateway.model import ServedModel
 from gateway.request import Conversation, GenerationRequest, Prompt
+from gateway.threads import off_loop
 from gateway.transcriber import Transcriber
 from ktcore.messages import Sampling, Serving, Submit, Thought
 
@@ -28,6 +32,22 @@ Value = TypeVar("Value")
 _GREEDY_TEMPERATURE = 1e-5
 _SLICE_CHARACTERS = 2**18
 MAX_COUNTED_TOKENS = 2**21
+_SCHEMA_WEIGHT = 16  # a byte of a schema that is compiled counts as this many of a prompt
+
+
+async def prepare_off_loop(request: GenerationRequest, size: int, model: ServedModel, serving: Serving) -> list[Job]:
+    """`size` is that of the request as it was sent or stored, in bytes."""
+    if schemas := _enforced_schemas(request):
+        size += _SCHEMA_WEIGHT * await off_loop(size, lambda: len(to_json(schemas)))
+    return await off_loop(size, lambda: prepare(request, model, serving), compiles_grammar=bool(schemas))
+
+
+def _enforced_schemas(request: GenerationRequest) -> list[Schema]:
+    schemas = [] if request.answer_schema is None else [request.answer_schema]
+    for prompt in request.prompts:
+        if isinstance(prompt, Conversation) and (schemas or prompt.tool_choice == "required"):
+            schemas += [tool.parameters or {} for tool in prompt.tools]
+    return schemas
 
 
 def prepare(request: GenerationRequest, model: ServedModel, serving: Serving) -> list[Job]:
@@ -37,11 +57,16 @@ def prepare(request: GenerationRequest, model: ServedModel, serving: Serving) ->
     cap = _either(request.max_tokens, _either(model.defaults.max_tokens, serving.context_length))
     completion = functools.cache(lambda: plan_completion(request, sampling, model))
     jobs: list[Job] = []
+    num_submitted = 0
     for prompt in request.prompts:
         tokens, thought = _read_prompt(
             prompt, request.prompt_field, model, serving.context_length, request.answer_schema
         )
         _check_prompt(tokens, request.prompt_field, serving, needs_room=cap > 0)
+        num_submitted += len(tokens) * request.choices_per_prompt
+        if num_submitted > MAX_SUBMITTED_TOKENS:
+            problem = f"counted once for each choice, a request's prompts may have {MAX_SUBMITTED_TOKENS} tokens"
+            raise bad_field(request.prompt_field, problem)
         plan = (
             plan_chat(request, prompt, thought, sampling, model) if isinstance(prompt, Conversation) else completion()
         )
@@ -112,17 +137,17 @@ def _check_prompt(tokens: list[int], field: str, serving: Serving, needs_room: b
         raise bad_field(field, "the prompt is empty")
     if len(tokens) + needs_room > serving.context_length:
         raise ContextOverflow(field, serving.context_length, len(tokens))
-    _check_in_vocabulary(tokens, field, serving.vocab_size)
+    check_in_vocabulary(tokens, field, serving.vocab_size)
 
 
-def _check_in_vocabulary(tokens: Sequence[int], field: str, vocab_size: int) -> None:
-    for token in (min(tokens, default=0), max(tokens, default=0)):
+def check_in_vocabulary(tokens: Sequence[int], field: str, vocab_size: int) -> None:
+    for token in (extreme(part) for part in in_slices(tokens) for extreme in (min, max)):
         if not 0 <= token < vocab_size:
             raise bad_field(field, f"token id {token} is outside the vocabulary, which has {vocab_size} tokens")
 
 
 def _stop_tokens(request: GenerationRequest, model: ServedModel, vocab_size: int) -> list[int]:
-    _check_in_vocabulary(request.stop_tokens, "stop_token_ids", vocab_size)
+    check_in_vocabulary(request.stop_tokens, "stop_token_ids", vocab_size)
     # Control tokens never appear in the text, so a stop string that names one must stop on the token.
     controls, names = model.vocabulary.control_tokens, set(request.stop_strings)
     if any(isinstance(prompt, Conversation) for prompt in request.prompts):
@@ -133,7 +158,7 @@ def _stop_tokens(request: GenerationRequest, model: ServedModel, vocab_size: int
 
 
 def _sampling(request: GenerationRequest, defaults: Defaults, vocab_size: int) -> Sampling:
-    _check_in_vocabulary(list(request.logit_bias), "logit_bias", vocab_size)
+    check_in_vocabulary(list(request.logit_bias), "logit_bias", vocab_size)
     temperature = _either(request.temperature, defaults.temperature)
     top_p = _either(request.top_p, defaults.top_p)
     top_k = _either(request.top_k, defaults.top_k)

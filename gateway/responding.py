@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import replace
@@ -11,19 +12,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.body import parse_object, read_body
-from gateway.dialects.exchange import Exchange, Json, to_json
+from gateway.body import TooManyValues, parse_object, read_body
+from gateway.dialects.exchange import Exchange, Json, json_pieces, to_json
 from gateway.errors import ApiError, ContextOverflow, internal_failure
 from gateway.events import Event, Reply, Usage, collect
 from gateway.generation import Generator
 from gateway.job import Job
-from gateway.preparation import prepare
+from gateway.preparation import prepare_off_loop
 from gateway.request import Caller
 from gateway.request_log import CLIENT_LEFT, log_refusal
+from gateway.threads import BYTES_PER_TOKEN, off_loop
 
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5  # a stream is never silent for twice this
+_PROMPT_OF_IDS = re.compile(rb'"prompt"\s*:\s*\[[\d,\s]*')
 
 Dialect = Callable[[Json, str], Exchange]  # given the body and the model's name
 
@@ -59,19 +62,19 @@ class GenerationResponse(Response):
         try:
             with _logging_refusal(caller):
                 serving = await self._generator.scheduler.wait_until_serving()
-                exchange = await asyncio.to_thread(lambda: self._dialect(parse_object(body), model.name))
+                exchange = await off_loop(
+                    len(body), lambda: self._dialect(_parse(body, serving.context_length), model.name)
+                )
                 exchange.adapt(caller, self._generator.scheduler.settings)
                 await exchange.recall()
-                jobs = await asyncio.to_thread(prepare, exchange.request, model, serving)
+                jobs = await prepare_off_loop(exchange.request, len(body) + exchange.num_recalled_bytes, model, serving)
         except ContextOverflow as overflow:
             if not (exchange and exchange.streamed and exchange.streams_overflow):
                 raise
             await _Stream(exchange, send).refuse(overflow)
             return
         if reply := await self._run(exchange, jobs, replace(caller, reply_id=exchange.id), send):
-            # With a whole prompt's scores, this takes long enough to stall the streams.
-            content = await asyncio.to_thread(lambda: to_json(exchange.whole(reply)))
-            await Response(content, media_type="application/json")(request.scope, request.receive, send)
+            await _send_whole(exchange, reply, request, send)
 
     async def _run(self, exchange: Exchange, jobs: list[Job], caller: Caller, send: Send) -> Reply | None:
         """Returns the reply unless it was streamed."""
@@ -83,6 +86,33 @@ class GenerationResponse(Response):
                 return await collect(events, len(jobs))
             await _Stream(exchange, send).relay(events, len(jobs[0].submit.prompt))
         return None
+
+
+def _parse(body: bytes, context_length: int) -> Json:
+    try:
+        return parse_object(body)
+    except TooManyValues:
+        # If they are one prompt's token ids, the client should hear what it would of any prompt that is too long.
+        if (ids := _PROMPT_OF_IDS.search(body)) and (count := body.count(b",", *ids.span()) + 1) > context_length:
+            raise ContextOverflow("prompt", context_length, count) from None
+        raise
+
+
+async def _send_whole(exchange: Exchange, reply: Reply, request: Request, send: Send) -> None:
+    asked, usage = exchange.request, reply.usage
+    num_echoed = usage.prompt_tokens * asked.choices_per_prompt if asked.echo else 0
+    size = BYTES_PER_TOKEN * (num_echoed + usage.completion_tokens)
+    if asked.num_logprobs is None:
+        content = await off_loop(size, lambda: to_json(exchange.whole(reply)))
+        await Response(content, media_type="application/json")(request.scope, request.receive, send)
+        return
+    # Scores take up to 2 KB of JSON for each token, so they are written only as fast as the client reads them.
+    pieces = await off_loop(size, lambda: json_pieces(exchange.whole(reply)))
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
+    for piece in pieces:
+        await send({"type": "http.response.body", "body": piece.encode(), "more_body": True})
+        await asyncio.sleep(0)
+    await send({"type": "http.response.body"})
 
 
 def caller_of(request: Request) -> Caller:

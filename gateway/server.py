@@ -13,10 +13,12 @@ import uvicorn
 from gateway.access import guard
 from gateway.app import create_app
 from gateway.connections import WatchedConnection
+from gateway.descriptors import raise_descriptor_limit
 from gateway.metrics import Metrics
 from gateway.model import ServedModel, load_model
 from gateway.scheduler_client import SchedulerClient
 from gateway.store.database import Store
+from gateway.threads import tune_process
 from ktcore import notify
 from ktcore.daemon import DRAIN_SIGNAL, STOP_SIGNAL
 from ktcore.errors import UserError
@@ -116,6 +118,8 @@ class _Server(uvicorn.Server):
 
 
 def run_server(settings: Settings, listener: socket.socket) -> None:
+    tune_process()
+    raise_descriptor_limit()
     files = locate_model(settings)
     with ModelWatch(settings, files) as watch:
         _serve_model(settings, listener, load_model(with_local_paths(settings, files)), watch)

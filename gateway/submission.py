@@ -62,6 +62,7 @@ class Inbox:
         self.arrived = arrived
         self.submissions = [Submission(self, index, submit, now) for index, submit in enumerate(submits)]
         self.unread = asyncio.Queue[tuple[int, RequestUpdate] | ApiError]()
+        self.num_unread_prompt_scores = 0
         self.is_paused = False  # until its client has caught up
         self.deadline: asyncio.TimerHandle | None = None  # set during an outage
 

@@ -1,6 +1,6 @@
 """Turn the scheduler's updates for one prompt into events."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from gateway.chat.formats import HARMONY, to_json
 from gateway.chat.harmony_reply import HarmonyParser
@@ -14,6 +14,7 @@ from ktcore.vocabulary.vocabulary import Vocabulary
 
 # JSON has no infinities. This is what OpenAI reports for an impossible token.
 _LOWEST_LOGPROB = -9999.0
+_ECHO_TOKENS_PER_EVENT = 256
 
 
 class _RestrictedTranscript(Transcript):
@@ -75,19 +76,20 @@ class Transcriber:
         self.num_reasoning_tokens = 0  # the thought's marks included
         self.ending = ""  # once finished: why, in words for the log
 
-    def transcribe(self, update: RequestUpdate) -> list[ChoiceEvent]:
-        events: list[ChoiceEvent] = []
+    def transcribe(self, update: RequestUpdate) -> Iterator[ChoiceEvent]:
+        """The events are made as they are read, since a scored prompt is too much work for one turn of the loop."""
         if not self.started:
             self.started = True
             self.num_cached_tokens = update.num_cached_tokens
             if self._request.echo:
-                events.append(self._echo(update.prompt_scores))
+                yield from self._echo(update.prompt_scores)
 
         scores = self._read(update)
         if update.finish_reason is None and not self._transcript.is_over:
-            return events + self._transcript.drain(scores)
-        finish = self._finish(is_cut=update.finish_reason != "stop")
-        return [*events, *self._transcript.drain(scores), finish]
+            yield from self._transcript.drain(scores)
+        else:
+            finish = self._finish(is_cut=update.finish_reason != "stop")
+            yield from [*self._transcript.drain(scores), finish]
 
     def _new_transcript(self, one_call: bool) -> Transcript:
         if isinstance(self._prompt, Conversation) and (allowed := self._prompt.allowed_tools) is not None:
@@ -152,23 +154,25 @@ class Transcriber:
             return " inside a tool call"
         return " inside reasoning" if self._parser and self._parser.is_thinking else ""
 
-    def _echo(self, prompt_scores: list[TokenScore]) -> Text:
-        stream, pieces, offsets = TextStream(), [], []
-        for token in self._submit.prompt:
-            offsets.append(stream.num_characters)
-            pieces.append(stream.feed(self._vocabulary.token_bytes(token)))
-        decoded = "".join(pieces) + stream.feed(b"", final=True)
-
+    def _echo(self, prompt_scores: list[TokenScore]) -> Iterator[Text]:
+        spell, prompt = self._vocabulary.token_bytes, self._submit.prompt
+        decoded = b"".join(map(spell, prompt)).decode(errors="replace")
         text = self._prompt if isinstance(self._prompt, str) else decoded
         self._echo_length = len(text)
         if not self._submit.score_prompt:
-            return Text(self._choice, text, [])
+            yield Text(self._choice, text, [])
+            return
         added_at_front = max(0, len(decoded) - len(text))  # a BOS, or SentencePiece's space
-        scores = [
-            self._scored(token, max(0, offset - added_at_front), score)
-            for token, offset, score in zip(self._submit.prompt, offsets, [None, *prompt_scores], strict=True)
-        ]
-        return Text(self._choice, text, scores)
+        stream, num_sent = TextStream(), 0
+        scores: list[ScoredToken] = []
+        for token, score in zip(prompt, [None, *prompt_scores], strict=True):
+            offset = max(0, stream.num_characters - added_at_front)
+            if len(scores) == _ECHO_TOKENS_PER_EVENT:
+                yield Text(self._choice, text[num_sent:offset], scores)
+                scores, num_sent = [], offset
+            scores.append(self._scored(token, offset, score))
+            stream.feed(spell(token))
+        yield Text(self._choice, text[num_sent:], scores)
 
     def _scored(self, token: int, offset: int, score: TokenScore | None) -> ScoredToken:
         spell = self._vocabulary.token_bytes

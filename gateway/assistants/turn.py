@@ -10,16 +10,17 @@ from gateway.assistants.lifecycle import Draft, Notice, notice
 from gateway.assistants.objects import MESSAGE, RUN, STEP, add_reply, add_step
 from gateway.assistants.stream import RunStream
 from gateway.assistants.translation import to_request
-from gateway.dialects.exchange import Json
+from gateway.dialects.exchange import Json, to_json
 from gateway.dialects.openai import error_body
 from gateway.errors import ApiError, internal_failure
 from gateway.events import CallArguments, CallStart, Choice, Event, Text, Usage
 from gateway.generation import Generator
-from gateway.preparation import prepare
+from gateway.preparation import prepare_off_loop
 from gateway.request import Caller
 from gateway.request_log import log_refusal
-from gateway.store.database import Store
+from gateway.store.database import Store, Tables
 from gateway.store.records import Records
+from gateway.threads import off_loop
 
 logger = logging.getLogger(__name__)
 
@@ -89,11 +90,11 @@ class Turn:
 
     async def _write(self) -> Change:
         await self._change(lifecycle.start)
-        thread = await self._store.run(lambda tables: tables.records.within(self._run["thread_id"], MESSAGE, STEP))
+        thread, size = await self._store.run(self._read_thread)
         try:
             serving = await self._generator.scheduler.wait_until_serving()
-            request = await asyncio.to_thread(to_request, self._run, thread)
-            jobs = await asyncio.to_thread(prepare, request, self._generator.model, serving)
+            request = await off_loop(size, lambda: to_request(self._run, thread))
+            jobs = await prepare_off_loop(request, size, self._generator.model, serving)
         except ApiError as error:
             log_refusal(self._caller, error)
             raise
@@ -111,6 +112,11 @@ class Turn:
         if not self._message_id:  # clients take the thread's newest message for the reply
             await self._open_message()
         return self._ending("completed")
+
+    def _read_thread(self, tables: Tables) -> tuple[list[Json], int]:
+        """Its messages and steps, and their size with the run's, in bytes."""
+        thread = tables.records.within(self._run["thread_id"], MESSAGE, STEP)
+        return thread, sum(len(to_json(record)) for record in (self._run, *thread))
 
     def _spent_limit(self, num_prompt_tokens: int) -> str | None:
         """The limit that leaves no room for this turn. Both count over all of a run's turns."""

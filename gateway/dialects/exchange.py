@@ -1,9 +1,11 @@
 """What a dialect provides for one request and its reply."""
 
+import functools
+import itertools
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
@@ -17,15 +19,19 @@ from ktcore.settings import Settings
 Json = dict[str, Any]
 Framer = Callable[[str], str]  # from a piece of text to what a stream says for it
 _HOLE = secrets.token_hex(16)
+_ITEMS_PER_PIECE = 64
 
 # Output stays ASCII, because some clients split a stream into lines at U+2028 and U+0085 too.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_encoder = functools.partial(json.JSONEncoder, separators=(",", ":"), allow_nan=False, check_circular=False)
+to_json = _encoder(default=list).encode  # an iterator stands for an array
 
 
 class Exchange(ABC):
     schema: ClassVar[type[BaseModel]]
     stream_media_type = "text/event-stream; charset=utf-8"
     streams_overflow = False  # a stream's prompt that is too long is told by `failure`, not by a 400
+
+    num_recalled_bytes = 0  # of what `recall` has added
 
     request: GenerationRequest
     id: str
@@ -49,7 +55,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def whole(self, reply: Reply) -> Json:
-        """The body of a plain reply."""
+        """The body of a plain reply. Its arrays of scores are iterators, for `json_pieces`."""
 
     def opening(self, num_prompt_tokens: int) -> str:
         """What a stream starts with."""
@@ -106,6 +112,26 @@ def stencil(write: Framer) -> Framer:
     """The same frames for less work, since all but the text is encoded once. `write` must make it a JSON string."""
     around = write(_HOLE).split(to_json(_HOLE))
     return lambda text: encode_basestring_ascii(text).join(around)
+
+
+def json_pieces(document: Json) -> Iterator[str]:
+    """The text of `to_json`. The document's iterators are read as the pieces are, so its arrays never exist whole."""
+    arrays: list[Iterator[object]] = []
+
+    def leave_hole(array: Iterator[object]) -> str:
+        arrays.append(array)
+        return _HOLE
+
+    first, *rest = _encoder(default=leave_hole).encode(document).split(to_json(_HOLE))
+    return itertools.chain([first], *map(_array_pieces, arrays, rest))
+
+
+def _array_pieces(items: Iterator[object], text_after: str) -> Iterator[str]:
+    separator = "["
+    while batch := list(itertools.islice(items, _ITEMS_PER_PIECE)):
+        yield separator + to_json(batch)[1:-1]
+        separator = ","
+    yield ("[]" if separator == "[" else "]") + text_after
 
 
 def named_event(kind: str, **fields: Any) -> str:

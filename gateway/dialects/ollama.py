@@ -3,7 +3,7 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import ClassVar
 
@@ -66,10 +66,10 @@ class OllamaExchange(Exchange):
         return _line(error_body(error))
 
     def _body(
-        self, text: str = "", reasoning: str = "", calls: Sequence[Json] = (), scores: Sequence[ScoredToken] = ()
+        self, text: str = "", reasoning: str = "", calls: Sequence[Json] = (), scores: Iterable[ScoredToken] = ()
     ) -> Json:
         body = {**self._header, **self._said(text, reasoning, list(calls)), "done": False}
-        return body | {"logprobs": [logprob_entry(score) for score in scores]} if scores else body
+        return body | {"logprobs": map(logprob_entry, scores)} if scores else body
 
     def _summary(self, choice: Choice, usage: Usage) -> Json:
         now = time.monotonic()

@@ -1,7 +1,7 @@
 """/v1/chat/completions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -136,5 +136,5 @@ class ChatExchange(OpenAIExchange):
             return {"tool_calls": calls}
         return {"function_call": calls[0]["function"]} | ({"tool_calls": calls[1:]} if calls[1:] else {})
 
-    def _logprobs(self, scores: Sequence[ScoredToken]) -> Json | None:
-        return None if self.request.num_logprobs is None else {"content": [logprob_entry(score) for score in scores]}
+    def _logprobs(self, scores: Iterable[ScoredToken]) -> Json | None:
+        return None if self.request.num_logprobs is None else {"content": map(logprob_entry, scores)}

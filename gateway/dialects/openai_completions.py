@@ -1,11 +1,11 @@
 """/v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import WithJsonSchema
 
-from gateway.body import validate
+from gateway.body import holds_only, validate
 from gateway.dialects.exchange import Json
 from gateway.dialects.openai import OpenAIExchange, token_label
 from gateway.dialects.openai_options import NEUTRAL_VALUES, Options
@@ -46,14 +46,14 @@ class CompletionExchange(OpenAIExchange):
             return {"text": event.text, "logprobs": self._logprobs(event.scores)}
         return {"text": "", "logprobs": None}
 
-    def _logprobs(self, scores: Sequence[ScoredToken]) -> Json | None:
+    def _logprobs(self, scores: Iterable[ScoredToken]) -> Json | None:
         if self.request.num_logprobs is None:
             return None
         return {
-            "tokens": [token_label(score) for score in scores],
-            "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [_top_logprobs(score) for score in scores],
-            "text_offset": [score.offset for score in scores],
+            "tokens": map(token_label, scores),
+            "token_logprobs": (score.logprob for score in scores),
+            "top_logprobs": map(_top_logprobs, scores),
+            "text_offset": (score.offset for score in scores),
         }
 
 
@@ -79,4 +79,4 @@ def _prompts(given: Any) -> list[Prompt]:
 
 
 def _is_prompt(value: object) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
+    return isinstance(value, str) or (isinstance(value, list) and holds_only(value, {int}))

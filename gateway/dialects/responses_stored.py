@@ -1,6 +1,5 @@
 """Responses with a memory: `store`, `previous_response_id`, item references, and the routes that read and delete."""
 
-import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator
@@ -17,6 +16,7 @@ from gateway.store.database import Store, StoreDisabled, Tables
 from gateway.store.paging import Paging, page_from_all
 from gateway.store.responses import link
 from gateway.store.routing import Routes
+from gateway.threads import BYTES_PER_TOKEN, off_loop
 
 _OUTPUT_ID = re.compile(r"[a-z]+_([0-9a-f]{32})([0-9]{1,9})")  # its response's key, and its place in the output
 
@@ -29,9 +29,9 @@ class StoredResponsesExchange(ResponsesExchange):
     async def recall(self) -> None:
         options = self._options
         if options.refers_to_the_store():
-            recalled = await self._recalled_input()
-            options.input = await asyncio.to_thread(lambda: list(map(_as_input, recalled)))
-            self.request = await asyncio.to_thread(options.to_request)
+            recalled, self.num_recalled_bytes = await self._recalled_input()
+            options.input = await off_loop(self.num_recalled_bytes, lambda: list(map(_as_input, recalled)))
+            self.request = await off_loop(self.num_recalled_bytes, options.to_request)
         self._constant["store"] = options.store and await self._store.is_usable()
 
     def recording(self, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
@@ -50,22 +50,24 @@ class StoredResponsesExchange(ResponsesExchange):
         # A call that was cut off will get no output, so it is no part of the history.
         outputs = [item for item in response["output"] if "call_id" not in item or item["status"] == "completed"]
         inputs = self._options.input
-        history = await asyncio.to_thread(
-            lambda: link(item.to_stored() for item in [*inputs, *map(_as_input, outputs)])
+        history = await off_loop(
+            BYTES_PER_TOKEN * response["usage"]["total_tokens"],
+            lambda: link(item.to_stored() for item in [*inputs, *map(_as_input, outputs)]),
         )
         try:
             await self._store.run(lambda tables: tables.responses.add(response, history, len(inputs)))
         except ApiError:
             self._constant["store"] = False  # a full disk need not cost the client its reply
 
-    async def _recalled_input(self) -> list[Json]:
+    async def _recalled_input(self) -> tuple[list[Json], int]:
         try:
             return await self._store.run(self._whole_input)
         except StoreDisabled as refusal:
             param = "previous_response_id" if self._options.previous_response_id else "input"
             raise bad_field(param, f"send the whole history as input. {refusal.message}", refusal.code) from None
 
-    def _whole_input(self, tables: Tables) -> list[Json]:
+    def _whole_input(self, tables: Tables) -> tuple[list[Json], int]:
+        """The items, and their size in bytes."""
         items = self._earlier_items(tables)
         references = _References(tables)
         for index, item in enumerate(self._options.input):
@@ -73,7 +75,7 @@ class StoredResponsesExchange(ResponsesExchange):
             items.append(references.resolve(item.id, f"input[{index}].id") if is_reference else item.to_stored())
         if len(items) > MAX_MESSAGES:
             raise bad_field("input", f"with the earlier responses, there are more than {MAX_MESSAGES} items")
-        return items
+        return items, sum(len(to_json(item)) for item in items)
 
     def _earlier_items(self, tables: Tables) -> list[Json]:
         previous = self._options.previous_response_id

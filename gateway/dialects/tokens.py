@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from gateway.body import validate
+from gateway.body import in_slices, validate
 from gateway.dialects.anthropic_request import MessagesPrompt
 from gateway.dialects.exchange import Json
 from gateway.dialects.openai_messages import ChatPrompt
 from gateway.dialects.schema import Many, Schema, refuse_unless_neutral
 from gateway.errors import bad_field
+from gateway.limits import MAX_DETOKENIZED_BYTES
 from gateway.model import ServedModel
-from gateway.preparation import tokenize
+from gateway.preparation import check_in_vocabulary, tokenize
 from ktcore.messages import Serving
 from ktcore.vocabulary.vocabulary import Vocabulary
 
@@ -45,9 +46,7 @@ def tokenize_prompt(fields: Json, model: ServedModel, serving: Serving) -> Json:
 
 def detokenize(fields: Json, model: ServedModel, serving: Serving) -> Json:
     tokens = validate(Detokenize, fields).tokens
-    for token in tokens:
-        if not 0 <= token < serving.vocab_size:
-            raise bad_field("tokens", f"token id {token} is outside the vocabulary of {serving.vocab_size} tokens")
+    check_in_vocabulary(tokens, "tokens", serving.vocab_size)
     vocabulary = model.vocabulary
     text = _spelled(tokens, vocabulary)
     adds_a_space = _spelled(vocabulary.encode("a"), vocabulary).endswith(" a")  # as SentencePiece does
@@ -64,4 +63,9 @@ def _without_added_bos(tokens: list[int], text: str, vocabulary: Vocabulary) -> 
 
 
 def _spelled(tokens: Sequence[int], vocabulary: Vocabulary) -> str:
-    return b"".join(map(vocabulary.token_bytes, tokens)).decode(errors="replace")
+    spelling = bytearray()
+    for part in in_slices(tokens):
+        spelling += b"".join(map(vocabulary.token_bytes, part))
+        if len(spelling) > MAX_DETOKENIZED_BYTES:
+            raise bad_field("tokens", f"their text is longer than {MAX_DETOKENIZED_BYTES} bytes")
+    return spelling.decode(errors="replace")

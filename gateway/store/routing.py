@@ -1,6 +1,5 @@
 """Routes over the store. They read bodies as the generating routes do, and describe themselves for OpenAPI."""
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,6 +13,7 @@ from gateway.dialects.exchange import Json, to_json
 from gateway.request import Caller
 from gateway.responding import caller_of
 from gateway.store.database import Store, Tables
+from gateway.threads import off_loop
 
 Transaction = Callable[..., object]
 # A route as "METHOD /path", the transaction that answers it, and the schema of its body or, for GET, of its query
@@ -73,7 +73,7 @@ async def _read(request: Request, schema: type[BaseModel]) -> BaseModel:
     if request.method == "GET":
         return validate(schema, dict(request.query_params))
     body = await read_body(request)
-    return await asyncio.to_thread(lambda: validate(schema, parse_object(body or b"{}")))
+    return await off_loop(len(body), lambda: validate(schema, parse_object(body or b"{}")))
 
 
 def _parameter(name: str, place: str, schema: Json) -> Json:
