@@ -1,22 +1,41 @@
 """Which tokens a reply may go on with, under a grammar or a reasoning budget."""
 
 import functools
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from engine.thought import ThoughtReader
+from ktcore.grammar import STACK_BYTES, new_matcher
 from ktcore.messages import Sampling
 from ktcore.vocabulary.vocabulary import Vocabulary
 
 Mask = NDArray[np.uint8]
 
+_MAX_COMPILED_GRAMMARS = 4
+
 
 class GrammarError(Exception):
     pass
+
+
+class _CompiledGrammar:
+    """The choices of a request, and an agent's turns, share one compilation and the memory that it takes."""
+
+    def __init__(self, grammar: str) -> None:
+        self._grammar = grammar
+        self._matcher: LLMatcher | None = None  # it never takes a token
+        self._compiling = threading.Lock()
+
+    def fresh_matcher(self, tokenizer: LLTokenizer) -> LLMatcher:
+        with self._compiling:
+            if self._matcher is None:
+                self._matcher = new_matcher(tokenizer, self._grammar)
+            return self._matcher.deep_copy()
 
 
 class Guides:
@@ -27,12 +46,20 @@ class Guides:
         self.tokenizer = vocabulary.for_grammars(vocab_size)
         self.added_tokens = frozenset(vocabulary.added_tokens.values())
         self._vocab_size = vocab_size
+        self._compiled = functools.lru_cache(_MAX_COMPILED_GRAMMARS)(_CompiledGrammar)
+        self._looking_up = threading.Lock()
+        threading.stack_size(STACK_BYTES)  # for the whole process, since a pool starts its threads as it needs them
         # More than a step's requests, since a cancelled one's mask may still be running.
         self.threads = ThreadPoolExecutor(2 * max_requests, "mask")
 
     def start(self, sampling: Sampling, reply: Sequence[int]) -> "Guide | None":
         has_budget = sampling.thought is not None and sampling.thought.budget is not None
         return Guide(self, sampling, reply) if sampling.grammar is not None or has_budget else None
+
+    def matcher_for(self, grammar: str) -> LLMatcher:
+        with self._looking_up:
+            compiled = self._compiled(grammar)
+        return compiled.fresh_matcher(self.tokenizer)
 
     def mask_of(self, tokens: Iterable[int]) -> Mask:
         mask = np.zeros(-(-self._vocab_size // 8), np.uint8)
@@ -80,7 +107,7 @@ class Guide:
     def _begin(self, reply: list[int]) -> Mask | None:
         tokenizer, thought = self._guides.tokenizer, self._sampling.thought
         if self._sampling.grammar is not None:
-            self._matcher = LLMatcher(tokenizer, self._sampling.grammar, log_level=0)
+            self._matcher = self._guides.matcher_for(self._sampling.grammar)
         if thought:
             marks = (tokenizer.tokenize_str(mark, parse_special=True) for mark in (thought.opening, thought.closing))
             self._opening, self._closing = marks

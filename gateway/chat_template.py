@@ -12,22 +12,23 @@ from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from gateway.chat.dates import DatedTemplate
+from gateway.chat.efforts import nearest_effort
 from gateway.chat.formats import HARMONY, THINK_TAGS, CallFormat, tool_definition
-from gateway.chat.harmony_prompt import EFFORTS, harmony_prompt
+from gateway.chat.harmony_prompt import harmony_prompt
 from gateway.chat.history import Draft, Entry, Habits
-from gateway.chat.probing import probe, remedies
+from gateway.chat.json_schema import Schema
+from gateway.chat.probing import THINKING_SWITCHES, probe, remedies
 from gateway.chat.shield import Shield
 from gateway.chat.spellings import Spellings
-from gateway.chat.values import Schema
+from gateway.chat.template_source import without_list_mutation
 from gateway.errors import ApiError, bad_field
 from gateway.request import Conversation, Message, Tool
 from ktcore.messages import Thought
 
 logger = logging.getLogger(__name__)
 
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 # These are the renderer's own arguments. One of them would replace the template itself.
-_RESERVED_OPTIONS = frozenset(
+RESERVED_OPTIONS = frozenset(
     {"messages", "conversations", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
     | {"return_assistant_tokens_mask"}
 )
@@ -54,17 +55,26 @@ class ChatTemplate:
         eos_token: str,
         has_thought_tokens: bool = False,
         force_think: bool = False,
+        default_options: Mapping[str, Any] | None = None,
+        default_thinking: bool | None = None,
     ) -> None:
-        self._template = DatedTemplate(source or "")
-        self._special_tokens: dict[str, Any] = {"bos_token": bos_token, "eos_token": eos_token}
+        """The defaults are the server's, for requests that do not say."""
+        defaults = {name: value for name, value in (default_options or {}).items() if value is not None}
+        self._template = DatedTemplate(without_list_mutation(source or ""))
+        self._default_effort = defaults.pop("reasoning_effort", None)
+        switches = [defaults.pop(name, None) for name in THINKING_SWITCHES]
+        self._default_thinking = _first_wish(
+            default_thinking, *switches, _wish_in(self._default_effort), force_think or None
+        )
+        self._variables: dict[str, Any] = {"bos_token": bos_token, "eos_token": eos_token, **defaults}
         self._force_think = force_think
-        self._defect = "the model has no chat template" if source is None else self._find_defect()
+        self.defect = "the model has no chat template" if source is None else self._find_defect()
         self._habits = probe(source or "", eos_token, self._render)
         has_tags = THINK_TAGS.opening in (source or "") or THINK_TAGS.closing in (source or "")
         self.can_think = force_think or has_tags or self.calls is HARMONY
         self._may_think = self.can_think or has_thought_tokens  # a fine-tune may think, whatever its template
-        if self._defect:
-            logger.warning("%s, so only /v1/completions will work", self._defect)
+        if self.defect:
+            logger.warning("%s, so only /v1/completions will work", self.defect)
         else:
             help_given = "; ".join(remedies(self._habits)) or "nothing"
             logger.info("tool calls: %s format. Supplied for the chat template: %s", self.calls.name, help_given)
@@ -77,9 +87,9 @@ class ChatTemplate:
         self, conversation: Conversation, answer_schema: Schema | None = None, spellings: Spellings = _NO_SPELLINGS
     ) -> ChatPrompt:
         """The prompt that asks for the assistant's next turn, or for the rest of its last one."""
-        if self._defect:
-            raise bad_field("messages", f"{self._defect}; use /v1/completions")
-        if reserved := sorted(_RESERVED_OPTIONS & conversation.template_options.keys()):
+        if self.defect:
+            raise bad_field("messages", f"{self.defect}; use /v1/completions")
+        if reserved := sorted(RESERVED_OPTIONS & conversation.template_options.keys()):
             raise bad_field("chat_template_kwargs", f"{reserved[0]} is not an option of the template")
         dates = self._template.variables(conversation.messages)
         conversation = replace(conversation, tools=[tool for tool in conversation.tools if not tool.is_deferred])
@@ -111,7 +121,7 @@ class ChatTemplate:
                 continues = False
 
         thinking = self._thinking(conversation)
-        options = _options(conversation, thinking) | dates
+        options = self._options(conversation, thinking) | dates
         try:
             if self.calls is HARMONY:
                 text = self._render_harmony(messages, conversation.tools, options, continues, answer_schema)
@@ -125,13 +135,20 @@ class ChatTemplate:
         return self._with_thought(text, thinking, begun)
 
     def _thinking(self, conversation: Conversation) -> bool | None:
-        switches = [conversation.template_options.get(name) for name in _THINKING_SWITCHES]
-        for wish in (*switches, conversation.thinking):
-            if isinstance(wish, bool):
-                return wish
-        if conversation.reasoning_effort is not None:
-            return conversation.reasoning_effort != "none"
-        return self._force_think or None
+        options = conversation.template_options
+        switches = [options.get(name) for name in THINKING_SWITCHES]
+        efforts = map(_wish_in, (conversation.reasoning_effort, options.get("reasoning_effort")))
+        return _first_wish(*switches, conversation.thinking, *efforts, self._default_thinking)
+
+    def _options(self, conversation: Conversation, thinking: bool | None) -> dict[str, Any]:
+        options: dict[str, Any] = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
+        options["add_generation_prompt"] = conversation.invites_reply or conversation.continues_last
+        default_effort = None if thinking and self._default_effort == "none" else self._default_effort
+        options["reasoning_effort"] = conversation.reasoning_effort or default_effort
+        options |= {name: value for name, value in conversation.template_options.items() if value is not None}
+        if isinstance(effort := options["reasoning_effort"], str):
+            options["reasoning_effort"] = nearest_effort(effort, self._habits.efforts)
+        return {name: value for name, value in options.items() if value is not None}
 
     def _begun_thought(self, message: Message) -> str:
         """The turn so far, if it starts with a thought."""
@@ -171,8 +188,6 @@ class ChatTemplate:
         continues: bool,
         answer_schema: Schema | None,
     ) -> str:
-        if isinstance(effort := options.get("reasoning_effort"), str):
-            options = options | {"reasoning_effort": EFFORTS.get(effort, effort)}
         text = harmony_prompt(functools.partial(self._run, options=options), messages, tools, answer_schema)
         if continues:
             return text.removesuffix("<|end|>")
@@ -183,11 +198,11 @@ class ChatTemplate:
         habits: Habits,
         messages: Sequence[Message],
         tools: Sequence[Tool],
-        options: Mapping[str, Any] | None = None,
+        given_options: Mapping[str, Any],
         continues: bool = False,
     ) -> str:
-        draft = Draft(habits, messages, tools, continues)
-        options = {"add_generation_prompt": True, **(options or {})}
+        options = {"add_generation_prompt": True, **given_options}
+        draft = Draft(habits, messages, tools, continues, options.get(THINKING_SWITCHES[0]))
         options["add_generation_prompt"] &= not draft.ends_within_turn
         tools = tools if habits.takes_tools else ()
         if not (tools and habits.moves_tools):
@@ -201,7 +216,7 @@ class ChatTemplate:
         return draft.complete(self._run(first_turn, tools, alone) + whole[len(start) :])
 
     def _run(self, entries: list[Entry], tools: Sequence[Tool], options: Mapping[str, Any]) -> str:
-        variables = {**self._special_tokens, **options}
+        variables = {**self._variables, **options}
         definitions: list[Any] = [tool_definition(tool) for tool in tools]
         source = self._template.source
         return render_jinja_template([entries], definitions or None, chat_template=source, **variables)[0][0]
@@ -216,9 +231,9 @@ class ChatTemplate:
         return None
 
 
-def _options(conversation: Conversation, thinking: bool | None) -> dict[str, Any]:
-    options: dict[str, Any] = {} if thinking is None else dict.fromkeys(_THINKING_SWITCHES, thinking)
-    options["add_generation_prompt"] = conversation.invites_reply or conversation.continues_last
-    if conversation.reasoning_effort is not None:
-        options["reasoning_effort"] = conversation.reasoning_effort
-    return options | {name: value for name, value in conversation.template_options.items() if value is not None}
+def _wish_in(effort: object) -> bool | None:
+    return None if effort is None else effort != "none"
+
+
+def _first_wish(*wishes: object) -> bool | None:
+    return next((wish for wish in wishes if isinstance(wish, bool)), None)

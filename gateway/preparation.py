@@ -13,8 +13,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from gateway.body import in_slices
+from gateway.chat.json_schema import Schema
 from gateway.chat.plan import plan_chat, plan_completion
-from gateway.chat.values import Schema
 from gateway.defaults import Defaults
 from gateway.dialects.exchange import to_json
 from gateway.errors import ContextOverflow, bad_field

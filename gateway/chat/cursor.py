@@ -6,8 +6,8 @@ built from them can depend on how the text was cut up. No step looks at consumed
 
 import functools
 import re
-from collections.abc import Callable, Generator
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar, cast
 
 Value = TypeVar("Value")
 Waiting = Generator[None, None, Value]
@@ -17,15 +17,38 @@ _SPACE = re.compile(r"\s*")
 
 
 class Cursor:
-    def __init__(self) -> None:
-        self._text = ""
-        self._at = 0
+    """Owns the text that has arrived and is not consumed yet."""
+
+    def __init__(self, text: str = "", start: int = 0) -> None:
+        self._text = text
+        self._at = start
         self._kept: list[str] | None = None
+        self._scout: Cursor | None = None  # the copy that is looking ahead
+        self._arrived: list[str] = []  # while it does
         self.ended = False  # no more will arrive
+        self.is_cut = False  # it ended because the reply ran out of tokens
 
     def extend(self, text: str) -> None:
-        self._text = self._text[self._at :] + text
-        self._at = 0
+        if self._scout:
+            self._arrived.append(text)
+            self._scout.extend(text)
+        else:
+            self._text = self._text[self._at :] + text
+            self._at = 0
+
+    def end(self, is_cut: bool = False) -> None:
+        self.ended, self.is_cut = True, is_cut
+        if self._scout:
+            self._scout.end(is_cut)
+
+    def ahead(self, read: Callable[["Cursor"], Waiting[Value]]) -> Waiting[Value]:
+        """Run a reader on what follows, and consume nothing."""
+        self._scout = scout = Cursor(self._text, self._at)
+        scout.ended, scout.is_cut = self.ended, self.is_cut
+        found = yield from read(scout)
+        self._text += "".join(self._arrived)
+        self._scout, self._arrived = None, []
+        return found
 
     def keep(self) -> None:
         """Remember what is consumed from here on, and forget what was."""
@@ -62,6 +85,26 @@ class Cursor:
             self.take(len(word))
         return found
 
+    def which(self, words: Iterable[str]) -> Waiting[str]:
+        """The first of these that follows, if any."""
+        for word in words:
+            if (yield from self.sees(word)):
+                return word
+        return ""
+
+    def comes(self, *words: str) -> Waiting[str]:
+        """Consume white space, and say which of these follows it."""
+        yield from self.space()
+        return (yield from self.which(words))
+
+    def expect(self, words: Iterable[str]) -> Waiting[bool]:
+        """Consume these in order, each after any white space, until one is missing."""
+        for word in words:
+            yield from self.space()
+            if not (yield from self.accept(word)):
+                return False
+        return True
+
     def stream(self, characters: re.Pattern[str], sink: Sink) -> Waiting[None]:
         """Consume the longest run of a class of characters, given as `[...]*`."""
         while True:
@@ -94,6 +137,21 @@ class Cursor:
             if self.ended:
                 return ""
             yield
+
+
+def read_whole(text: str, read: Callable[[Cursor], Waiting[Value]]) -> Value:
+    """Run a reader on a text that is all there."""
+    cursor = Cursor(text)
+    cursor.end()
+    try:
+        next(read(cursor))
+    except StopIteration as done:
+        return cast(Value, done.value)
+    raise AssertionError("no step waits at the end of the text")
+
+
+def discard(text: str) -> None:
+    """A sink."""
 
 
 @functools.cache

@@ -89,7 +89,7 @@ class CallFormat:
     """A turn's calls are `opening`, each `call` with `separator` between them, and `closing`.
 
     A `call` has either the slot {object}, for a JSON object with the name and the arguments, or {name} and then
-    {arguments}. {id} may stand for {name} if the id holds the name.
+    {arguments}. {id} may stand for {name} if the id holds the name, or follow it, where a model may leave it out.
     """
 
     name: str
@@ -99,9 +99,10 @@ class CallFormat:
     separator: str = ""
     closing: str = ""
     argument: str = ""  # with {key} and {value}; empty if the arguments are one JSON object
+    arguments_key: str = "arguments"  # in an {object}
     id: str = ""  # a `str.format` of `name` and `number`, if the model or its template accepts only some ids
     other_leads: tuple[str, ...] = ()  # what models also write in place of all that precedes the first slot
-    bare_lead: str = ""  # likewise, but it has no mark, so it counts only at the start and with a known tool
+    bare_lead: str | None = None  # likewise, but it has no mark, so it counts only at the start and with a known tool
     results: ResultForm = TAGGED_RESULTS
     tools: ToolsForm = _TAGGED_TOOLS
     thought: ThoughtMarks = THINK_TAGS
@@ -110,6 +111,10 @@ class CallFormat:
     @property
     def is_object(self) -> bool:
         return "{object}" in self.call
+
+    @property
+    def id_holds_name(self) -> bool:
+        return "{name}" in self.id
 
     def write(self, calls: Sequence[PastCall]) -> str:
         return self.opening + self.separator.join(map(self._write_call, calls)) + self.closing
@@ -137,7 +142,7 @@ class CallFormat:
                 for key, value in call.arguments.items()
             )
         id_member = f', "id": "{call.id}"' if self.id else ""
-        whole = f'{{"name": {to_json(call.name)}, "arguments": {arguments}{id_member}}}'
+        whole = f'{{"name": {to_json(call.name)}, "{self.arguments_key}": {arguments}{id_member}}}'
         return fill(self.call, name=call.name, id=call.id, arguments=arguments, object=whole)
 
 
@@ -189,6 +194,13 @@ GLM = CallFormat(
     separator="\n",
     argument="<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n",
 )
+GLM_4_7 = CallFormat(
+    "GLM-4.7",
+    signs=("</arg_key><arg_value>", "<tool_call>"),
+    call="<tool_call>{name}{arguments}</tool_call>",
+    argument="<arg_key>{key}</arg_key><arg_value>{value}</arg_value>",
+    thought=ThoughtMarks("<think>", "</think>"),
+)
 QWEN3_CODER = CallFormat(
     "Qwen3-Coder",
     signs=("<function=", "<parameter=", "<tool_call>"),
@@ -208,6 +220,30 @@ MISTRAL = CallFormat(
     results=ResultForm(
         "assistant", '[TOOL_RESULTS]{"content": {content}, "call_id": "{id}"}[/TOOL_RESULTS]', separator=""
     ),
+)
+MISTRAL_SMALL_3_2 = CallFormat(
+    "Mistral Small 3.2",
+    signs=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    call="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]{arguments}",
+    id=MISTRAL.id,
+    results=ResultForm("assistant", "[TOOL_RESULTS]{id}[TOOL_CONTENT]{content}[/TOOL_RESULTS]", separator=""),
+)
+DEVSTRAL = CallFormat(
+    "Devstral",
+    signs=("[TOOL_CALLS]", "[ARGS]"),
+    call="[TOOL_CALLS]{name}[ARGS]{arguments}",
+    id=MISTRAL.id,
+    results=ResultForm("assistant", "[TOOL_RESULTS]{content}[/TOOL_RESULTS]", separator=""),
+)
+LLAMA_3 = CallFormat(
+    "Llama 3",
+    signs=("<|start_header_id|>", "ipython", '"parameters": '),
+    call="{object}",
+    separator="; ",
+    arguments_key="parameters",
+    other_leads=("<|python_tag|>",),
+    bare_lead="",
+    results=ResultForm("tool", "{content}"),
 )
 GRANITE = CallFormat(
     "Granite",
@@ -241,7 +277,10 @@ HARMONY = CallFormat(
 HERMES = CallFormat("Hermes", signs=("<tool_call>",), call="<tool_call>\n{object}\n</tool_call>", separator="\n")
 
 # The first whose signs match is the template's.
-FORMATS = (HARMONY, DEEPSEEK_V3, DEEPSEEK_V3_1, KIMI_K2, MINIMAX_M2, GLM, QWEN3_CODER, MISTRAL, GRANITE, HERMES)
+FORMATS = (
+    *(HARMONY, DEEPSEEK_V3, DEEPSEEK_V3_1, KIMI_K2, MINIMAX_M2, GLM_4_7, GLM, QWEN3_CODER),
+    *(MISTRAL_SMALL_3_2, DEVSTRAL, MISTRAL, GRANITE, HERMES, LLAMA_3),
+)
 
 
 def detect_format(template: str) -> CallFormat | None:

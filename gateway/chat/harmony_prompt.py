@@ -11,12 +11,11 @@ from typing import Any
 
 from gateway.chat.formats import HARMONY, to_json
 from gateway.chat.history import Entry
+from gateway.chat.json_schema import Schema, followed, named_in
 from gateway.chat.past_calls import with_past_calls
-from gateway.chat.values import Schema, followed, properties_of
 from gateway.request import Message, Tool
 
 REMEDY = "all that follows the instructions and the tools, in Harmony's documented form"
-EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # the model knows low, medium and high
 
 _ASSISTANT, _DEVELOPER, _USER = "<|start|>assistant", "<|start|>developer<|message|>", "<|start|>user<|message|>"
 _END = "<|end|>"
@@ -69,7 +68,7 @@ def _legible(tool: Tool) -> Tool:
     root = tool.parameters or {}
     top = followed(root, root)
     unshown = {key: top[key] for key in ("$defs", "definitions", "anyOf", "oneOf", "allOf") if key in top}
-    properties = {name: _legible_parameter(schema) for name, schema in properties_of(root).items()}
+    properties = {name: _legible_parameter(schema) for name, schema in named_in(top, "properties").items()}
     required = top["required"] if isinstance(top.get("required"), list) else []
     parameters = {"type": "object", "properties": properties, "required": required}
     return replace(tool, description=_with_schema(tool.description, unshown), parameters=parameters)

@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.chat.cursor import Sink, Waiting
+from gateway.chat.cursor import Sink, Waiting, discard
 from gateway.chat.json_text import stream_value
 from gateway.chat.reply import ReplyForm, ReplyParser
 from gateway.chat.transcript import Transcript
@@ -37,18 +37,19 @@ class HarmonyParser(ReplyParser):
         cursor = self._cursor
         self._is_in_new_message = True
         space = yield from cursor.space()
-        if not (yield from self._which_of(self._header_starts)):
+        if not (yield from self._cursor.which(self._header_starts)):
             if (yield from cursor.peek()) and not (yield from self._take_end()):
                 self._pass_on(space)
                 yield from self._read_body()
             return
         pieces: list[str] = []
         mark = yield from cursor.until((self._body_mark, *self._ends), pieces.append)
-        cursor.take(len(mark))
+        while mark and (yield from cursor.accept(mark)):  # models sometimes write a mark twice
+            pass
         header = "".join(pieces).translate(self._form.syntax.spelled)
         recipients = _RECIPIENT.findall(header)
         if mark != self._body_mark:
-            if mark or not self._is_cut:
+            if mark or not self._cursor.is_cut:
                 self._keep_stray_words(header)
         elif recipients and self._form.offer:
             yield from self._read_call(recipients[-1])
@@ -75,15 +76,15 @@ class HarmonyParser(ReplyParser):
         first = yield from cursor.peek()
         if first == "{":
             is_whole = yield from stream_value(cursor, self._add_arguments)
-        elif not first or (yield from self._which_of(self._body_ends)):
-            is_whole = bool(first) or not self._is_cut
+        elif not first or (yield from self._cursor.which(self._body_ends)):
+            is_whole = bool(first) or not self._cursor.is_cut
             self._add_arguments("{}" if is_whole else "")
         else:  # such as code for a tool that the model knows from its training
-            is_whole = (yield from self._until_the_end(self._add_arguments)) or not self._is_cut
+            is_whole = (yield from self._until_the_end(self._add_arguments)) or not self._cursor.is_cut
         if is_whole:
             self._transcript.end_call()
         if first == "{":
-            yield from self._until_the_end(lambda surplus: None)
+            yield from self._until_the_end(discard)
 
     def _until_the_end(self, sink: Sink) -> Waiting[bool]:
         """False if the text ends before the message does. The start of the next message also ends it."""
@@ -92,14 +93,8 @@ class HarmonyParser(ReplyParser):
         return bool(mark)
 
     def _take_end(self) -> Waiting[bool]:
-        mark = yield from self._which_of(self._ends)
+        mark = yield from self._cursor.which(self._ends)
         return bool(self._cursor.take(len(mark)))
-
-    def _which_of(self, marks: tuple[str, ...]) -> Waiting[str]:
-        for mark in marks:
-            if (yield from self._cursor.sees(mark)):
-                return mark
-        return ""
 
     def _end_message(self) -> None:
         self._transcript.say("", final=True)

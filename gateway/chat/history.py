@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from gateway.chat.efforts import EFFORTS
 from gateway.chat.formats import TAGGED_RESULTS, CallFormat, PastCall, ResultForm, fill
 from gateway.chat.past_calls import with_past_calls
 from gateway.request import Message, Tool
@@ -46,19 +47,29 @@ class Habits:
     arguments_as: Literal["text", "object"] = "text"
     takes_stray_results: bool = True  # whose calls the client has left out
     results: ResultForm | None = None  # set if past calls and results must be written for the template
+    efforts: Sequence[str] = EFFORTS
+    # With thinking off, some templates put an empty thought before a reply, and leave it out of the same turn later.
+    dropped_empty_thought: str = ""
+    thinks_by_default: bool = True
 
 
 class Draft:
     """Messages for the template. Text that it must not touch stands in them as keys, which `complete` replaces."""
 
     def __init__(
-        self, habits: Habits, messages: Sequence[Message], tools: Sequence[Tool], continues_last: bool = False
+        self,
+        habits: Habits,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        continues_last: bool = False,
+        thinking: bool | None = None,
     ) -> None:
         self._habits = habits
         self._prefix = f"kt{secrets.token_hex(8)}x"
         self._reserved: list[str] = []
         self._system_turns: set[str] = set()
         self._last_key = ""
+        self._empty_thoughts: dict[str, bool] = {}  # by key: whether text follows it in its entry
         entries = self._with_instructions(
             [self._entry(*each) for each in with_past_calls(messages, habits.calls)], tools
         )
@@ -71,6 +82,8 @@ class Draft:
         if habits.needs_user and all(entry["role"] != "user" for entry in entries):
             entries.insert(len(_leading(entries)), {"role": "user", "content": ""})
         self.entries = entries
+        if habits.dropped_empty_thought and not (habits.thinks_by_default if thinking is None else thinking):
+            self._keep_empty_thoughts(entries[: len(entries) - continues_last])
         if continues_last or (entries and entries[-1].get("is_unfinished")):
             self._last_key = entries[-1]["content"] = self._reserve(entries[-1]["content"])
 
@@ -94,7 +107,22 @@ class Draft:
             pieces[index] = self._expanded(self._reserved[int(key[len(self._prefix) : -1])])
             if key in self._system_turns and (turn := self._habits.system_turn):
                 pieces[index - 1] = pieces[index - 1].rpartition(turn.opening)[0] + turn.opening + turn.header
+            elif key in self._empty_thoughts:
+                if pieces[index - 1].rstrip().endswith(self._habits.calls.thought.closing):
+                    pieces[index] = ""  # the template has written this turn's thought
+                if not self._empty_thoughts[key]:  # it took the key for text, and set the calls apart from it
+                    pieces[index + 1] = pieces[index + 1].lstrip("\n")
         return "".join(pieces)
+
+    def _keep_empty_thoughts(self, entries: list[Entry]) -> None:
+        """Each of the model's turns then stays as it was when the model wrote it, and stays cached."""
+        for entry in entries:
+            text = entry["content"].lstrip()
+            is_own_turn = entry["role"] == "assistant" and text not in self._system_turns
+            if is_own_turn and not text.startswith(self._habits.calls.thought.opening):
+                key = self._reserve(self._habits.dropped_empty_thought)
+                self._empty_thoughts[key] = bool(text)
+                entry["content"] = key + text
 
     def _reserve(self, text: str) -> str:
         self._reserved.append(text)
@@ -105,8 +133,9 @@ class Draft:
         given = {"name": message.name, "reasoning_content": message.reasoning, "tool_call_id": message.tool_call_id}
         entry |= {key: value for key, value in given.items() if value}
         if calls and self._habits.results:
-            gap = self._habits.calls.separator if message.content and not self._habits.calls.opening else ""
-            entry["content"] += gap + self._reserve(self._habits.calls.write(calls))
+            form = self._habits.calls
+            gap = "\n" if message.content and form.separator and not form.opening else ""
+            entry["content"] += gap + self._reserve(form.write(calls))
         elif calls:
             as_text = self._habits.arguments_as == "text"
             entry["tool_calls"] = [

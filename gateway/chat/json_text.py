@@ -2,8 +2,9 @@
 
 import json
 import re
+import string
 
-from gateway.chat.cursor import Cursor, Sink, Waiting
+from gateway.chat.cursor import Cursor, Sink, Waiting, read_whole
 from gateway.chat.syntax import STAND_INS
 
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -48,6 +49,16 @@ def read_value(cursor: Cursor) -> Waiting[str]:
     return "".join(pieces) if (yield from stream_value(cursor, pieces.append)) else ""
 
 
+def mended(text: str) -> str:
+    """The JSON of a text that is one whole value, or nothing."""
+
+    def read(cursor: Cursor) -> Waiting[str]:
+        value = yield from read_value(cursor)
+        return "" if (yield from cursor.peek()) else value
+
+    return read_whole(text, read)
+
+
 def string_in(value: str) -> str:
     """What a JSON string holds. Anything else holds nothing."""
     try:
@@ -64,7 +75,18 @@ def _stream_string(cursor: Cursor, sink: Sink) -> Waiting[bool]:
         if character in ('"', ""):
             sink(character)
             return bool(character)
-        if character == "\\" and (yield from cursor.peek()) in '"\\/bfnrtu':
+        if character == "\\" and (yield from cursor.ahead(_is_escape)):
             sink(character + cursor.take(1))
         else:  # a raw line break, or a backslash that escapes nothing
             sink(escaped(character))
+
+
+def _is_escape(cursor: Cursor) -> Waiting[bool]:
+    """Whether JSON allows what follows a backslash. The one in `C:\\users` is no `\\u` escape."""
+    if not (yield from cursor.accept("u")):
+        return (yield from cursor.peek()) in '"\\/bfnrt'
+    for _ in range(4):
+        if (yield from cursor.peek()) not in string.hexdigits:
+            return False
+        cursor.take(1)
+    return True

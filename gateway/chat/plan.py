@@ -39,7 +39,7 @@ def plan_chat(
     is_one_call = not conversation.parallel_tool_calls or (is_required and conversation.required_tool is not None)
     grammars, grammar = Grammars(model.vocabulary, model.syntax.format), None
     if is_required:
-        grammar = grammars.for_calls(tools, is_one_call)
+        grammar, tools = grammars.for_calls(tools, is_one_call)
     elif request.answer_schema is not None:
         grammar = grammars.for_answer(request.answer_schema, tools)
     is_begun = conversation.continues_last and bool(conversation.messages[-1].content) and thought is None

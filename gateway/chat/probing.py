@@ -1,17 +1,21 @@
 """Find out what a template drops, moves or refuses, by rendering sample conversations."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from gateway.chat.efforts import HARMONY_EFFORTS, probe_efforts
 from gateway.chat.formats import HARMONY, HERMES, TAGGED_RESULTS, detect_format
 from gateway.chat.harmony_prompt import REMEDY
 from gateway.chat.history import Habits, SystemTurn
 from gateway.chat.past_calls import with_past_calls
 from gateway.request import Message, Tool, ToolCall
 
-Render = Callable[[Habits, Sequence[Message], Sequence[Tool]], str]
+Render = Callable[[Habits, Sequence[Message], Sequence[Tool], Mapping[str, Any]], str]
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+_ON, _OFF = (dict.fromkeys(THINKING_SWITCHES, is_on) for is_on in (True, False))
 _SYSTEM_TURNS = (
     SystemTurn("<|im_start|>", "system\n", stand_in="assistant"),
     SystemTurn("]~b]", "system\n", stand_in="assistant"),
@@ -33,7 +37,7 @@ _AGENT_LOOP = [
 def probe(source: str, end_of_turn: str, render: Render) -> Habits:
     known = detect_format(source)
     if known is HARMONY:
-        return Habits(HARMONY)
+        return Habits(HARMONY, efforts=HARMONY_EFFORTS)
     prober = _Prober(render, Habits(known or HERMES, end_of_turn))
     prober.probe_roles()
     if known:
@@ -42,6 +46,8 @@ def probe(source: str, end_of_turn: str, render: Render) -> Habits:
         prober.habits = replace(prober.habits, takes_tools=False)
     prober.probe_past_calls(may_be_native=known is not None)
     prober.probe_stray_results()
+    prober.probe_efforts(source)
+    prober.probe_empty_thought()
     return prober.habits
 
 
@@ -67,6 +73,8 @@ def remedies(habits: Habits) -> Iterator[str]:
         yield "past calls and their results are written out for it"
     if not habits.takes_stray_results:
         yield "a result without its call is a user turn"
+    if habits.dropped_empty_thought:
+        yield "with thinking off, past turns keep their empty thoughts"
 
 
 class _Prober:
@@ -117,9 +125,23 @@ class _Prober:
         if not self.habits.results:
             self.habits = replace(self.habits, takes_stray_results=self._shows([_ASK, _ANSWER, _RESULTS[0]], [_TOOL]))
 
-    def _prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+    def probe_efforts(self, source: str) -> None:
+        efforts = probe_efforts(source, lambda effort: self._prompt([_ASK], **_ON, reasoning_effort=effort))
+        self.habits = replace(self.habits, efforts=efforts)
+
+    def probe_empty_thought(self) -> None:
+        marks, first, turns = self.habits.calls.thought, self._prompt([_ASK], **_OFF), [_ASK, _ANSWER, _ASK_AGAIN]
+        thought = re.search(rf"{re.escape(marks.opening)}\s*{re.escape(marks.closing)}\s*\Z", first)
+        if not thought or self._prompt(turns, **_OFF).startswith(first):
+            return
+        unaided = replace(self.habits, thinks_by_default=not self._prompt([_ASK]).endswith(thought[0]))
+        self.habits = replace(unaided, dropped_empty_thought=thought[0])
+        if not self._prompt(turns, **_OFF).startswith(first):
+            self.habits = unaided
+
+    def _prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), /, **options: object) -> str:
         try:
-            return self._render(self.habits, messages, tools)
+            return self._render(self.habits, messages, tools, options)
         except Exception:  # a template is a program, and can raise anything
             return ""
 

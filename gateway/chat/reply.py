@@ -4,10 +4,9 @@ import re
 from dataclasses import dataclass
 
 from gateway.chat.calls import CallReader, Offer
-from gateway.chat.cursor import Cursor, Waiting
+from gateway.chat.cursor import Cursor, Waiting, read_whole
 from gateway.chat.syntax import Syntax
 from gateway.chat.transcript import Transcript
-from gateway.events import Text
 from ktcore.messages import Thought
 
 _LINE_BREAKS = re.compile(r"[\r\n]*")
@@ -29,7 +28,6 @@ class ReplyParser:
         self._transcript = transcript
         self._cursor = Cursor()
         self._calls = CallReader(self._cursor, form.syntax, form.offer, transcript) if form.offer else None
-        self._is_cut = False
         self._reader = self._read()
         self.is_thinking = form.thought is not None and form.thought.is_open
         self.is_plain = False  # all that follows is text, which the transcript may be given directly
@@ -40,10 +38,7 @@ class ReplyParser:
 
     def finish(self, is_cut: bool) -> None:
         self.feed("")
-        self._cursor.ended = True
-        self._is_cut = is_cut
-        if self._calls:
-            self._calls.is_cut = is_cut
+        self._cursor.end(is_cut)
         self.feed("")
 
     def _read(self) -> Waiting[None]:
@@ -84,18 +79,12 @@ class ReplyParser:
         pieces: list[str] = []
         closing = yield from self._cursor.until(closings, pieces.append)
         text = "".join(pieces)
-        if not closing and not self._is_cut and self._is_only_calls(text):
+        assert self._calls
+        if not closing and not self._cursor.is_cut and read_whole(text, self._calls.is_only_calls):
             self._cursor.extend(text)
         else:
             self._reason(text)
         return closing
-
-    def _is_only_calls(self, text: str) -> bool:
-        trial = Transcript(0)
-        parser = ReplyParser(ReplyForm(self._form.syntax, offer=self._form.offer), trial)
-        parser.feed(text)
-        parser.finish(is_cut=False)
-        return trial.num_calls > 0 and not trial.is_in_call and not any(isinstance(e, Text) for e in trial.drain())
 
     def _reason(self, text: str) -> None:
         self._transcript.reason(text.translate(self._form.syntax.dropped))

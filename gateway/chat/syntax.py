@@ -15,11 +15,14 @@ _NUM_STAND_INS = 2048
 Words = tuple[str, ...]
 
 _WORD = re.compile(r"<[^<>\s]*>?|\[[A-Z_]+\]|[^\s<]+")
+_CONTROL = re.compile(f"([{STAND_INS}])")
+_MARK = re.compile(rf"<.+>|\[.+\]|[{STAND_INS}]")
 
 
 def call_marks(calls: CallFormat) -> list[str]:
     """The words of a format's fixed text. The first opens a call."""
-    fixed = [calls.opening, *literals(calls.call), calls.closing, *literals(calls.argument), calls.separator]
+    fixed = [calls.opening, *literals(calls.call), *calls.other_leads]
+    fixed += [calls.closing, *literals(calls.argument), calls.separator]
     return [word for text in fixed for word in _WORD.findall(text)]
 
 
@@ -39,14 +42,22 @@ class Syntax:
         self.dropped = dict.fromkeys(self.spelled)
 
         head, *middle, tail = literals(calls.call)
-        self.head, self.middle, self.tail = self.words(head), self.words("".join(middle)), self.words(tail)
+        self.head, self.middle, self.tail = self.words(head), self.words("".join(middle[-1:])), self.words(tail)
+        self.id_lead = self.words("".join(middle[:-1]))
         self.separator, self.closing = self.words(calls.separator), self.words(calls.closing)
         leads = (self.words(calls.opening + head), self.head, *map(self.words, calls.other_leads))
         self.leads = {lead[0]: lead for lead in leads if lead}
-        self.first_mark = _WORD.findall(calls.opening + head)[0]
+        self.first_mark = call_marks(calls)[0]
 
     def words(self, text: str) -> Words:
         return tuple(self._stand_in_of.get(word, word) for word in _WORD.findall(text))
+
+    def is_mark(self, word: str) -> bool:
+        """Whether the word is a whole tag or a control token, and not punctuation."""
+        return bool(_MARK.fullmatch(word))
+
+    def split_at_controls(self, text: str) -> list[str]:
+        return _CONTROL.split(text)
 
     def spellings(self, mark: str) -> Words:
         """For a mark that counts whichever tokens spell it."""

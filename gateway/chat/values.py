@@ -2,55 +2,41 @@
 
 import ast
 import json
+import re
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from gateway.chat.formats import to_json
-
-Schema = Mapping[str, Any]
+from gateway.chat.json_schema import Branch, Brancher, Schema, listed, named_in
+from gateway.chat.json_text import mended
 
 _TYPES = {
     str: "string",
     bool: "boolean",
-    int: "number",
+    int: "integer",
     float: "number",
     list: "array",
     dict: "object",
     type(None): "null",
 }
-_BINDS_STRINGS = {"enum", "const", "pattern", "format", "minLength", "maxLength", "not", "if"}
+_BINDS_STRINGS = {"pattern", "format", "minLength", "maxLength"}
 _LONGEST_PYTHON_LITERAL = 2**16
-
-
-def followed(schema: object, root: Schema) -> Schema:
-    """The schema with what its `$ref` points to, if that is within the root."""
-    if not isinstance(schema, Mapping):
-        return {}
-    reference = schema.get("$ref")
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return schema
-    target: object = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-    if not isinstance(target, Mapping):
-        return schema
-    return {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
-
-
-def properties_of(root: Schema) -> Schema:
-    properties = followed(root, root).get("properties")
-    return properties if isinstance(properties, Mapping) else {}
+_PYTHON_STRING = re.compile(r"""(["'])(?:\\.|(?!\1).)*+(?:\1|\Z)""", re.DOTALL)
 
 
 class Parameter:
-    def __init__(self, schema: object, root: Schema) -> None:
-        branches = list(_branches(schema, root))
+    """What one argument may be."""
+
+    def __init__(self, branches: Sequence[Branch]) -> None:
         self.types = {name for branch in branches for name in _types(branch)}  # empty if any will do
         is_text = self.types - {"null"} == {"string"}
-        self.is_free_text = is_text and not any(_BINDS_STRINGS & branch.keys() for branch in branches)
-        options = branches[0].get("enum") if len(branches) == 1 and self.types == {"string"} else None
-        self.options = [each for each in options if isinstance(each, str)] if isinstance(options, list) else []
+        bounds = {keyword for branch in branches for schema in branch for keyword in _BINDS_STRINGS & schema.keys()}
+        choices = [_choices(branch) for branch in branches]
+        self.is_free_text = is_text and not bounds and all(each is None for each in choices)
+        is_choice = self.types == {"string"} and None not in choices
+        options = (option for each in choices for option in each or () if isinstance(option, str))
+        self.options = list(dict.fromkeys(options)) if is_choice else []
 
     @property
     def is_quoted_by_grammar(self) -> bool:
@@ -59,7 +45,7 @@ class Parameter:
 
     def typed(self, text: str) -> str:
         """The value as JSON. Text that is none of the other types allowed is a string."""
-        for read in (json.loads, _python_literal):
+        for read in (json.loads, _mended_json, _python_literal):
             try:
                 value = read(text.strip())
                 kind = _TYPES.get(type(value))
@@ -72,34 +58,81 @@ class Parameter:
         return to_json(text)
 
 
+class Argument(NamedTuple):
+    schema: object
+    parameter: Parameter
+    is_required: bool
+
+
+class Signature:
+    """The arguments of one tool. A union at the top of its schema gives it several overloads."""
+
+    def __init__(self, root: Schema) -> None:
+        brancher = Brancher(root)
+        self.branches = brancher.branches(root)
+        self.overloads: list[dict[str, Argument]] = []
+        declared: dict[str, list[Branch]] = {}
+        others: list[Branch] = []
+        for branch in self.branches:
+            required = [str(key) for schema in branch for key in listed(schema.get("required"))]
+            overload, needed = {}, set(required)
+            for key, schemas in _properties(branch, required).items():
+                schema = schemas[0] if len(schemas) == 1 else {"allOf": schemas} if schemas else {}
+                if branches := brancher.branches(schema):
+                    overload[key] = Argument(schema, Parameter(branches), key in needed)
+                    declared.setdefault(key, []).extend(branches)
+            self.overloads.append(overload)
+            others += [each for schema in _for_other_keys(branch) for each in brancher.branches(schema)]
+        # The parser does not know which overload the model chose, so these cover them all.
+        self.parameters = {key: Parameter(branches) for key, branches in declared.items()}
+        self.other = Parameter(others)
+
+
+def _properties(branch: Branch, required: list[str]) -> dict[str, list[object]]:
+    properties: dict[str, list[object]] = {}
+    for schema in branch:
+        for key, each in named_in(schema, "properties").items():
+            properties.setdefault(key, []).append(each)
+    return properties | {key: [] for key in required if key not in properties}
+
+
+def _for_other_keys(branch: Branch) -> list[object]:
+    patterned = [each for schema in branch for each in named_in(schema, "patternProperties").values()]
+    return [*patterned, *(schema.get("additionalProperties", False) for schema in branch)]
+
+
+def _mended_json(text: str) -> object:
+    return json.loads(mended(text) if text.startswith(("[", "{")) else "")
+
+
 def _python_literal(text: str) -> object:
     """Templates print True and None, so models write them, and quote as Python does."""
     if text not in ("True", "False", "None") and not (text[:1] in "[{" and len(text) <= _LONGEST_PYTHON_LITERAL):
         raise ValueError(text)
     with warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(text)
+        return ast.literal_eval(_PYTHON_STRING.sub(lambda string: string[0].replace("\n", r"\n"), text))
 
 
-def _branches(schema: object, root: Schema) -> Iterator[Schema]:
-    """The schema and all that it is a union or an intersection of. References may form a loop."""
-    pending, references = [schema], set()
-    while pending:
-        each = pending.pop()
-        reference = each.get("$ref") if isinstance(each, Mapping) else None
-        if isinstance(reference, str):
-            if reference not in references:
-                references.add(reference)
-                pending.append(followed(each, root))
-        elif isinstance(each, Mapping):
-            yield each
-            for keyword in ("anyOf", "oneOf", "allOf"):
-                pending += each[keyword] if isinstance(each.get(keyword), list) else []
+def _choices(branch: Branch) -> list[object] | None:
+    """The values that it lists, or None if it lists none."""
+    lists = [[each["const"]] if "const" in each else each.get("enum") for each in branch]
+    if not (given := [values for values in lists if isinstance(values, list)]):
+        return None
+    others = [set(map(to_json, values)) for values in given[1:]]
+    return [value for value in given[0] if all(to_json(value) in allowed for allowed in others)]
 
 
-def _types(schema: Schema) -> set[str]:
+def _types(branch: Branch) -> set[str]:
+    declared = [names for schema in branch if (names := _declared_types(schema))]
+    if (choices := _choices(branch)) is not None and not declared:
+        declared = [{_TYPES[type(value)] for value in choices}]
+    types = set.intersection(*declared) if declared else set()
+    if not declared and any(_BINDS_STRINGS - {"format"} & schema.keys() for schema in branch):
+        types = {"string"}
+    return types | ({"null"} if any(schema.get("nullable") for schema in branch) else set())
+
+
+def _declared_types(schema: Schema) -> set[str]:
     declared = schema.get("type", [])
-    names = [str(name).lower() for name in (declared if isinstance(declared, list) else [declared])]
-    if not names:
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
-        names = [_TYPES[type(value)] for value in values] if isinstance(values, list) else []
-    return {"number" if name == "integer" else name for name in names} | ({"null"} if schema.get("nullable") else set())
+    names = {str(name).lower() for name in (declared if isinstance(declared, list) else [declared])}
+    return names | {"integer"} if "number" in names else names

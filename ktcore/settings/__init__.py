@@ -9,12 +9,15 @@ from ktcore.settings.model import ModelSettings
 from ktcore.settings.replies import ReplySettings
 from ktcore.settings.service import ServiceSettings
 from ktcore.settings.store import StoreSettings
+from ktcore.settings.template import TemplateSettings
 
 __all__ = ["Settings", "absolute_path", "variable_name"]
 
 
 # `--help` lists the last group first.
-class Settings(ComputeSettings, BatchingSettings, StoreSettings, ReplySettings, ServiceSettings, ModelSettings):
+class Settings(
+    ComputeSettings, BatchingSettings, StoreSettings, TemplateSettings, ReplySettings, ServiceSettings, ModelSettings
+):
     def to_variables(self) -> dict[str, str]:
         """The `KT_` variables from which another process would read these same settings."""
         return {

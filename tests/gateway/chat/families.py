@@ -29,6 +29,10 @@ _DEEPSEEK_START = (
     "{% elif m.role == 'assistant' %}{% if loop.first or loop.previtem.role != 'tool' %}<｜Assistant｜>{% endif %}"
 )
 _DEEPSEEK_INVITATION = "{% endif %}{% endfor %}{% if add_generation_prompt and messages[-1].role != 'tool' %}"
+_MISTRAL_START = (
+    "{{ bos_token }}{{ tools | tojson if tools }}{% for m in messages %}{% if m.role not in ('assistant', 'tool') %}"
+    "[INST]{{ m.content }}[/INST]{% elif m.role == 'tool' %}"
+)
 
 TEMPLATES = {
     # Drops developer messages. The model opens its own thought.
@@ -61,6 +65,13 @@ TEMPLATES = {
     + _EACH_CALL
     + "<tool_call>{{ f.name }}\n{% for key, value in (f.arguments if f.arguments is mapping else {}) | items %}"
     + "<arg_key>{{ key }}</arg_key>\n<arg_value>{{ value if value is string else value | tojson }}</arg_value>\n"
+    + "{% endfor %}</tool_call>{% endfor %}{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}",
+    # The same, without the line breaks.
+    "glm-4.7": "{% if tools %}<|system|>{{ tools | tojson }}{% endif %}{% for m in messages if m.role != 'developer' %}"
+    + "<|{{ 'observation' if m.role == 'tool' else m.role }}|>{{ m.content }}"
+    + _EACH_CALL
+    + "<tool_call>{{ f.name }}{% for key, value in f.arguments.items() %}"
+    + "<arg_key>{{ key }}</arg_key><arg_value>{{ value if value is string else value | tojson }}</arg_value>"
     + "{% endfor %}</tool_call>{% endfor %}{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}",
     # Hoists system messages, and drops tools, developer messages and the text beside calls. Always opens a thought.
     "deepseek-v3": _DEEPSEEK_START
@@ -97,6 +108,24 @@ TEMPLATES = {
     + _EACH_CALL
     + "{{ f | tojson if call.id | length == 9 else raise_exception('Bad id') }}{% endfor %}{{ eos_token }}"
     + "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}",
+    # Drops the text beside calls, and wants ids of nine letters.
+    "mistral-small-3.2": _MISTRAL_START
+    + "[TOOL_RESULTS]{{ m.tool_call_id }}[TOOL_CONTENT]{{ m.content }}[/TOOL_RESULTS]{% else %}"
+    + "{{ m.content if not m.tool_calls }}"
+    + _EACH_CALL
+    + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ call.id if call.id | length == 9 else raise_exception('Bad id') }}"
+    + "[ARGS]{{ f.arguments | tojson }}{% endfor %}{{ eos_token }}{% endif %}{% endfor %}",
+    "devstral": _MISTRAL_START
+    + "[TOOL_RESULTS]{{ m.content }}[/TOOL_RESULTS]{% else %}{{ m.content }}"
+    + _EACH_CALL
+    + "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments }}{% endfor %}{{ eos_token }}{% endif %}{% endfor %}",
+    # Refuses a turn with two calls, and drops the text beside one.
+    "llama-3": "{{ tools | tojson if tools }}{% for m in messages %}<|start_header_id|>"
+    + "{{ 'ipython' if m.role == 'tool' else m.role }}<|end_header_id|>{{ m.content if not m.tool_calls }}"
+    + _EACH_CALL
+    + "{{ raise_exception('One call') if not loop.first }}"
+    + '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }} }{% endfor %}{{ eos_token }}{% endfor %}'
+    + "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>{% endif %}",
     # Drops past calls, and says how to call only in its own system prompt.
     "granite": "{% if messages[0].role != 'system' %}<|start_of_role|>system<|end_of_role|>You help."
     + "{% if tools %} Write <|tool_call|> and a list to use a tool.{% endif %}{{ eos_token }}{% endif %}"
@@ -140,6 +169,11 @@ CALLS = {
     "</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=rest>\n</function>\n</tool_call>",
     "glm": "<tool_call>run\n<arg_key>command</arg_key>\n<arg_value>ls -l</arg_value>\n<arg_key>seconds</arg_key>\n"
     "<arg_value>3</arg_value>\n</tool_call>\n<tool_call>rest\n</tool_call>",
+    "glm-4.7": "<tool_call>run<arg_key>command</arg_key><arg_value>ls -l</arg_value><arg_key>seconds</arg_key>"
+    "<arg_value>3</arg_value></tool_call><tool_call>rest</tool_call>",
+    "mistral-small-3.2": f"[TOOL_CALLS]run[CALL_ID]Ab7Cd8Ef9[ARGS]{_RUN}[TOOL_CALLS]rest[ARGS]{{}}",
+    "devstral": f"[TOOL_CALLS]run[ARGS]{_RUN}[TOOL_CALLS]rest[ARGS]{{}}",
+    "llama-3": f'<|python_tag|>{{"name": "run", "parameters": {_RUN}}}; {{"name": "rest", "parameters": {{}}}}',
     "deepseek-v3": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>run\n```json\n{_RUN}\n```"
     "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>rest\n```json\n{}\n```<｜tool▁call▁end｜>"
     "<｜tool▁calls▁end｜>",
@@ -158,6 +192,7 @@ HARMONY_CALL = f"<|channel|>commentary to=functions.run <|constrain|>json<|messa
 CALLED = [("run", json.loads(_RUN)), ("rest", {})]
 
 _PROPERTIES = {"command": {"type": "string"}, "seconds": {"type": "integer"}}
+TAGGED = ("qwen3-coder", "glm", "glm-4.7", "minimax-m2")  # these write each argument between tags
 TOOLS = [Tool("run", "Runs it.", {"type": "object", "properties": _PROPERTIES, "required": ["command"]}), Tool("rest")]
 
 END = 256

@@ -6,13 +6,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.chat.calls import Offer
+from gateway.chat.formats import PastCall
 from gateway.chat.reply import ReplyForm
 from gateway.chat.transcript import Transcript
 from gateway.events import CallArguments, CallStart
 from gateway.request import Conversation, Message, Tool, ToolCall
 from gateway.transcriber import parser_for
 from ktcore.messages import Thought
-from tests.gateway.chat.families import CALLED, CALLS, MARK_KINDS, TOOLS, events_of, gathered, hear, job_for, model_of
+from tests.gateway.chat.families import (
+    CALLED,
+    CALLS,
+    MARK_KINDS,
+    TAGGED,
+    TOOLS,
+    events_of,
+    gathered,
+    hear,
+    job_for,
+    model_of,
+)
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 each_family = pytest.mark.parametrize("family", CALLS)
@@ -30,7 +42,7 @@ def test_arguments_stream_and_ids_differ(family):
     model = model_of(family)
     events = events_of(job_for(model), model.vocabulary.encode(CALLS[family]))
     assert len({event.id for event in events if isinstance(event, CallStart)}) == 2
-    assert ["l", "s"] in (
+    assert ["-", "l"] in (
         [a.text, b.text] for a, b in itertools.pairwise(events) if type(a) is type(b) is CallArguments
     )
 
@@ -72,6 +84,11 @@ def test_one_call_ends_the_reply_if_only_one_is_allowed(family):
         ("granite", "[1, 2] is a list"),
         ("mistral", "[TOOL_CALLS] is a token"),
         ("minimax-m2", '<invoke name="f"> is how it starts'),
+        ("devstral", "[TOOL_CALLS]run is how it starts"),
+        ("llama-3", '{"name": "Ada", "parameters": {}}'),
+        ("llama-3", '{"name": "run", "description": "Runs it.", "parameters": {"type": "object"}}'),
+        ("llama-3", 'It takes {"name": "run", "parameters": {"command": "ls"}}'),
+        ("granite", '[{"name": "run", "speed": 3}]'),
     ],
 )
 def test_text_that_only_looks_like_a_call_is_kept(family, text):
@@ -103,6 +120,9 @@ def test_without_tools_nothing_is_parsed():
         ("qwen3-coder", "<function=run><parameter=command>a\nb</parameter></function>\n</tool_call>"),
         ("glm", "<tool_call>run<arg_key>command</arg_key><arg_value>a\nb</arg_value></tool_call>"),
         ("minimax-m2", '<invoke name="run"><parameter name="command">a\nb</parameter></invoke>'),
+        ("devstral", '[TOOL_CALLS]run{"command": "a\\nb"}'),
+        ("llama-3", '{"type": "function", "name": "run", "parameters": {"command": "a\\nb"}}'),
+        ("hermes", '<tool_call>{"name": "functions.run", "arguments": {"command": "a\\nb"}}</tool_call>'),
         ("deepseek-v3.1", '<｜tool▁call▁begin｜>run<｜tool▁sep｜> {"command": "a\\nb"}<｜tool▁call▁end｜>'),
     ],
 )
@@ -126,6 +146,19 @@ def test_the_ways_in_which_models_stray_are_understood(family, text):
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/loop"}, "7", "7"),
         ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": "array"}, "['a\nb', True]", ["a\nb", True]),
+        ({"type": "array"}, '[{"old": "a\n\tb", "all": true}]', [{"old": "a\n\tb", "all": True}]),
+        (
+            {"type": "object"},
+            r'{"at": "C:\users\docs \d\1 \u00e9", "n": null}',
+            {"at": r"C:\users\docs \d\1 é", "n": None},
+        ),
+        ({"type": "array"}, "[1] and [2]", "[1] and [2]"),
+        ({"type": ["string", "integer"]}, "1.10", "1.10"),
+        ({"pattern": "^[0-9]+$"}, "75011", "75011"),
+        ({"allOf": [{"type": ["string", "number"]}, {"type": "string"}]}, "75011", "75011"),
+        ({"oneOf": [{"const": "1"}, {"const": "2"}]}, "1", "1"),
+        ({"$ref": "#/$defs/loop/anyOf/0"}, "75011", "75011"),
         ({}, '{"a": [1]}', {"a": [1]}),
         (True, "", ""),
     ],
@@ -134,7 +167,50 @@ def test_tagged_arguments_take_their_type_from_the_schema(schema, text, value):
     loop = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/loop"}]}
     tools = [Tool("f", parameters={"properties": {"x": schema}, "$defs": {"loop": loop}})]
     output = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
-    assert hear(model_of("qwen3-coder"), output, tools=tools).raw_calls == [["f", json.dumps({"x": value})]]
+    assert hear(model_of("qwen3-coder"), output, tools=tools).raw_calls == [
+        ["f", json.dumps({"x": value}, ensure_ascii=False)]
+    ]
+
+
+ZIP = {"properties": {"zip": {"type": "string"}}}
+
+
+@pytest.mark.parametrize("family", TAGGED)
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [{"properties": {"by": {}}}, ZIP]},
+        {"allOf": [{"properties": {"zip": {"description": "Where."}}}, {"anyOf": [ZIP]}]},
+        {"$ref": "#/$defs/a%20b", "$defs": {"a b": {"$ref": "#/$defs/list/1"}, "list": [{}, ZIP]}},
+        {"additionalProperties": {"type": "string"}},
+        {"patternProperties": {"^z": {"type": "string"}}},
+    ],
+)
+def test_an_arguments_type_is_found_wherever_the_schema_gives_it(family, schema):
+    model = model_of(family)
+    output = model.syntax.format.write([PastCall("", "f", {"zip": "75011"}, "")])
+    assert hear(model, output, tools=[Tool("f", parameters=schema)]).calls == [("f", {"zip": "75011"})]
+
+
+def test_a_schema_with_exponentially_many_branches_is_read_in_bounded_work():
+    halves = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2, "anyOf": [{}, {}]} for n in range(30)}
+    tools = [Tool("rest", parameters={"$ref": "#/$defs/d0", "$defs": halves}), TOOLS[0]]
+    assert hear(model_of("glm"), CALLS["glm"], tools=tools).calls == CALLED
+
+
+@pytest.mark.parametrize(
+    ("call_id", "name"),
+    [
+        *(("functions_run_1", "run"), ("functionsrun12", "run"), ("functions.run1", "run"), ("run:0", "run")),
+        *(("functions_read_file_2", "read_file"), ("functionsreadfile2", "read_file"), ("functions.run", "run")),
+        *(("functions_s3_get_v2_7", "s3.get-v2"), ("functionss3getv27", "s3.get-v2"), ("functions-run-1", "run")),
+        *(("functions.run2:0", "run2"), ("functions_walk_1", "functions_walk_1")),
+    ],
+)
+def test_a_mangled_id_names_the_offered_tool_and_no_other(call_id, name):
+    tools = [Tool("run"), Tool("read_file"), Tool("read"), Tool("s3.get-v2")]
+    output = f"<|tool_call_begin|>{call_id}<|tool_call_argument_begin|>{{}}<|tool_call_end|>"
+    assert hear(model_of("kimi-k2"), output, tools=tools).calls == [(name, {})]
 
 
 def test_stop_strings_apply_to_text_and_not_to_calls():
@@ -161,7 +237,7 @@ def test_any_split_of_any_output_gives_the_same_result(family, data, is_cut):
     calls = CALLS[family]
     places = st.integers(0, len(calls))
     fragments = st.one_of(
-        st.sampled_from([calls, "<think>", "</think>", "\n", " ", "stop", "\\", '"', "a"]),
+        st.sampled_from([calls, "<think>", "</think>", "\n", " ", "stop", "\\", '"', "a", "`", "```"]),
         places.map(lambda place: calls[:place]),
         places.map(lambda place: calls[place:]),
     )

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from gateway.chat.efforts import EFFORTS
 from gateway.chat_template import ChatTemplate
 from gateway.errors import ApiError
 from gateway.request import Conversation, Message, ToolCall
@@ -104,6 +105,12 @@ def test_results_are_put_in_the_order_of_their_calls(family):
             '[TOOL_RESULTS]{"content": said2., "call_id": "call00000"}[/TOOL_RESULTS]',
         ),
         ("kimi-k2", "<|im_system|>tool<|im_middle|>## Return of functions.run:0\nsaid2.<|im_end|>"),
+        (
+            "mistral-small-3.2",
+            '[TOOL_CALLS]run[CALL_ID]call00000[ARGS]{"command": "said1."}</s>'
+            "[TOOL_RESULTS]call00000[TOOL_CONTENT]said2.[/TOOL_RESULTS]",
+        ),
+        ("llama-3", '{"name": "run", "parameters": {"command": "said1."}}</s><|start_header_id|>ipython'),
         ("granite", '<|end_of_role|><|tool_call|>[{"name": "run", "arguments": {"command": "said1."}}]</s>'),
         ("plain", "</tool_call></s><user><tool_response>\nsaid2.\n</tool_response></s><assistant>"),
     ],
@@ -135,6 +142,51 @@ def test_a_result_whose_call_was_left_out_reaches_the_prompt(family):
 def test_thoughts_between_calls_stay_in_the_prompt_past_a_system_message(family):
     call = Message("assistant", reasoning="Pondered", tool_calls=[ToolCall("a", "rest", "{}")])
     assert "Pondered" in prompt_of(family, [ASK, call, Message("tool", "ok"), Message("system", "Note")])
+
+
+def test_a_template_that_changes_a_list_shows_calls_and_their_thoughts_itself():
+    source = (
+        "{% set queue = namespace(ids=[]) %}{{ tools | tojson }}{% for m in messages %}<|im_middle|>"
+        "{% if m.tool_calls %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{% if m.role == 'tool' %}{%- set id = queue.ids.pop(0) -%}## Return of {{ id }} {% endif %}{{ m.content }}"
+        "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for call in m.tool_calls %}"
+        "{%- set _ = queue.ids.append(call.id) -%}<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>"
+        "{{ call.function.arguments }}<|tool_call_end|>{% endfor %}<|tool_calls_section_end|>{% endif %}{% endfor %}"
+    )
+    call = Message("assistant", reasoning="Pondered", tool_calls=[ToolCall(each, "rest", "{}") for each in "ab"])
+    results = [Message("tool", each.upper(), tool_call_id=each) for each in "ab"]
+    prompt = ChatTemplate(source, "", "").render(Conversation([ASK, call, *results], TOOLS)).text
+    assert "<think>Pondered</think>" in prompt
+    assert prompt.endswith("Return of functions.rest:0 A<|im_middle|>## Return of functions.rest:1 B")
+
+
+def with_thoughts_of_one_task(invitation):
+    """Like Qwen3.5's, it shows a thought, even an empty one, only since the last user message."""
+    return ChatTemplate(
+        "{% set ns = namespace(user=0) %}{% for m in messages %}{% if m.role == 'user' %}"
+        "{% set ns.user = loop.index %}{% endif %}{% endfor %}{{ tools | tojson }}{% for m in messages %}"
+        "{{ raise_exception('Late') if m.role == 'system' and not loop.first }}<|im_start|>{{ m.role + '\n' }}"
+        "{% if m.role == 'assistant' and loop.index > ns.user %}<think>\n{{ m.reasoning_content }}\n</think>\n\n"
+        "{% endif %}{{ m.content | trim }}{% for call in m.tool_calls or [] %}{{ '\n\n' if m.content }}<tool_call>\n"
+        '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments }} }\n</tool_call>{% endfor %}'
+        "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+        "{% if " + invitation + " %}{{ '\n</think>\n\n' }}{% endif %}{% endif %}",
+        "",
+        "",
+    )
+
+
+@pytest.mark.parametrize(("is_off", "thinking"), [("enable_thinking is false", False), ("not enable_thinking", None)])
+def test_with_thinking_off_each_prompt_starts_with_all_of_the_one_before(is_off, thinking):
+    template, earlier = with_thoughts_of_one_task(is_off), ""
+    steps = ["system", "user", "call", "remark and calls", "system", "call", "assistant", "user", "call", "user"]
+    for length in (2, 3, 5, 6, 8, 10):
+        prompt = template.render(Conversation(conversation_of(steps[:length])[0], TOOLS, thinking=thinking)).text
+        assert prompt.startswith(earlier) and prompt.count("<think>") == prompt.count("<|im_start|>assistant")
+        earlier = prompt
+    assert "</think>\n\n<tool_call>" in earlier and "</think>\n\n\n" not in earlier
+    with_thinking = template.render(Conversation(conversation_of(steps)[0], TOOLS, thinking=True)).text
+    assert with_thinking.count("<think>") == 1
 
 
 def test_a_refused_late_system_message_keeps_its_role_where_the_family_has_one():
@@ -178,3 +230,44 @@ def test_options_reach_the_template_and_cannot_replace_it():
     assert template.render(Conversation([ASK], **chat)).text == "low False dry"
     with pytest.raises(ApiError, match="chat_template is not an option"):
         template.render(Conversation([ASK], template_options={"chat_template": "x"}))
+
+
+_REFUSES = (
+    "{{ raise_exception('No') if reasoning_effort is defined and reasoning_effort not in %s }}{{ reasoning_effort }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        (_REFUSES % "('low', 'medium', 'xhigh')", "low low low medium xhigh xhigh xhigh"),
+        (_REFUSES % "('none', 'high')", "none high high high high high high"),
+        ("{{ 'high' if reasoning_effort == 'high' else 'max' }}", "max high high high high max max"),
+        ("{{ reasoning_effort if reasoning_effort in ('high', 'max') else '-' }}", "- - - - high max max"),
+        ("{{ reasoning_effort }}", "none minimal low medium high xhigh max"),
+    ],
+)
+def test_an_effort_that_the_template_lacks_becomes_the_nearest(source, shown):
+    template = ChatTemplate(source, "", "")
+    for chat in (
+        lambda effort: {"reasoning_effort": effort},
+        lambda effort: {"template_options": {"reasoning_effort": effort}},
+    ):
+        assert [template.render(Conversation([ASK], **chat(effort))).text for effort in EFFORTS] == shown.split()
+
+
+@pytest.mark.parametrize(
+    ("server", "chat", "shown"),
+    [
+        ({"default_thinking": False}, {}, "False  "),
+        ({"default_thinking": False}, {"thinking": True}, "True  "),
+        ({"default_options": {"enable_thinking": False}}, {"reasoning_effort": "low"}, "True low "),
+        ({"default_options": {"thinking": False}}, {"template_options": {"enable_thinking": True}}, "True  "),
+        ({"default_options": {"reasoning_effort": "none"}}, {"thinking": True}, "True  "),
+        ({"default_options": {"reasoning_effort": "low", "tone": "dry"}}, {}, "True low dry"),
+        ({"default_options": {"tone": "dry"}}, {"template_options": {"tone": "warm"}}, "  warm"),
+    ],
+)
+def test_a_request_overrides_the_servers_defaults(server, chat, shown):
+    template = ChatTemplate("{{ enable_thinking }} {{ reasoning_effort }} {{ tone }}", "", "", **server)
+    assert template.render(Conversation([ASK], **chat)).text == shown

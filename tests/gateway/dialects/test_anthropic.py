@@ -65,7 +65,7 @@ def test_system_messages_failed_results_and_text_keep_their_places(claude, sched
         {"role": "assistant", "content": "It is"},
     ]
     claude.messages.create(**body(messages=messages, tools=TOOLS))
-    ending = f"|assistant:{call(city='Oslo')};|tool:[a]Error: no sky;|user:Again.;|system:Hurry.;|assistant:It is"
+    ending = f"</think>{call(city='Oslo')};|tool:[a]Error: no sky;|user:Again.;|system:Hurry.;|assistant:It is"
     assert prompt_of(scheduler.next_submit()).endswith(ending)
 
 

@@ -68,7 +68,7 @@ def test_a_tool_that_is_found_again_is_not_described_again(ask):
 
 def test_a_removal_is_told_in_place(ask):
     tools = [WEATHER | {"defer_loading": False}]
-    told = "How?;|system:The tool weather is no longer available.;|assistant:"
+    told = "<think></think>How?;|system:The tool weather is no longer available.;|assistant:"
     assert ask(tools, changed("removal", BY_NAME))[0] == ask(tools)[0] + told
 
 
