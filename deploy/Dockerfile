@@ -21,6 +21,6 @@ USER 10002
 WORKDIR /var/lib/ktserve
 VOLUME /var/lib/ktserve
 EXPOSE 10002
-HEALTHCHECK --start-period=1h CMD ["python", "-c", \
+HEALTHCHECK --start-period=48h CMD ["python", "-c", \
     "import os, urllib.request as u; u.urlopen(f'http://127.0.0.1:{os.getenv(\"KT_PORT\", 10002)}/health', timeout=5)"]
 ENTRYPOINT ["ktserve", "run"]

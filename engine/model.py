@@ -68,8 +68,8 @@ class Model:
 
 
 def fetch_model(settings: Settings) -> ModelFiles:
-    """Finds the model's files, and downloads them if need be."""
-    return locate_model(settings)
+    """Finds the model's files, and downloads them only once their headers have shown a model that we can run."""
+    return locate_model(settings, check=lambda headers: open_model(settings, headers, check_sizes=False))
 
 
 def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = True) -> Model:

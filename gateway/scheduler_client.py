@@ -38,6 +38,7 @@ class SchedulerClient:
         self.serving: Serving | None = None
         self.loading: dict[str, Loading] = {}  # each daemon's last word since the server last served
         self.fault: ProtocolError | None = None  # once set, the process must exit
+        self.has_refused_engine = False  # since the server last looked
         metrics.healthy.set_function(lambda: self.serving is not None and not self._is_draining)
         metrics.open_generations.set_function(lambda: self.num_open)
 
@@ -176,6 +177,7 @@ class SchedulerClient:
             self.settings.model,
             self._model_id,
         )
+        self.has_refused_engine = True
         self._begin_outage("the engine has loaded another model than the gateway")
         self.dispatcher.recall()  # or the scheduler would carry on with them on that model
 

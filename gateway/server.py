@@ -22,7 +22,7 @@ from gateway.threads import tune_process
 from ktcore import notify
 from ktcore.daemon import DRAIN_SIGNAL, STOP_SIGNAL
 from ktcore.errors import UserError
-from ktcore.files.locate import locate_model, with_local_paths
+from ktcore.files.locate import wait_for_model, with_local_paths
 from ktcore.files.watch import ModelWatch
 from ktcore.settings import Settings
 
@@ -84,7 +84,8 @@ class _Server(uvicorn.Server):
             connection.drop_if_stalled(self._settings.client_timeout)
         await self.on_tick(0)  # renews the Date header
         await asyncio.sleep(notify.HEARTBEAT_SECONDS)
-        self.superseded = self._watch.find_other_model()
+        has_refused, self._scheduler.has_refused_engine = self._scheduler.has_refused_engine, False
+        self.superseded = self._watch.find_other_model(is_suspected=has_refused)
         return not self.should_exit and self._scheduler.fault is None and self.superseded is None
 
     async def _drain(self) -> None:
@@ -120,7 +121,7 @@ class _Server(uvicorn.Server):
 def run_server(settings: Settings, listener: socket.socket) -> None:
     tune_process()
     raise_descriptor_limit()
-    files = locate_model(settings)
+    files = wait_for_model(settings)
     with ModelWatch(settings, files) as watch:
         _serve_model(settings, listener, load_model(with_local_paths(settings, files)), watch)
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from ktcore import notify
 from ktcore.daemon import name_process, reporting_errors, set_log_level, start_logging
 from ktcore.errors import UserError
-from ktcore.files.locate import locate_model, with_local_paths
+from ktcore.files.locate import with_local_paths
 from ktcore.flags import FlagParser
 from ktcore.hardware import parse_size
 from ktcore.link_keys import check_links, write_new_keys
@@ -129,10 +129,11 @@ def _run(settings: Settings) -> int:
     endpoint.check_can_listen(settings)
     check_links(settings)
     notify.status("finding the model")
-    files = locate_model(settings)
 
-    from engine.placement.preflight import preflight  # late, so that a mistake above is reported at once
+    from engine.model import fetch_model  # late, so that a mistake above is reported at once
+    from engine.placement.preflight import preflight
 
+    files = fetch_model(settings)
     planned = preflight(with_local_paths(settings, files), files)
     if planned.web:
         print(f"Watch it load at {endpoint.page_url(planned)}#live", flush=True)

@@ -16,13 +16,13 @@ from engine.placement.rules import Rules, rules_of
 from engine.weights.progress import describe_size
 from ktcore import hardware
 from ktcore.errors import UserError
-from ktcore.files.locate import locate_model
+from ktcore.files.locate import locate_headers
 from ktcore.settings import Settings
 
 
 def show_plan(settings: Settings, gpus: list[int] | None, ram: int | None) -> None:
-    files = locate_model(settings, weights=False)
-    model = open_model(settings, files, check_sizes=False)
+    with locate_headers(settings) as files:
+        model = open_model(settings, files, check_sizes=False)
     obstacle = None
     if gpus is None:  # then the plan is the one that `ktserve run` would follow here
         if settings.backend is None and (cards := hardware.gpu_memory("total")):

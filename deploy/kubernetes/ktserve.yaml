@@ -38,10 +38,12 @@ spec:
             - {name: http, containerPort: 10002}
           resources:
             limits: {cpu: "8", memory: 16Gi}  # for a GPU, add nvidia.com/gpu: 1
-          startupProbe:  # an hour to download and load
+          # Two days, in which 1 TB arrives at 50 Mbit/s. A killed pod starts its unfinished file again, so a short
+          # limit can keep a download from ever ending. A server that cannot start exits, and needs no limit.
+          startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
-            failureThreshold: 720
+            failureThreshold: 34560
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 2

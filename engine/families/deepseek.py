@@ -55,13 +55,16 @@ def _latent_attention(layer: LayerSource) -> LatentAttention:
         raise config.complaint(f"{heads} heads with {rope_size} rotated values do not fit the tensors")
     if "attn_kv_b" in layer:
         _absorb(layer, heads, content_size)
+    gain = yarn_gain(config, _yarn_strength(config))
+    if config.is_gguf:  # llama.cpp applies this to the whole of a score, as well as to its rotated part
+        gain *= config.number("attn_factor", 1.0)
     return LatentAttention(
         heads,
         query_rank,
         config.count("kv_lora_rank"),
         content_size,
         value_size=layer["attn_v_b"].rows,
-        scale=query_size**-0.5 * yarn_gain(config, _yarn_strength(config)) ** 2,
+        scale=query_size**-0.5 * gain**2,
         rope=build_rope(config, rope_size, interleaved=config.flag("rope_interleave", True)),
         norm_epsilon=_LATENT_NORM_EPSILON,
     )

@@ -8,7 +8,7 @@ from ktcore.errors import UserError
 
 _ABOUT_ROPE = re.compile(r"(?:^|_)(?:rope|rotary|nope|yarn)(?:_|$)|^llama_4_scaling$")
 _SECTIONS = ("rope_parameters", "rope_scaling")
-_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")
 
 
 def gather_rope_settings(config: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -36,6 +36,8 @@ _HARMLESS_GGUF = (
     "attention.sliding_window_pattern",
 )
 _HARMLESS_ROPE = ("mrope_section", "mrope_interleaved", "finetuned", "original_max_position_embeddings")
+# Training tools leave these behind, turned off.
+_HARMLESS_VALUES = (("rope_interleaved", False), ("rope_traditional", False), ("rotary_pct", 1))
 
 # Arithmetic that no family of ours has, with the values that turn it off.
 _UNSUPPORTED_GGUF: Mapping[str, Sequence[Any]] = {
@@ -54,9 +56,8 @@ _UNSUPPORTED_GGUF: Mapping[str, Sequence[Any]] = {
 _UNSUPPORTED_ROPE: Mapping[str, Sequence[Any]] = {
     **dict.fromkeys(("full_attention", "sliding_attention"), ()),  # RoPE that differs between kinds of layer
     **dict.fromkeys(("llama_4_scaling", "short_factor", "long_factor", "short_mscale", "long_mscale"), ()),
-    **dict.fromkeys(("llama_4_scaling_beta", "rope_interleaved", "rope_traditional"), (0,)),
-    **dict.fromkeys(("alpha", "rope_ratio", "rotary_pct", "partial_rotary_factor"), (1,)),
-    **dict.fromkeys(("no_rope_layers", "apply_scale"), (1,)),
+    **dict.fromkeys(("alpha", "partial_rotary_factor", "no_rope_layers", "apply_scale"), (1,)),
+    "llama_4_scaling_beta": (0,),
 }
 
 
@@ -68,7 +69,7 @@ def check_unread_settings(config: Config, description: ModelDescription) -> None
     for name, value in config.unread().items():
         key = name.removeprefix(f"{config.architecture}.") if config.is_gguf else name.rpartition(".")[2]
         rule = next((rule for rule in usable if _covers(rule, key)), None)
-        if rule is None and not any(_covers(rule, key) for rule in harmless):
+        if rule is None and (key, value) not in _HARMLESS_VALUES and not any(_covers(rule, key) for rule in harmless):
             unknown.append(name)
         elif rule is not None and not _is_among(value, usable[rule]):
             raise config.complaint(
@@ -88,6 +89,8 @@ def _as_computed(config: Config, description: ModelDescription) -> dict[str, Seq
         "attention.scale": (0, *(mixer.scale for mixer in attention)),
         "ssm.norm_epsilon": (description.norm_epsilon,),
     }
+    if config.architecture == "granitemoe":  # its converter's way to say whether the model has RoPE at all
+        usable["rope.scaling.finetuned"] = (True,)
     if description.window or config.is_set("sliding_window"):
         usable["rope.freq_base_swa"] = (config.number("rope_theta", 10000.0),)
         usable["rope.dimension_count_swa"] = [mixer.rope.size for mixer in attention]

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ktcore.errors import UserError
-from ktcore.files.gguf_types import GGUF_TYPES
-from ktcore.files.reading import check_complete, mapped
+from ktcore.files.gguf_types import GGUF_TYPES, IK_TYPE_NAMES
+from ktcore.files.reading import TruncatedHeaderError, check_complete, mapped
 from ktcore.files.tensor_entry import TensorEntry
 
 _MAGIC = b"GGUF"
@@ -96,7 +96,7 @@ def read_gguf_header(path: Path, *, check_sizes: bool = True) -> GgufHeader:
         try:
             header = _read_header(path, _Cursor(data, len(_MAGIC)))
         except EOFError:
-            raise UserError(f"{path} is truncated: it ends inside its header; download it again") from None
+            raise TruncatedHeaderError(f"{path} is truncated: it ends inside its header; download it again") from None
         except _CorruptError as error:
             raise UserError(f"{path} is corrupt: {error}") from None
         if check_sizes:
@@ -111,6 +111,11 @@ def _read_header(path: Path, cursor: _Cursor) -> GgufHeader:
     num_tensors, num_keys = cursor.numbers("Q", 2)
     metadata = _read_metadata(cursor, num_keys)
     records = _read_tensor_records(cursor, num_tensors)
+    if ik_types := sorted({IK_TYPE_NAMES[record.type_id] for record in records if record.type_id in IK_TYPE_NAMES}):
+        raise UserError(
+            f"{path} has tensors of ik_llama.cpp's own quant types ({', '.join(ik_types)}), for which there are no "
+            "kernels; download a quantisation for mainline llama.cpp, such as Q4_K_M"
+        )
 
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:

@@ -7,18 +7,22 @@ so they are fetched in an order that makes this sound: the tokenizer, then confi
 import contextlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ktcore.errors import UserError
-from ktcore.files import naming
+from ktcore.errors import PermanentError, UserError
+from ktcore.files import hub_cache, naming
+from ktcore.files.disk import explaining_full_disk
+from ktcore.files.hub_headers import copy_headers
+from ktcore.files.hub_repository import HubError, Repository
 from ktcore.files.naming import CONFIG_AND_TOKENIZER_FILES, CONFIG_FILE, INDEX_FILE
 
 logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w./-]+))?", re.ASCII)
-_LISTING_TIMEOUT_SECONDS = 10
+_WHOLE_FOLDER = "."  # the path of a safetensors model within its repository
 
 
 @dataclass(frozen=True)
@@ -39,46 +43,109 @@ class HubName:
 
 def find_cached_model(name: HubName, *, prefer_gguf: bool) -> Path | None:
     """A complete model's safetensors folder or first GGUF shard."""
-    snapshot = _cached_snapshot(name.repo)
-    if snapshot is None:
-        return None
-    present = naming.list_folder(snapshot)
-    if _wants_safetensors(name, present, prefer_gguf):
-        needed = naming.safetensors_files(snapshot, present)
-        complete = _has_config_and_tokenizer(snapshot) and all((snapshot / file).is_file() for file in needed)
-        return snapshot if complete else None
-    models = naming.gguf_models(present, name.quant)
-    if len(models) == 1 and set(naming.sibling_shards(models[0])) <= set(present):
-        return snapshot / models[0]
-    return None
+    snapshots = hub_cache.cached_snapshots(name.repo)
+    found = [(snapshot, model) for snapshot in snapshots if (model := _complete_model(name, snapshot, prefer_gguf))]
+    for snapshot, model in found:
+        if not naming.is_ud_variant(model, name.quant):
+            return snapshot / model
+    return next((snapshot / model for snapshot, model in found[:1] if _is_best_match(name, snapshot, model)), None)
 
 
-def download_model(name: HubName, *, prefer_gguf: bool) -> Path:
-    """The safetensors folder or first GGUF shard. Files that an earlier attempt finished are kept."""
-    repository = _Repository(name.repo)
-    if _wants_safetensors(name, repository.files, prefer_gguf):
-        repository.download_if_offered([*CONFIG_AND_TOKENIZER_FILES, INDEX_FILE])
-        repository.download(naming.safetensors_files(repository.snapshot, repository.files))
-        return repository.snapshot
-    first_shard = _choose_gguf(name, repository.files)
-    repository.download(naming.sibling_shards(first_shard))
-    return repository.snapshot / first_shard
+def download_model(name: HubName, *, prefer_gguf: bool, check: Callable[[Path], object] | None = None) -> Path:
+    """The safetensors folder or first GGUF shard. Files that an earlier attempt finished are kept.
+
+    `check` is first given the same, as files that hold only their headers, and may refuse the model.
+    """
+    repository = Repository(name.repo)
+    model, weights = _choose_weights(name, repository, prefer_gguf)
+    if check:
+        try:
+            with _headers(repository, weights) as folder:
+                check(folder / model)
+        except HubError:
+            raise
+        except UserError as error:
+            raise PermanentError(f"{error} (the weights were not downloaded)") from error
+    repository.download(weights)
+    repository.record_as_main()
+    if naming.is_ud_variant(model, name.quant):
+        hub_cache.note_absent(repository.snapshot, naming.without_ud(model))
+    return repository.snapshot / model
+
+
+@contextlib.contextmanager
+def remote_headers(name: HubName, *, prefer_gguf: bool) -> Iterator[Path]:
+    """What `download_model` would return, as temporary files that hold only their headers."""
+    repository = Repository(name.repo)
+    model, weights = _choose_weights(name, repository, prefer_gguf)
+    with _headers(repository, weights) as folder:
+        yield folder / model
 
 
 def fetch_config_and_tokenizer(repo: str) -> Path | None:
     """The folder that holds them. They are optional beside GGUF weights, so a failure is only a warning."""
-    snapshot = _cached_snapshot(repo)
-    if snapshot and _has_config_and_tokenizer(snapshot):
+    if snapshot := next(filter(_has_config_and_tokenizer, hub_cache.cached_snapshots(repo)), None):
         return snapshot
     try:
-        repository = _Repository(repo)
+        repository = Repository(repo)
         if CONFIG_FILE not in repository.files:
             raise UserError(f"{repo} has no {CONFIG_FILE}")
         repository.download_if_offered(CONFIG_AND_TOKENIZER_FILES)
+        repository.record_as_main()
     except UserError as error:
         logger.warning("carrying on without --model-path, with the GGUF's own config and tokenizer: %s", error)
         return None
     return repository.snapshot
+
+
+def _complete_model(name: HubName, snapshot: Path, prefer_gguf: bool) -> str | None:
+    present = naming.list_folder(snapshot)
+    if _wants_safetensors(name, present, prefer_gguf):
+        needed = naming.safetensors_files(snapshot, present)
+        complete = _has_config_and_tokenizer(snapshot) and all((snapshot / file).is_file() for file in needed)
+        return _WHOLE_FOLDER if complete else None
+    models = naming.gguf_models(present, name.quant)
+    return models[0] if len(models) == 1 and set(naming.sibling_shards(models[0])) <= set(present) else None
+
+
+def _is_best_match(name: HubName, snapshot: Path, variant: str) -> bool:
+    """A cached `UD-Q4_K_M` must not stand in for a `Q4_K_M` that the hub has. The hub is asked about that once."""
+    if hub_cache.is_noted_absent(snapshot, naming.without_ud(variant)):
+        return True
+    try:
+        offered = naming.gguf_models(Repository(name.repo).files, name.quant)
+    except HubError:
+        logger.warning("using the cached %s, since the hub cannot be asked for a plain %s", variant, name.quant)
+        return True
+    if not all(naming.is_ud_variant(model, name.quant) for model in offered):
+        return False
+    hub_cache.note_absent(snapshot, naming.without_ud(variant))
+    return True
+
+
+def _choose_weights(name: HubName, repository: Repository, prefer_gguf: bool) -> tuple[str, list[str]]:
+    """The model's path within the repository, and its weight files. Safetensors' small files are fetched here."""
+    if _wants_safetensors(name, repository.files, prefer_gguf):
+        repository.download_if_offered([*CONFIG_AND_TOKENIZER_FILES, INDEX_FILE])
+        model, weights = _WHOLE_FOLDER, naming.safetensors_files(repository.snapshot, repository.files)
+    else:
+        model = _choose_gguf(name, repository.files)
+        weights = naming.sibling_shards(model)
+    repository.require(weights)
+    return model, weights
+
+
+@contextlib.contextmanager
+def _headers(repository: Repository, weights: Sequence[str]) -> Iterator[Path]:
+    """A complaint about the copies names the repository, and not their temporary folder."""
+    small_files = [file for file in (CONFIG_FILE, INDEX_FILE) if (repository.snapshot / file).is_file()]
+    with tempfile.TemporaryDirectory(prefix="ktserve-headers-") as folder:
+        try:
+            with explaining_full_disk(Path(folder).parent, "set TMPDIR to a folder on another disk"):
+                copy_headers(repository, [*small_files, *weights], Path(folder))
+            yield Path(folder)
+        except UserError as error:
+            raise type(error)(str(error).replace(folder, repository.repo)) from error
 
 
 def _wants_safetensors(name: HubName, files: Sequence[str], prefer_gguf: bool) -> bool:
@@ -91,6 +158,8 @@ def _choose_gguf(name: HubName, files: Sequence[str]) -> str:
     offered, matching = naming.gguf_models(files), naming.gguf_models(files, name.quant)
     if len(matching) == 1:
         return matching[0]
+    if not matching:
+        naming.refuse_raw_parts(name.repo, files, name.quant, steps="download and join")
     if not offered:
         raise UserError(f"{name.repo} has no {'GGUF' if name.quant else 'safetensors or GGUF'} weights")
     fault = "names several models" if matching else "names no model"
@@ -100,71 +169,3 @@ def _choose_gguf(name: HubName, files: Sequence[str]) -> str:
 
 def _has_config_and_tokenizer(folder: Path) -> bool:
     return (folder / CONFIG_FILE).is_file() and any((folder / file).is_file() for file in naming.VOCABULARY_FILES)
-
-
-def _cache_folder(repo: str) -> Path:
-    # Imported late, here and below: the library takes longer to load than all the rest of this package.
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
-
-
-def _cached_snapshot(repo: str) -> Path | None:
-    try:
-        commit = (_cache_folder(repo) / "refs/main").read_text().strip()
-    except OSError:
-        return None
-    snapshot = _cache_folder(repo) / "snapshots" / commit
-    return snapshot if commit and snapshot.is_dir() else None
-
-
-class _Repository:
-    """A repository at its newest commit. All files come from that commit, however long they take."""
-
-    def __init__(self, repo: str) -> None:
-        from huggingface_hub import HfApi
-
-        with _explaining_failures(repo):
-            listing = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
-        self._repo = repo
-        self._commit = str(listing.sha)
-        self.files = [sibling.rfilename for sibling in listing.siblings or []]
-        self.snapshot = _cache_folder(repo) / "snapshots" / self._commit
-
-    def download_if_offered(self, files: Sequence[str]) -> None:
-        self.download([file for file in files if file in self.files])
-
-    def download(self, files: Sequence[str]) -> None:
-        # One at a time and on this thread, because Ctrl-C cannot interrupt snapshot_download's pool.
-        from huggingface_hub import hf_hub_download
-
-        if absent := [file for file in files if file not in self.files]:
-            raise UserError(f"{self._repo} is incomplete on the hub: it lacks {absent[0]}")
-        with _explaining_failures(self._repo):
-            for file in files:
-                if not (self.snapshot / file).is_file():
-                    logger.info("downloading %s from %s", file, self._repo)
-                    hf_hub_download(self._repo, file, revision=self._commit)
-            # The library records what `main` is only when asked for it by that name.
-            reference = _cache_folder(self._repo) / "refs/main"
-            reference.parent.mkdir(parents=True, exist_ok=True)
-            reference.write_text(self._commit)
-
-
-@contextlib.contextmanager
-def _explaining_failures(repo: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
-
-    unknown = f"{repo} is neither a path here nor a model that the hub offers (a private one needs HF_TOKEN)"
-    try:
-        yield
-    except GatedRepoError as error:
-        raise UserError(f"{repo} is gated; accept its terms on the hub and set HF_TOKEN") from error
-    except HFValidationError as error:
-        raise UserError(unknown) from error
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        raise UserError(unknown if status in (401, 403, 404) else f"the hub answered {status} for {repo}") from error
-    except Exception as error:  # the transport's errors share no base class across the library's releases
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise UserError(f"{repo} is not a path here, and fetching it from the hub failed: {cause}") from error

@@ -1,10 +1,14 @@
 """Turns the name that a user gives a model into local files."""
 
+import contextlib
 import logging
 import os
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ktcore import notify
 from ktcore.errors import UserError
 from ktcore.files import hub, naming
 from ktcore.files.hub import HubName
@@ -12,6 +16,8 @@ from ktcore.files.naming import CONFIG_FILE
 from ktcore.settings import Settings, absolute_path
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 1
 
 
 @dataclass(frozen=True)
@@ -21,20 +27,57 @@ class ModelFiles:
     folder: Path | None  # Hugging Face config and tokenizer files; the weights too when there are no shards
 
 
-def locate_model(settings: Settings, *, weights: bool = True) -> ModelFiles:
-    """Downloads what is missing. With `weights` off, a model whose weights are not here yet is refused."""
-    source = settings.gguf_path or settings.model or settings.model_path
-    if not source:
-        raise UserError("no model is named; give a hub name, a safetensors folder, or a GGUF file or folder")
-    if settings.gguf_path and settings.model:
-        logger.warning("--gguf-path names the weights, so %r is ignored", settings.model)
+def locate_model(
+    settings: Settings, *, weights: bool = True, check: Callable[[ModelFiles], object] | None = None
+) -> ModelFiles:
+    """Downloads what is missing. With `weights` off, a model whose weights are not here yet is refused.
+
+    Before a download, `check` is given files that hold only their headers, and may refuse the model.
+    """
+    source = _Source(settings)
+    found = source.find_local()
+    if found is None and not weights:
+        raise UserError(f"{source.hub_name} is not on this machine, and a plan needs local files or their headers")
+    check_path = (lambda path: check(source.files_at(path))) if check else None
+    return source.files_at(
+        found or hub.download_model(source.hub_name, prefer_gguf=source.prefers_gguf, check=check_path)
+    )
+
+
+@contextlib.contextmanager
+def locate_headers(settings: Settings) -> Iterator[ModelFiles]:
+    """Downloads no weights. For a model that is not on this machine, the files hold only their headers."""
+    source = _Source(settings)
+    if found := source.find_local():
+        yield source.files_at(found)
+    else:
+        with hub.remote_headers(source.hub_name, prefer_gguf=source.prefers_gguf) as path:
+            yield source.files_at(path)
+
+
+def wait_for_model(settings: Settings) -> ModelFiles:
+    """For the gateway. It cannot tell whether a model would run, so it leaves the download to an engine beside it."""
+    if settings.scheduler_url or settings.engine_url:
+        return locate_model(settings)
+    source = _Source(settings)
+    if (found := source.find_local()) is None:
+        logger.info("waiting for kt-engine to download %s", source.hub_name)
+        notify.status(f"waiting for kt-engine to download {source.hub_name}")
+    while found is None:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        found = source.find_local()
+    return source.files_at(found)
+
+
+def has_moved(settings: Settings, files: ModelFiles) -> bool:
+    """Whether the model's name now stands for other files, as a hub name does after `hf download`."""
     try:
-        files = _locate_weights(source, prefer_gguf=bool(settings.gguf_path), download=weights)
-        if files.gguf_shards and settings.model_path and (settings.gguf_path or settings.model):
-            files = replace(files, folder=_locate_config(settings.model_path))
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
-    return replace(files, name=settings.model_name or files.name)
+        source = _Source(settings)
+        found = source.find_local()
+        now = source.weights_at(found) if found else files
+    except UserError:
+        return False
+    return now.gguf_shards != files.gguf_shards or (not now.gguf_shards and now.folder != files.folder)
 
 
 def with_local_paths(settings: Settings, files: ModelFiles) -> Settings:
@@ -49,16 +92,55 @@ def with_local_paths(settings: Settings, files: ModelFiles) -> Settings:
     )
 
 
-def _locate_weights(source: str, *, prefer_gguf: bool, download: bool) -> ModelFiles:
-    path = absolute_path(source)
-    if path.exists():
-        return _from_path(path, prefer_gguf)
-    name = _hub_name(source)
-    found = hub.find_cached_model(name, prefer_gguf=prefer_gguf)
-    if found is None and not download:
-        raise UserError(f"{name} is not on this machine, and a plan needs local files, or at least their headers")
-    found = found or hub.download_model(name, prefer_gguf=prefer_gguf)
-    return replace(_from_path(found, prefer_gguf=False), name=str(name))
+class _Source:
+    """Where the settings say that the weights are: a path, or else a hub name."""
+
+    def __init__(self, settings: Settings) -> None:
+        text = settings.gguf_path or settings.model or settings.model_path
+        if not text:
+            raise UserError("no model is named; give a hub name, a safetensors folder, or a GGUF file or folder")
+        if settings.gguf_path and settings.model:
+            logger.warning("--gguf-path names the weights, so %r is ignored", settings.model)
+        self._settings, self._text, self._path = settings, text, absolute_path(text)
+        self.prefers_gguf = bool(settings.gguf_path)
+        with _explaining_os_errors():
+            self._is_path = self._path.exists()
+            _refuse_raw_parts(self._path)
+
+    @property
+    def hub_name(self) -> HubName:
+        return _hub_name(self._text)
+
+    def find_local(self) -> Path | None:
+        with _explaining_os_errors():
+            return self._path if self._is_path else hub.find_cached_model(self.hub_name, prefer_gguf=self.prefers_gguf)
+
+    def weights_at(self, path: Path) -> ModelFiles:
+        with _explaining_os_errors():
+            return _from_path(path, self.prefers_gguf and self._is_path)
+
+    def files_at(self, path: Path) -> ModelFiles:
+        settings, files = self._settings, self.weights_at(path)
+        with _explaining_os_errors():
+            if files.gguf_shards and settings.model_path and (settings.gguf_path or settings.model):
+                files = replace(files, folder=_locate_config(settings.model_path))
+        return replace(files, name=settings.model_name or (files.name if self._is_path else str(self.hub_name)))
+
+
+@contextlib.contextmanager
+def _explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _refuse_raw_parts(path: Path) -> None:
+    """The user may name a part, or the file that the parts would make."""
+    whole = naming.whole_name(path.name)
+    if (whole != path.name or not path.exists()) and whole.lower().endswith(".gguf") and path.parent.is_dir():
+        names = (sibling.name for sibling in path.parent.iterdir())
+        naming.refuse_raw_parts(path.parent, [name for name in names if naming.whole_name(name) == whole])
 
 
 def _locate_config(source: str) -> Path | None:
@@ -100,6 +182,7 @@ def _from_folder(folder: Path, prefer_gguf: bool) -> ModelFiles:
     if len(models) > 1:
         raise UserError(f"{folder} holds {len(models)} models; name one of them: {', '.join(models)}")
     if not models:
+        naming.refuse_raw_parts(folder, names)
         advice = "; name the weights with --gguf-path" if CONFIG_FILE in names else ""
         raise UserError(f"{folder} holds no GGUF or safetensors weights{advice}")
     return _from_gguf(folder / models[0])

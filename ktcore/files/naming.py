@@ -1,6 +1,7 @@
 """Picks one model's files out of a list of names, which may come from a folder or from the hub."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
@@ -24,6 +25,10 @@ CONFIG_AND_TOKENIZER_FILES = (
 )
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.gguf|\.safetensors)", re.I)
+# Pieces of one file, cut at arbitrary bytes to fit an upload limit. Unlike shards, they are not GGUF files.
+_RAW_PART = re.compile(r"(?P<whole>.*\.gguf)(?:\.part(?P<number>\d{1,4})of(?P<count>\d{1,4})|-split-[a-z]+)", re.I)
+_DRAFT_PREFIXES = ("mtp-", "dflash-", "eagle3-", "dspark-")  # small models that only draft for the one beside them
+_UD = r"(?<![a-z0-9])ud[-_]"  # Unsloth's mark on its own mixes of quant types
 _QUANT_TAG = re.compile(r"(?<![a-z0-9])(i?q\d|b?f16|f32|mxfp4)", re.I)
 
 
@@ -49,14 +54,42 @@ def gguf_models(names: Iterable[str], quant: str | None = None) -> list[str]:
         return models
     # Q2_K must not select Q2_K_L, nor F16 BF16.
     tag = re.compile(rf"(?<![a-z0-9]){re.escape(model_stem(quant))}(?![a-z0-9_])", re.I)
-    return [model for model in models if tag.search(model_stem(model))]
+    matching = [model for model in models if tag.search(model_stem(model))]
+    return [model for model in matching if not is_ud_variant(model, quant)] or matching
+
+
+def is_ud_variant(model: str, quant: str | None) -> bool:
+    """Whether `quant` selects this model only with `UD-` put before it."""
+    return quant is not None and re.search(_UD + re.escape(model_stem(quant)), model, re.I) is not None
+
+
+def without_ud(model: str) -> str:
+    return re.sub(_UD, "", model, flags=re.I)
+
+
+def refuse_raw_parts(place: object, names: Iterable[str], quant: str | None = None, steps: str = "join") -> None:
+    """For where no model was found: says how to make one, if `names` has the parts of one."""
+    parts = [part for name in sorted(names) if (part := _RAW_PART.fullmatch(name))]
+    for whole in gguf_models((part["whole"] for part in parts), quant):
+        own = [part for part in parts if part["whole"] == whole] or parts
+        own.sort(key=lambda part: int(part["number"] or 0))
+        count = int(own[0]["count"] or len(own))
+        lacking = f" Only {len(own)} of the {count} parts are there." if len(own) < count else ""
+        command = f"cat {shlex.join(part[0] for part in own)} > {shlex.quote(own[0]['whole'])}"
+        raise UserError(f"{place} holds {whole} cut into raw parts.{lacking} First {steps} them: {command}")
+
+
+def whole_name(name: str) -> str:
+    """The name of the file that `name` is a raw part of, or else `name`."""
+    part = _RAW_PART.fullmatch(name)
+    return part["whole"] if part else name
 
 
 def _is_gguf_model(name: str) -> bool:
     file = PurePosixPath(name).name.lower()
     # "model-Q4_K_M-imatrix.gguf" is a model made with an importance matrix, and not the matrix.
     is_imatrix = "imatrix" in file and not _QUANT_TAG.search(file)
-    return file.endswith(".gguf") and not (file.startswith(".") or "mmproj" in file or is_imatrix)
+    return file.endswith(".gguf") and not (file.startswith((".", *_DRAFT_PREFIXES)) or "mmproj" in file or is_imatrix)
 
 
 def has_safetensors(names: Collection[str]) -> bool:
@@ -93,7 +126,7 @@ def read_weight_map(folder: Path) -> dict[str, str]:
 def list_folder(folder: Path) -> list[str]:
     """The names of the files in a folder, and of the GGUF files up to two levels below, where downloads put them."""
     try:
-        paths = [*folder.iterdir(), *folder.glob("*/*.gguf"), *folder.glob("*/*/*.gguf")]
+        paths = [*folder.iterdir(), *folder.glob("*/*.gguf*"), *folder.glob("*/*/*.gguf*")]
         return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
     except OSError as error:
         raise UserError(f"cannot read {folder}: {error.strerror}") from error

@@ -13,6 +13,10 @@ from ktcore.files.tensor_entry import TensorEntry
 _LFS_POINTER = b"version https://git-lfs"
 
 
+class TruncatedHeaderError(UserError):
+    """The file ends inside its header."""
+
+
 @contextlib.contextmanager
 def mapped(path: Path) -> Iterator[mmap.mmap]:
     try:

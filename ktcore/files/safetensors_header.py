@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from ktcore.errors import UserError
-from ktcore.files.reading import check_complete, mapped, parse_json_object
+from ktcore.files.reading import TruncatedHeaderError, check_complete, mapped, parse_json_object
 from ktcore.files.tensor_entry import TensorEntry
 
 _LENGTH_BYTES = 8
@@ -28,7 +28,7 @@ def read_safetensors_header(path: Path, *, check_sizes: bool = True) -> Mapping[
         if data_start > _MAX_HEADER_BYTES:
             raise UserError(f"{path} is not a safetensors file: it starts with {data[:8]!r}")
         if data_start > size:
-            raise UserError(f"{path} is truncated: it ends inside its header; download it again")
+            raise TruncatedHeaderError(f"{path} is truncated: it ends inside its header; download it again")
         records = parse_json_object(data[_LENGTH_BYTES:data_start], f"the header of {path}")
     records.pop("__metadata__", None)
     tensors = {name: _locate(path, name, record, data_start) for name, record in records.items()}

@@ -14,7 +14,7 @@ from pathlib import Path
 from ktcore.daemon import MODEL_MARKER
 from ktcore.errors import UserError
 from ktcore.files.identity import sample_file, weight_files
-from ktcore.files.locate import ModelFiles
+from ktcore.files.locate import ModelFiles, has_moved
 from ktcore.files.naming import CONFIG_FILE, VOCABULARY_FILES
 from ktcore.settings import Settings
 
@@ -66,6 +66,7 @@ class ModelWatch(contextlib.ExitStack):
 
     def __init__(self, settings: Settings, files: ModelFiles) -> None:
         super().__init__()
+        self._settings, self._files = settings, files
         self._weights = self._open(weight_files(files))
         self._others = self._open(files.folder / name for name in _SHARED_FILES) if files.folder else []
         self._mapped: list[_OpenFile] = []
@@ -87,9 +88,9 @@ class ModelWatch(contextlib.ExitStack):
         """For a daemon that holds weights, at each heartbeat."""
         self.check_mapped()
         if self._has_peer_started():
-            changed = [file for file in self._weights if file.has_changed()]
-            if changed := changed or [file for file in self._others if file.is_another_model()]:
-                raise _superseded(changed[0])
+            changed = next((file for file in self._weights if file.has_changed()), None)
+            if error := _superseded(changed.path) if changed else self._find_other_model():
+                raise error
 
     def check_mapped(self) -> None:
         """Costs one fstat for each mapped file."""
@@ -101,11 +102,18 @@ class ModelWatch(contextlib.ExitStack):
             if is_overwritten:
                 raise UserError(f"{file.path} was overwritten while weights were mapped from it; it must be reloaded")
 
-    def find_other_model(self) -> UserError | None:
-        """For the gateway, at each heartbeat. Its restart cuts open replies, so a copy of the same model is let be."""
-        if not self._has_peer_started():
-            return None
-        return next((_superseded(file) for file in self._weights + self._others if file.is_another_model()), None)
+    def find_other_model(self, *, is_suspected: bool = False) -> UserError | None:
+        """For the gateway, at each heartbeat. Its restart cuts open replies, so a copy of the same model is let be.
+
+        An engine on another machine leaves no marker here. `is_suspected` says that it has greeted with another model.
+        """
+        return self._find_other_model() if self._has_peer_started() or is_suspected else None
+
+    def _find_other_model(self) -> UserError | None:
+        for file in self._weights + self._others:
+            if file.has_changed() and file.is_another_model():
+                return _superseded(file.path)
+        return _superseded(self._files.name) if has_moved(self._settings, self._files) else None
 
     def _open(self, paths: Iterable[Path]) -> list[_OpenFile]:
         """Whoever needs a file that cannot be opened explains that."""
@@ -126,5 +134,5 @@ class ModelWatch(contextlib.ExitStack):
             return None
 
 
-def _superseded(file: _OpenFile) -> UserError:
-    return UserError(f"{file.path} has changed and another daemon is loading the new model, so this one must restart")
+def _superseded(what: Path | str) -> UserError:
+    return UserError(f"{what} has changed and another daemon is loading the new model, so this one must restart")

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from engine.model import fetch_model
 from engine.placement.preflight import preflight
-from ktcore.files.locate import locate_model, with_local_paths
+from ktcore.files.locate import with_local_paths
 from ktcore.settings import Settings
 from ktserve.bench.bandwidth import bytes_per_token, machine_bandwidth
 from ktserve.bench.client import Client
@@ -22,7 +23,7 @@ def run_bench(settings: Settings, options: BenchOptions) -> None:
 def _measure_model(settings: Settings, options: BenchOptions) -> Report:
     if "speculate" not in settings.model_fields_set:  # replies to random words repeat themselves, which flatters drafts
         settings = settings.model_copy(update={"speculate": "off"})
-    files = locate_model(settings)
+    files = fetch_model(settings)
     planned = preflight(with_local_paths(settings, files), files)
     nbytes, bandwidth = bytes_per_token(planned, files), machine_bandwidth(planned)  # while the memory is still free
     with running_server(on_loopback(planned)) as url:

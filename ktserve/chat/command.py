@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from ktcore.errors import UserError
-from ktcore.files.locate import locate_model, with_local_paths
+from ktcore.files.locate import with_local_paths
 from ktcore.settings import Settings
 from ktserve.chat.conversation import Conversation, Reply
 from ktserve.chat.display import Display
@@ -53,9 +53,10 @@ def _first_message(options: ChatOptions) -> str:
 
 @contextlib.contextmanager
 def _own_server(settings: Settings) -> Iterator[str]:
-    from engine.placement.preflight import preflight  # late, since a chat at --url needs no engine
+    from engine.model import fetch_model  # late, since a chat at --url needs no engine
+    from engine.placement.preflight import preflight
 
-    files = locate_model(settings)
+    files = fetch_model(settings)
     planned = on_loopback(preflight(with_local_paths(settings, files), files))
     is_quiet = threading.Event()
     read_end, write_end = os.pipe()

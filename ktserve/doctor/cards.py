@@ -13,11 +13,10 @@ from engine.backends.cuda.choice import Card, Chooser, require_code_for, require
 from engine.backends.cuda.probe import DriverProbe
 from engine.backends.cuda.self_check import Shapes, select_kernels
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model, start_sample
-from engine.model import Model, open_model
+from engine.model import Model, fetch_model, open_model
 from engine.weights.progress import describe_size
 from ktcore import hardware
 from ktcore.errors import UserError
-from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
 from ktserve.doctor.findings import Finding, Findings, Status, gigabytes_per_second, guarded
 
@@ -62,7 +61,7 @@ def examine_card(card: driver.Card, settings: Settings) -> Findings:
     yield from guarded("driver", partial(driver_features, card))
     if settings.model or settings.gguf_path or settings.model_path:
         yield from guarded(
-            "MODEL", lambda: kernels(card, "MODEL", open_model(settings, locate_model(settings)), settings)
+            "MODEL", lambda: kernels(card, "MODEL", open_model(settings, fetch_model(settings)), settings)
         )
     else:
         for name, description in SAMPLES.items():

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from ktcore.daemon import EXIT_PERMANENT_ERROR
 from ktcore.flags import FlagParser
 from ktcore.settings import Settings
 
@@ -36,6 +37,17 @@ def test_the_pod_names_real_settings_and_has_time_to_drain():
     assert container["ports"][0]["containerPort"] == settings.port
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > pause + settings.drain_timeout
+
+
+def test_the_pod_outlasts_a_first_download_of_a_terabyte_at_50_megabits():
+    pod = next(yaml.safe_load_all((DEPLOY / "kubernetes/ktserve.yaml").read_text()))["spec"]["template"]["spec"]
+    probe = pod["containers"][0]["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] > 8e12 / 50e6
+
+
+def test_systemd_does_not_restart_after_a_permanent_error():
+    lines = (DEPLOY / "systemd/kt-.service.d/common.conf").read_text().splitlines()
+    assert f"RestartPreventExitStatus={EXIT_PERMANENT_ERROR}" in lines
 
 
 @pytest.fixture

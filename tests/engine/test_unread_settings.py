@@ -55,6 +55,7 @@ def test_a_plain_model_raises_no_warning(tiny, gguf_with, caplog, family):
         ("qwen3_moe", "expert_weights_scale", 2.5, 1.0),
         ("qwen3_moe", "expert_gating_func", 2, 1),
         ("qwen3_moe", "expert_group_count", 4, 1),
+        ("granitemoe", "rope.scaling.finetuned", False, True),
         ("mixtral", "expert_weights_norm", False, True),
         ("minimax_m2", "expert_gating_func", 1, 2),
         ("glm4_moe", "swiglu_clamp_exp", [0.0, 7.0], [0.0, 0.0]),
@@ -163,6 +164,7 @@ def test_rope_that_we_cannot_compute_is_refused(tiny, changes, cause):
     [
         ({"rope_scaling": YARN | {"beta_fats": 16}}, "rope_scaling.beta_fats"),
         ({"rope_scaling": {"factor": 4.0}}, "rope_scaling.factor"),  # with no type, it does nothing
+        ({"rope_interleaved": True, "rope_traditional": False}, "rope_interleaved"),
         ({"rope_local_base_freq": 100.0}, "rope_local_base_freq"),
     ],
 )

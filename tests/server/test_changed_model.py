@@ -1,6 +1,7 @@
 """The model's files change under a running server, which ends up serving all of the new model and none of the old."""
 
 import shutil
+import uuid
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ FLAGS = ("--cpu-infer", 1, "--expert-workers", 1, "--cache-lens", 256)
 
 
 def answer(server):
-    reply = complete(server, random_prompt(20, seed=0), max_tokens=4)
+    reply = complete(server, random_prompt(20, seed=0), max_tokens=4, extra_body={"cache_salt": uuid.uuid4().hex})
     return reply.choices[0].logprobs.token_logprobs
 
 
@@ -67,3 +68,11 @@ def test_an_overwritten_mapping_is_noticed_with_no_request_and_loaded_again(mode
         wait_for_successors(server, before, ("kt-engine", "kt-experts", "kt-gateway"))
         assert answer(server) == expected
         assert "was overwritten while weights were mapped" in server.log
+
+
+def test_weights_that_were_copied_into_ram_outlive_their_file(folder):
+    with serving("run", folder, *FLAGS, "--mmap", "none") as server:
+        expected, before = answer(server), pids(server)
+        (folder / WEIGHTS).write_bytes(b"")
+        assert answer(server) == expected
+        assert pids(server) == before

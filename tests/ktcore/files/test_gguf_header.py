@@ -124,7 +124,7 @@ def one_tensor(row=32, type_id=8, offset=0):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         (b"<!doctype html>", "not a GGUF file"),
         (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "little-endian"),
-        (one_tensor(type_id=133), "unknown quant type 133"),
+        (one_tensor(type_id=999), "unknown quant type 999"),
         (one_tensor(row=33), "not whole Q8_0 blocks"),
         (one_tensor(row=0), "empty dimension"),
         (one_tensor(offset=2), "not aligned"),

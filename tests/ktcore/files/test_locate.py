@@ -1,3 +1,6 @@
+import re
+import subprocess
+
 import pytest
 
 from ktcore.errors import UserError
@@ -101,3 +104,30 @@ def test_no_model_at_all():
 def test_a_quant_selects_only_itself(quant, expected):
     stems = ["m-Q2_K", "m-Q2_K_L", "m-UD-Q2_K_XL", "m.F16", "m-BF16", "mmproj-F16", "m-IQ4_XS-imatrix"]
     assert gguf_models([f"{stem}.gguf" for stem in stems], quant) == [f"{expected}.gguf"]
+
+
+def test_drafts_in_a_folder_are_skipped(tmp_path):
+    model, *_ = touch(tmp_path, "m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "eagle3-m-F16.gguf")
+    assert locate(model=tmp_path).gguf_shards == (model,)
+
+
+@pytest.mark.parametrize("name", [".", "q8", "q8/m x.gguf", "q8/m x.gguf.part1of10", "q8/m x.gguf.part10of10"])
+def test_raw_parts_come_with_the_command_that_joins_them(tmp_path, name):
+    parts = touch(tmp_path / "q8", *(f"m x.gguf.part{number}of10" for number in range(1, 11)))
+    for number, part in enumerate(parts):
+        part.write_text(str(number))
+    with pytest.raises(UserError) as refusal:
+        locate(model=tmp_path / name)
+    place, command = re.fullmatch(r"(.*) holds .* join them: (.*)", str(refusal.value)).groups()
+    subprocess.run(command, shell=True, cwd=place, check=True)
+    assert [shard.read_text() for shard in locate(model=tmp_path).gguf_shards] == ["0123456789"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(["m.gguf.part1of3", "m.gguf.part3of3"], "Only 2 of the 3 parts"), (["m.gguf-split-a", "m.gguf-split-b"], "join")],
+)
+def test_other_raw_parts(tmp_path, names, message):
+    touch(tmp_path, *names)
+    with pytest.raises(UserError, match=message):
+        locate(model=tmp_path)

@@ -98,3 +98,10 @@ def test_who_stops_when_a_peer_starts_on_a_replaced_file(start, tmp_path, name, 
             engine.check()
     else:
         engine.check()
+
+
+def test_a_gateway_that_refused_a_distant_engine_looks_at_its_own_files(start, shard):
+    gateway = start(loaded=False)
+    assert gateway.find_other_model(is_suspected=True) is None
+    replace(shard, NEW)
+    assert "2.gguf has changed" in str(gateway.find_other_model(is_suspected=True))
