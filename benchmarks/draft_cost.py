@@ -15,8 +15,8 @@ from engine.model import open_model
 from engine.runner import StepRunner
 from engine.speculation.drafters import MAX_DRAFT
 from gateway.dialects.tokens import TokenizeChat
-from gateway.model import load_model
-from gateway.preparation import tokenize
+from gateway.generation.model import load_model
+from gateway.generation.preparation import tokenize
 from ktcore.files.locate import locate_model
 from ktcore.hardware import usable_cores
 from ktcore.messages import Admission, Sampling, Step, Work

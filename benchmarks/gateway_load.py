@@ -23,7 +23,7 @@ from typing import Any
 
 import httpx
 
-from gateway.model import load_model
+from gateway.generation.model import load_model
 from ktcore.link import Listener, PeerJoined
 from ktcore.messages import Cancel, Progress, RequestUpdate, Serving, Submit
 from ktcore.settings import Settings

@@ -2,7 +2,7 @@
 
 import os
 
-from gateway.listening import check_tls_files, listen
+from gateway.server.listening import check_tls_files, listen
 from ktcore.daemon import run_daemon
 from ktcore.settings import Settings
 
@@ -13,7 +13,7 @@ def serve(settings: Settings) -> None:
         # The cores belong to the engine: the tokenizer must not start a thread on each.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         # Imported only now, so that a taken port is reported at once.
-        from gateway.server import run_server
+        from gateway.server.run import run_server
 
         run_server(settings, listener)
 

@@ -42,7 +42,7 @@ class Scores:
 
     def __init__(self) -> None:
         self._tokens = array("i")
-        self._spellings: list[bytes] = []  # shared with the vocabulary
+        self._control_patterns: list[bytes] = []  # shared with the vocabulary
         self._logprobs = array("d")  # NaN for None
         self._offsets = array("q")
         self._ends = array("q")  # of each token's entries
@@ -52,7 +52,7 @@ class Scores:
             own = Candidate(score.token, score.spelling, math.nan if score.logprob is None else score.logprob)
             entries = [own, *score.alternatives]
             self._tokens.fromlist([entry.token for entry in entries])
-            self._spellings += [entry.spelling for entry in entries]
+            self._control_patterns += [entry.spelling for entry in entries]
             self._logprobs.fromlist([entry.logprob for entry in entries])
             self._offsets.append(score.offset)
             self._ends.append(len(self._tokens))
@@ -64,7 +64,7 @@ class Scores:
         start = 0
         for offset, end in zip(self._offsets, self._ends, strict=True):
             own, *others = map(
-                Candidate, self._tokens[start:end], self._spellings[start:end], self._logprobs[start:end]
+                Candidate, self._tokens[start:end], self._control_patterns[start:end], self._logprobs[start:end]
             )
             yield ScoredToken(own.token, own.spelling, offset, None if math.isnan(own.logprob) else own.logprob, others)
             start = end

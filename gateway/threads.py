@@ -9,16 +9,18 @@ import bisect
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Result = TypeVar("Result")
+Item = TypeVar("Item")
 
 BYTES_PER_TOKEN = 4  # roughly, for work whose size is known in tokens
 
 _LARGEST_IN_CLASS = (32 * 2**10, 256 * 2**10, 2 * 2**20)  # in bytes; the last class has no limit
 _THREADS_IN_CLASS = (4, 2, 2, 1)
+_SLICE_LENGTH = 2**16
 _M_MMAP_THRESHOLD = -3  # from <malloc.h>
 _libc = ctypes.CDLL(None)
 
@@ -52,3 +54,8 @@ def _then_release_memory(work: Callable[[], Result]) -> Result:
         return work()
     finally:
         _libc.malloc_trim(0)
+
+
+def in_slices(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    """For millions of token ids. A built-in is quick over a slice, and between two the event loop can take the GIL."""
+    return (items[start : start + _SLICE_LENGTH] for start in range(0, len(items), _SLICE_LENGTH))

@@ -5,7 +5,7 @@ import json
 import shlex
 import ssl
 
-from gateway.listening import check_tls_files, open_port
+from gateway.server.listening import check_tls_files, open_port
 from ktcore.settings import Settings
 
 _HEALTH_TIMEOUT_SECONDS = 1

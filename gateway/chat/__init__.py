@@ -1,1 +1,1 @@
-"""What differs between model families in a chat: templates' habits, thoughts, tool calls and their grammars."""
+"""What differs between model families in a chat: templates, reasoning, tool calls and their grammars."""

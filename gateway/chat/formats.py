@@ -21,7 +21,7 @@ def literals(pattern: str) -> list[str]:
     return _SLOT.split(pattern)[::2]
 
 
-def to_json(value: object) -> str:
+def json_dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -125,8 +125,8 @@ class CallFormat:
                 self.tools.tool,
                 name=tool.name,
                 description=tool.description,
-                parameters=to_json(tool.parameters or {}),
-                json=to_json(tool_definition(tool)),
+                parameters=json_dumps(tool.parameters or {}),
+                json=json_dumps(tool_definition(tool)),
             )
             for tool in tools
         ]
@@ -138,11 +138,11 @@ class CallFormat:
         arguments = call.as_json
         if self.argument:
             arguments = "".join(
-                fill(self.argument, key=key, value=value if isinstance(value, str) else to_json(value))
+                fill(self.argument, key=key, value=value if isinstance(value, str) else json_dumps(value))
                 for key, value in call.arguments.items()
             )
         id_member = f', "id": "{call.id}"' if self.id else ""
-        whole = f'{{"name": {to_json(call.name)}, "{self.arguments_key}": {arguments}{id_member}}}'
+        whole = f'{{"name": {json_dumps(call.name)}, "{self.arguments_key}": {arguments}{id_member}}}'
         return fill(self.call, name=call.name, id=call.id, arguments=arguments, object=whole)
 
 
@@ -264,7 +264,7 @@ MINIMAX_M2 = CallFormat(
     closing="</minimax:tool_call>",
     argument='<parameter name="{key}">{value}</parameter>\n',
 )
-# Its turns are series of messages, which harmony_prompt.py writes and harmony_reply.py reads.
+# Its turns are series of messages, which prompt/harmony.py writes and parsing/harmony.py reads.
 HARMONY = CallFormat(
     "Harmony",
     signs=("<|channel|>", "<|start|>", "<|message|>"),

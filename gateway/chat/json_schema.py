@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from gateway.chat.formats import to_json
+from gateway.chat.formats import json_dumps
 
-Schema = Mapping[str, Any]
-Branch = tuple[Schema, ...]  # a value must fit all of these; their unions and references are already spelled out
+JsonSchema = Mapping[str, Any]
+Branch = tuple[JsonSchema, ...]  # a value must fit all of these; their unions and references are already spelled out
 
 _HOLDS_DATA = {"const", "enum", "default", "examples"}
 _HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
@@ -17,7 +17,7 @@ _MAX_DEPTH = 64
 _ANY_VALUE: list[Branch] = [()]
 
 
-def target_of(reference: object, root: Schema) -> object:
+def target_of(reference: object, root: JsonSchema) -> object:
     """What a `$ref` points to, or None unless it is a JSON pointer into the root."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
@@ -30,7 +30,7 @@ def target_of(reference: object, root: Schema) -> object:
     return target
 
 
-def followed(schema: Schema, root: Schema) -> Schema:
+def followed(schema: JsonSchema, root: JsonSchema) -> JsonSchema:
     """The schema with what its `$ref` points to, if that is within the root."""
     target = target_of(schema.get("$ref"), root)
     if not isinstance(target, Mapping):
@@ -42,7 +42,7 @@ def listed(value: object) -> list[object]:
     return value if isinstance(value, list) else []
 
 
-def named_in(schema: Schema, keyword: str) -> Schema:
+def named_in(schema: JsonSchema, keyword: str) -> JsonSchema:
     """The schemas under `properties` or the like."""
     named = schema.get(keyword)
     return named if isinstance(named, Mapping) else {}
@@ -63,7 +63,7 @@ def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -
     return change(copy)
 
 
-def standalone(part: object, root: Schema) -> Schema:
+def standalone(part: object, root: JsonSchema) -> JsonSchema:
     """A part of the root as a schema by itself, with the definitions that it needs and no others."""
     names: dict[str, str] = {}
     targets: list[object] = []
@@ -90,9 +90,9 @@ class Brancher:
     size. What lies beyond the limit is taken to allow any value.
     """
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: JsonSchema) -> None:
         self._root = root
-        self._steps_left = 1000 + 4 * len(to_json(root))
+        self._steps_left = 1000 + 4 * len(json_dumps(root))
 
     def branches(self, schema: object, path: tuple[int, ...] = ()) -> list[Branch]:
         """A value fits the schema if it fits one of these. `path` has the ids of the schemas that led here."""
@@ -121,6 +121,6 @@ def _total_size(branches: list[Branch]) -> int:
     return sum(1 + sum(map(_size, branch)) for branch in branches)
 
 
-def _size(schema: Schema) -> int:
+def _size(schema: JsonSchema) -> int:
     """Its own entries, which whoever uses a branch goes through."""
     return 1 + sum(len(value) for value in map(schema.get, _READ_IN_FULL) if isinstance(value, list | dict))

@@ -7,7 +7,7 @@ letters spelled in ordinary tokens stay text, and a control token that turns out
 import re
 from collections.abc import Mapping
 
-from gateway.chat.formats import CallFormat, literals, to_json
+from gateway.chat.formats import CallFormat, json_dumps, literals
 
 STAND_INS = "\ud800-\udfff"  # for a class of characters
 _NUM_STAND_INS = 2048
@@ -26,7 +26,7 @@ def call_marks(calls: CallFormat) -> list[str]:
     return [word for text in fixed for word in _WORD.findall(text)]
 
 
-class Syntax:
+class CallSyntax:
     """Each stretch of a format's fixed text is a sequence of words, and any white space may stand before a word."""
 
     def __init__(self, calls: CallFormat, control_tokens: Mapping[str, int]) -> None:
@@ -38,7 +38,7 @@ class Syntax:
         self.stand_ins = {control_tokens[word]: stand_in for word, stand_in in self._stand_in_of.items()}
         # Tables for `str.translate`. Within an argument, a control token is only its letters.
         self.spelled = {ord(stand_in): word for word, stand_in in self._stand_in_of.items()}
-        self.spelled_in_json = {code: to_json(word)[1:-1] for code, word in self.spelled.items()}
+        self.spelled_in_json = {code: json_dumps(word)[1:-1] for code, word in self.spelled.items()}
         self.dropped = dict.fromkeys(self.spelled)
 
         head, *middle, tail = literals(calls.call)
@@ -59,6 +59,6 @@ class Syntax:
     def split_at_controls(self, text: str) -> list[str]:
         return _CONTROL.split(text)
 
-    def spellings(self, mark: str) -> Words:
+    def forms_of(self, mark: str) -> Words:
         """For a mark that counts whichever tokens spell it."""
         return tuple({mark, self._stand_in_of.get(mark, mark)})

@@ -4,10 +4,10 @@ import time
 
 from fastapi import APIRouter
 
-from gateway.dialects.exchange import Json
-from gateway.dialects.ollama import timestamp
-from gateway.model import ServedModel
-from gateway.scheduler_client import SchedulerClient
+from gateway.dialects.ollama.reply import timestamp
+from gateway.generation.model import ServedModel
+from gateway.json_encoding import Json
+from gateway.link.scheduler_client import SchedulerClient
 
 # Clients refuse an Ollama that is too old for them, so this is the release whose API we follow, not our own.
 _OLLAMA_VERSION = "0.13.4"

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from gateway.dialects import anthropic, ollama, openai
-from gateway.dialects.exchange import Json, to_json
+from gateway.dialects.anthropic import reply as anthropic
+from gateway.dialects.ollama import reply as ollama
+from gateway.dialects.openai import reply as openai
 from gateway.errors import ApiError
+from gateway.json_encoding import Json, to_json
 
 
 def error_response(path: str, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from gateway.body import in_slices, validate
-from gateway.dialects.anthropic_request import MessagesPrompt
-from gateway.dialects.exchange import Json
-from gateway.dialects.openai_messages import ChatPrompt
-from gateway.dialects.schema import Many, Schema, refuse_unless_neutral
+from gateway.dialects.anthropic.request import MessagesPrompt
+from gateway.dialects.common.schema import Many, Schema, refuse_unless_neutral
+from gateway.dialects.openai.messages import ChatPrompt
 from gateway.errors import bad_field
+from gateway.generation.model import ServedModel
+from gateway.generation.preparation import check_in_vocabulary, tokenize
+from gateway.http.body import validate
+from gateway.json_encoding import Json
 from gateway.limits import MAX_DETOKENIZED_BYTES
-from gateway.model import ServedModel
-from gateway.preparation import check_in_vocabulary, tokenize
+from gateway.threads import in_slices
 from ktcore.messages import Serving
 from ktcore.vocabulary.vocabulary import Vocabulary
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from gateway.dialects.exchange import Json
 from gateway.errors import bad_field
+from gateway.json_encoding import Json
 
 
 class Paging(BaseModel):

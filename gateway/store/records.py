@@ -10,8 +10,8 @@ import sqlite3
 import time
 from dataclasses import dataclass
 
-from gateway.dialects.exchange import Json, to_json
 from gateway.errors import ApiError, bad_field
+from gateway.json_encoding import Json, to_json
 from gateway.store.paging import Paging, page_of
 
 _ID = re.compile(r"[a-z]+_([0-9a-f]{14})[0-9a-f]{16}")

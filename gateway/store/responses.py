@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gateway.dialects.exchange import Json, to_json
+from gateway.json_encoding import Json, to_json
 from gateway.store.records import not_found
 
 _SWEEP_BATCH = 64

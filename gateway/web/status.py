@@ -6,10 +6,10 @@ from dataclasses import asdict
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from gateway.activity import Activity
-from gateway.dialects.exchange import Json, to_json
-from gateway.metrics import Metrics
-from gateway.scheduler_client import SchedulerClient
+from gateway.json_encoding import Json, to_json
+from gateway.link.scheduler_client import SchedulerClient
+from gateway.observability.activity import Activity
+from gateway.observability.metrics import Metrics
 from ktcore.messages import Layout
 
 

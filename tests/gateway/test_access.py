@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from gateway.listening import check_tls_files, listen
+from gateway.server.listening import check_tls_files, listen
 from ktcore.errors import UserError
 from ktcore.settings import Settings
 from tests.gateway.harness import chat_body, running_gateway

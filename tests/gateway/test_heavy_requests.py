@@ -12,16 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from gateway import limits, preparation
-from gateway.body import TooManyValues, parse_object
-from gateway.dialects.exchange import json_pieces, to_json
-from gateway.dispatcher import MAX_UNREAD_PROMPT_SCORES, Dispatcher
+from gateway import limits
 from gateway.errors import ApiError
 from gateway.events import Candidate, ScoredToken, Scores
-from gateway.generation import _Generation
-from gateway.metrics import Metrics
+from gateway.generation import preparation
+from gateway.generation.generator import _Generation
+from gateway.http.body import TooManyValues, parse_object
+from gateway.json_encoding import json_pieces, to_json
+from gateway.link.dispatcher import MAX_UNREAD_PROMPT_SCORES, Dispatcher
+from gateway.link.submission import Inbox
+from gateway.observability.metrics import Metrics
 from gateway.request import Conversation, GenerationRequest, Message, Tool
-from gateway.submission import Inbox
 from ktcore.messages import Cancel, RequestUpdate, Sampling, Serving, Submit, TokenScore
 from tests.gateway.chat.families import model_of
 from tests.gateway.harness import (
@@ -252,7 +253,7 @@ def test_unread_scores_of_prompts_pause_their_request():
 
 
 def test_a_request_with_a_backlog_lets_others_run(monkeypatch):
-    monkeypatch.setattr("gateway.generation._LONGEST_TURN_SECONDS", -1)
+    monkeypatch.setattr("gateway.generation.generator._LONGEST_TURN_SECONDS", -1)
     request = GenerationRequest(["Hi"], "prompt")
     [job] = preparation.prepare(request, model_of("hermes"), Serving(100, 300))
 

@@ -30,7 +30,7 @@ CHAT = "/v1/chat/completions"
 HALF_A_REQUEST = b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{"
 HELD_UP_AT_SHUTDOWN = """
 import asyncio, time
-from gateway import server
+from gateway.server import run as server
 close = server.SchedulerClient.close
 def close_and_stall(scheduler):
     asyncio.get_running_loop().call_soon(time.sleep, 1.1 * server._SHUTDOWN_SECONDS)
@@ -162,10 +162,10 @@ def test_imports_stay_light(model_folder):
 import sys
 import gateway.daemon
 assert not {"fastapi", "transformers"} & sys.modules.keys()
-import gateway.server
+import gateway.server.run
 from gateway.request import Conversation, Message
 from ktcore.settings import Settings
-model = gateway.server.load_model(Settings(model=sys.argv[1]))
+model = gateway.server.run.load_model(Settings(model=sys.argv[1]))
 model.vocabulary.encode_chat(model.chat_template.render(Conversation([Message("user", "Hi")])).text)
 assert "torch" not in sys.modules
 """

@@ -12,7 +12,7 @@ import uvicorn
 from starlette.responses import Response
 from uvicorn.server import ServerState
 
-from gateway.connections import MAX_HEADER_BYTES, WatchedConnection
+from gateway.server.connections import MAX_HEADER_BYTES, WatchedConnection
 from ktcore.messages import Progress
 from tests.gateway.harness import PATIENCE, chat_body, running_gateway, says, stays_silent, wait_until
 
@@ -105,7 +105,7 @@ def test_unfinished_requests_are_dropped_but_not_one_that_waits_for_us(strict):
 @pytest.mark.parametrize(("unread", "is_dropped"), [(b"GET / HTTP/1.1\r\n\r\n", False), (b"", True)])
 def test_a_gateway_that_was_held_up_reads_what_has_come_before_it_drops_a_client(monkeypatch, unread, is_dropped):
     clock, transport = Mock(), Mock(**{"get_extra_info.return_value": None})
-    monkeypatch.setattr("gateway.connections.time", clock)
+    monkeypatch.setattr("gateway.server.connections.time", clock)
 
     async def wake_up_late():
         connection = WatchedConnection(uvicorn.Config(Response(), log_config=None), ServerState(), {})

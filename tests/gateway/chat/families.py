@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from gateway.chat_template import ChatTemplate
-from gateway.defaults import Defaults
+from gateway.chat.prompt.template import ChatTemplate
 from gateway.events import CallArguments, CallStart, Finish, Reasoning, Text
-from gateway.model import ServedModel
-from gateway.preparation import prepare
+from gateway.generation.defaults import Defaults
+from gateway.generation.model import ServedModel
+from gateway.generation.preparation import prepare
 from gateway.request import Conversation, GenerationRequest, Message, Tool
 from ktcore.messages import RequestUpdate, Serving
 from ktcore.vocabulary.alphabet import to_byte_level
@@ -268,7 +268,7 @@ def gathered(events):
 def events_of(job, tokens, reason="stop"):
     updates = [RequestUpdate("", [token], 0) for token in tokens]
     updates.append(RequestUpdate("", [END] * (reason == "stop"), 0, finish_reason=reason))
-    return [event for each in updates if not job.transcriber.finished for event in job.transcriber.transcribe(each)]
+    return [event for each in updates if not job.detokenizer.finished for event in job.detokenizer.process_update(each)]
 
 
 def hear(model, output, reason="stop", **request):

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.chat.calls import Offer
 from gateway.chat.formats import PastCall
-from gateway.chat.reply import ReplyForm
-from gateway.chat.transcript import Transcript
+from gateway.chat.parsing.calls import OfferedTools
+from gateway.chat.parsing.event_buffer import EventBuffer
+from gateway.chat.parsing.reply import ReplyForm
 from gateway.events import CallArguments, CallStart
+from gateway.generation.detokenizer import parser_for
 from gateway.request import Conversation, Message, Tool, ToolCall
-from gateway.transcriber import parser_for
 from ktcore.messages import Thought
 from tests.gateway.chat.families import (
     CALLED,
@@ -63,7 +63,7 @@ def test_an_end_token_inside_the_arguments_is_no_whole_call(family):
     model = model_of(family)
     job = job_for(model)
     heard = gathered(events_of(job, model.vocabulary.encode(CALLS[family].partition("-l")[0])))
-    assert (heard.finish.reason, job.transcriber.ending) == ("length", "an end token inside a tool call")
+    assert (heard.finish.reason, job.detokenizer.ending) == ("length", "an end token inside a tool call")
 
 
 @each_family
@@ -219,15 +219,15 @@ def test_stop_strings_apply_to_text_and_not_to_calls():
 
 
 def parsed(family, pieces, is_cut):
-    transcript = Transcript(0, ["stop"])
-    offer = Offer({tool.name: tool.parameters or {} for tool in TOOLS})
+    buffer = EventBuffer(0, ["stop"])
+    offer = OfferedTools({tool.name: tool.parameters or {} for tool in TOOLS})
     form = ReplyForm(model_of(family, "spelled").syntax, Thought("<think>", "</think>", False), offer)
-    parser = parser_for(form, transcript)
+    parser = parser_for(form, buffer)
     for piece in pieces:
         parser.feed(piece)
     parser.finish(is_cut)
-    transcript.say("", final=True)
-    return gathered(transcript.drain()), transcript.is_in_call
+    buffer.say("", final=True)
+    return gathered(buffer.drain()), buffer.is_in_call
 
 
 @each_family

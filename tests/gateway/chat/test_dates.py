@@ -1,7 +1,7 @@
 from datetime import datetime, timedelta
 
-from gateway.chat.dates import LONGEST_PAUSE, MAX_CONVERSATIONS, ConversationDates
-from gateway.chat_template import ChatTemplate
+from gateway.chat.prompt.dates import LONGEST_PAUSE, MAX_CONVERSATIONS, ConversationDates
+from gateway.chat.prompt.template import ChatTemplate
 from gateway.request import Conversation, Message
 
 EVENING = datetime(2030, 1, 1, 23, 59)

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from gateway.chat.formats import PastCall, literals
-from gateway.chat.grammar import _log_hint
+from gateway.chat.grammar.compiler import _log_hint
 from gateway.errors import ApiError
 from gateway.request import Message, Tool
 from ktcore.grammar import new_matcher

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.guide import Guides
-from gateway.chat.calls import Offer
-from gateway.chat.reply import ReplyForm
-from gateway.chat.transcript import Transcript
+from gateway.chat.parsing.calls import OfferedTools
+from gateway.chat.parsing.event_buffer import EventBuffer
+from gateway.chat.parsing.reply import ReplyForm
 from gateway.events import CallArguments, Choice
+from gateway.generation.detokenizer import parser_for
 from gateway.request import Conversation, Message, Tool, ToolCall
-from gateway.transcriber import parser_for
 from tests.gateway.chat.families import (
     CALLED,
     END,
@@ -52,7 +52,7 @@ def test_each_channel_goes_to_its_place(marks):
     job, thought = job_for(model, thinking=None, tools=[]), model.vocabulary.encode(f"{ANALYSIS}So.<|end|>")
     heard = gathered(events_of(job, thought + model.vocabulary.encode(f"<|start|>assistant{FINAL} Yes.\n")))
     assert (heard.reasoning, heard.text, heard.finish.reason) == ("So.", " Yes.\n", "stop")
-    assert job.transcriber.num_reasoning_tokens == len(thought)
+    assert job.detokenizer.num_reasoning_tokens == len(thought)
 
 
 @pytest.mark.parametrize(
@@ -116,15 +116,15 @@ def test_stop_strings_never_end_the_reasoning():
 
 
 def parsed(pieces, is_cut):
-    transcript, choice = Transcript(0, ["stop"]), Choice()
-    parser = parser_for(ReplyForm(model_of("harmony", "spelled").syntax, offer=Offer({"run": {}})), transcript)
+    buffer, choice = EventBuffer(0, ["stop"]), Choice()
+    parser = parser_for(ReplyForm(model_of("harmony", "spelled").syntax, offer=OfferedTools({"run": {}})), buffer)
     for piece in pieces:
         parser.feed(piece)
     parser.finish(is_cut)
-    transcript.say("", final=True)
-    for event in transcript.drain():
+    buffer.say("", final=True)
+    for event in buffer.drain():
         choice.add(event)
-    return [(block.kind, block.name, block.text) for block in choice.blocks], transcript.is_in_call
+    return [(block.kind, block.name, block.text) for block in choice.blocks], buffer.is_in_call
 
 
 _PLACES = st.integers(0, len(WHOLE_TURN))

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from gateway.chat.efforts import EFFORTS
-from gateway.chat_template import ChatTemplate
+from gateway.chat.prompt.efforts import EFFORTS
+from gateway.chat.prompt.template import ChatTemplate
 from gateway.errors import ApiError
 from gateway.request import Conversation, Message, ToolCall
 from tests.gateway.chat.families import TEMPLATES, TOOLS, template_of

@@ -17,7 +17,7 @@ def test_reasoning_is_told_from_the_answer_whoever_opens_it(family, start, marks
     job, thought = job_for(model, thinking=None, **tools), model.vocabulary.encode(f"{start}So, é.\n</think>")
     heard = gathered(events_of(job, thought + model.vocabulary.encode("\n\n  Yes.\n")))
     assert (heard.reasoning, heard.text, heard.finish.reason) == ("So, é.", "  Yes.\n", "stop")
-    assert (job.transcriber.num_reasoning_tokens, job.transcriber.ending) == (len(thought), "an end token")
+    assert (job.detokenizer.num_reasoning_tokens, job.detokenizer.ending) == (len(thought), "an end token")
 
 
 @pytest.mark.parametrize("text", [" Write <think> and </think>.", "<thin", "\n"])
@@ -44,7 +44,7 @@ def test_the_log_learns_what_ended_a_thought(defaults, request_options, reason, 
     job = job_for(model_of("deepseek-v3", **defaults), thinking=None, tools=[], options=request_options, context=500)
     heard = gathered(events_of(job, b"Hm<", reason))
     assert (heard.reasoning, heard.text, heard.finish.reason) == ("Hm<", "", reason)
-    assert job.transcriber.ending == f"{ending} inside reasoning"
+    assert job.detokenizer.ending == f"{ending} inside reasoning"
 
 
 @pytest.mark.parametrize("after", ["</think>Done", " or not"])

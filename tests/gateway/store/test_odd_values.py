@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from gateway.assistants.bodies import AssistantBody, NewMessage, NewRun
-from gateway.store.chats import MoreMessages
+from gateway.dialects.assistants.bodies import AssistantBody, NewMessage, NewRun
+from gateway.web.chats import MoreMessages
 from tests.gateway.store.threads import TOOLS, asked
 
 ODD = [None, 10**30, float("nan"), "", "\0\ud83d", [], [{}], {"type": []}, {"type": "json_object", "schema": {}}]

@@ -4,6 +4,6 @@ import sys
 from datetime import datetime
 
 if "gateway.daemon" in sys.orig_argv:
-    from gateway.chat.dates import ConversationDates
+    from gateway.chat.prompt.dates import ConversationDates
 
     ConversationDates.date_of = lambda *_: datetime(2025, 3, 14)

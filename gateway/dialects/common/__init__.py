@@ -1,0 +1,1 @@
+"""The parts that several dialects' requests are made of."""

@@ -1,0 +1,124 @@
+"""Run a prepared request on the scheduler, as one stream of events, and account for it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+
+from gateway.errors import ApiError
+from gateway.events import Event, Finish, Usage
+from gateway.generation.job import Job
+from gateway.generation.model import ServedModel
+from gateway.link.dispatcher import Dispatcher
+from gateway.link.scheduler_client import SchedulerClient
+from gateway.link.submission import Inbox
+from gateway.observability.metrics import Metrics
+from gateway.observability.request_log import CLIENT_LEFT, log_generation, log_refusal
+from gateway.request import Caller, GenerationRequest
+
+# While a request has a backlog, nothing in its loop need wait. So it lets the others run after this long.
+_LONGEST_TURN_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Generator:
+    model: ServedModel
+    scheduler: SchedulerClient
+    metrics: Metrics
+
+    @contextlib.contextmanager
+    def generating(self, request: GenerationRequest, jobs: list[Job], caller: Caller) -> Iterator[AsyncIterator[Event]]:
+        """However the block is left, nothing of the request keeps running, and the log says how it ended."""
+        with contextlib.ExitStack() as stack:
+            try:
+                inbox = stack.enter_context(self.scheduler.running([job.submit for job in jobs], caller.arrived))
+            except ApiError as refusal:
+                log_refusal(caller, refusal)
+                raise
+            generation = _Generation(request, jobs, inbox, self.scheduler.dispatcher, self.metrics)
+            try:
+                yield generation.events()
+            except Exception as error:
+                generation.note_failure(error)
+                raise
+            finally:
+                generation.abandon_the_unfinished()
+                prompts = self._prompts_to_log(jobs[:: request.choices_per_prompt])
+                log_generation(caller, generation.usage(), inbox.submissions, generation.ending(), prompts)
+
+    def _prompts_to_log(self, jobs: list[Job]) -> list[str]:
+        """As the model read them."""
+        if not self.scheduler.settings.log_prompts:
+            return []
+        spell = self.model.vocabulary.token_bytes
+        return [b"".join(map(spell, job.submit.prompt)).decode(errors="replace") for job in jobs]
+
+
+class _Generation:
+    def __init__(
+        self, request: GenerationRequest, jobs: list[Job], inbox: Inbox, dispatcher: Dispatcher, metrics: Metrics
+    ) -> None:
+        self._choices_per_prompt = request.choices_per_prompt
+        self._transcribers = [job.detokenizer for job in jobs]
+        self._inbox = inbox
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._unfinished = set(range(len(jobs)))
+        self._failure: ApiError | None = None
+
+    async def events(self) -> AsyncIterator[Event]:
+        turn_began = time.monotonic()
+        try:
+            while self._unfinished:
+                must_wait = self._inbox.unread.empty()
+                index, update = await self._dispatcher.read(self._inbox)
+                if must_wait:
+                    turn_began = time.monotonic()
+                if index not in self._unfinished:
+                    continue  # it was on its way when a stop string ended the choice
+                for event in self._transcribers[index].process_update(update):
+                    if isinstance(event, Finish):
+                        self._finish(index, event)
+                    yield event
+                    if time.monotonic() - turn_began > _LONGEST_TURN_SECONDS:
+                        await asyncio.sleep(0)
+                        turn_began = time.monotonic()
+        except Exception as error:
+            self.note_failure(error)  # a stream reports it to the client, so it never leaves the block
+            raise
+        yield self.usage()
+
+    def note_failure(self, error: Exception) -> None:
+        """Keeps a copy, as the error's traceback leads back here."""
+        if isinstance(error, ApiError):
+            self._failure = ApiError(error.status, error.message, param=error.param, code=error.code)
+        else:
+            self._failure = ApiError(500, f"an unexpected {type(error).__name__}")
+
+    def abandon_the_unfinished(self) -> None:
+        for index in self._unfinished:
+            self._metrics.record_end(self._inbox.submissions[index], "error" if self._failure else "abort")
+
+    def usage(self) -> Usage:
+        # A prompt's later choices find it in the cache only because its first has just put it there.
+        firsts = self._transcribers[:: self._choices_per_prompt]
+        return Usage(
+            prompt_tokens=sum(each.num_prompt_tokens for each in firsts),
+            completion_tokens=sum(each.num_output_tokens for each in self._transcribers),
+            cached_tokens=sum(each.num_cached_tokens for each in firsts),
+            reasoning_tokens=sum(each.num_reasoning_tokens for each in self._transcribers),
+        )
+
+    def ending(self) -> str | ApiError:
+        if self._failure is not None:
+            return self._failure
+        if self._unfinished:
+            return CLIENT_LEFT
+        return "; ".join(dict.fromkeys(each.ending for each in self._transcribers))
+
+    def _finish(self, index: int, finish: Finish) -> None:
+        self._unfinished.remove(index)
+        submission = self._inbox.submissions[index]
+        self._dispatcher.end(submission)
+        self._metrics.record_end(submission, "length" if finish.reason == "length" else "stop")

@@ -1,0 +1,183 @@
+"""Answer one generation request over HTTP, in any dialect, for as long as its client is there."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import replace
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.errors import ApiError, ContextOverflow, internal_failure
+from gateway.events import Event, Reply, Usage, collect
+from gateway.generation.generator import Generator
+from gateway.generation.job import Job
+from gateway.generation.preparation import prepare_off_loop
+from gateway.http.body import TooManyValues, parse_object, read_body
+from gateway.http.exchange import Exchange
+from gateway.json_encoding import Json, json_pieces, to_json
+from gateway.observability.request_log import CLIENT_LEFT, log_refusal
+from gateway.request import Caller
+from gateway.threads import BYTES_PER_TOKEN, off_loop
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 5  # a stream is never silent for twice this
+_PROMPT_OF_IDS = re.compile(rb'"prompt"\s*:\s*\[[\d,\s]*')
+
+Dialect = Callable[[Json, str], Exchange]  # given the body and the model's name
+
+
+class GenerationResponse(Response):
+    """Starlette notices a lost client only in a stream, and on some servers only at the next write."""
+
+    def __init__(self, dialect: Dialect, generator: Generator) -> None:
+        super().__init__()
+        self._dialect = dialect
+        self._generator = generator
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            with _logging_refusal(caller_of(request)):
+                body = await read_body(request)
+        except ClientDisconnect:
+            return
+        answering = asyncio.create_task(self._answer(body, request, send))
+        # With the body read, the only message left to receive is the disconnect.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            done, _ = await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            leaving.cancel()
+        if answering in done:
+            answering.result()
+
+    async def _answer(self, body: bytes, request: Request, send: Send) -> None:
+        caller, model, exchange = caller_of(request), self._generator.model, None
+        try:
+            with _logging_refusal(caller):
+                serving = await self._generator.scheduler.wait_until_serving()
+                exchange = await off_loop(
+                    len(body), lambda: self._dialect(_parse(body, serving.context_length), model.name)
+                )
+                exchange.adapt(caller, self._generator.scheduler.settings)
+                await exchange.recall()
+                jobs = await prepare_off_loop(exchange.request, len(body) + exchange.num_recalled_bytes, model, serving)
+        except ContextOverflow as overflow:
+            if not (exchange and exchange.streamed and exchange.streams_overflow):
+                raise
+            await _Stream(exchange, send).refuse(overflow)
+            return
+        if reply := await self._run(exchange, jobs, replace(caller, reply_id=exchange.id), send):
+            await _send_whole(exchange, reply, request, send)
+
+    async def _run(self, exchange: Exchange, jobs: list[Job], caller: Caller, send: Send) -> Reply | None:
+        """Returns the reply unless it was streamed."""
+        if not jobs:
+            return Reply([], Usage(0, 0, 0))
+        with self._generator.generating(exchange.request, jobs, caller) as generated:
+            events = exchange.recording(generated)
+            if not exchange.streamed:
+                return await collect(events, len(jobs))
+            await _Stream(exchange, send).relay(events, len(jobs[0].submit.prompt))
+        return None
+
+
+def _parse(body: bytes, context_length: int) -> Json:
+    try:
+        return parse_object(body)
+    except TooManyValues:
+        # If they are one prompt's token ids, the client should hear what it would of any prompt that is too long.
+        if (ids := _PROMPT_OF_IDS.search(body)) and (count := body.count(b",", *ids.span()) + 1) > context_length:
+            raise ContextOverflow("prompt", context_length, count) from None
+        raise
+
+
+async def _send_whole(exchange: Exchange, reply: Reply, request: Request, send: Send) -> None:
+    asked, usage = exchange.request, reply.usage
+    num_echoed = usage.prompt_tokens * asked.choices_per_prompt if asked.echo else 0
+    size = BYTES_PER_TOKEN * (num_echoed + usage.completion_tokens)
+    if asked.num_logprobs is None:
+        content = await off_loop(size, lambda: to_json(exchange.whole(reply)))
+        await Response(content, media_type="application/json")(request.scope, request.receive, send)
+        return
+    # Scores take up to 2 KB of JSON for each token, so they are written only as fast as the client reads them.
+    pieces = await off_loop(size, lambda: json_pieces(exchange.whole(reply)))
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
+    for piece in pieces:
+        await send({"type": "http.response.body", "body": piece.encode(), "more_body": True})
+        await asyncio.sleep(0)
+    await send({"type": "http.response.body"})
+
+
+def caller_of(request: Request) -> Caller:
+    address = request.client.host if request.client else ""
+    return Caller("-", address, request.scope["path"], request.headers.get("user-agent", ""), time.monotonic())
+
+
+@contextlib.contextmanager
+def _logging_refusal(caller: Caller) -> Iterator[None]:
+    """For a request that ends before it is generated, which would have logged it."""
+    try:
+        yield
+    except ApiError as error:
+        log_refusal(caller, error)
+        raise
+    except (asyncio.CancelledError, ClientDisconnect):
+        log_refusal(caller, CLIENT_LEFT)
+        raise
+
+
+class _Stream:
+    def __init__(self, exchange: Exchange, send: Send) -> None:
+        self._exchange = exchange
+        self._send = send
+        self._is_quiet = True  # no event was written since the last look
+
+    async def relay(self, events: AsyncIterator[Event], num_prompt_tokens: int) -> None:
+        await self._start(num_prompt_tokens)
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        ending = ""
+        try:
+            async for event in events:
+                if frames := self._exchange.frames(event):
+                    self._is_quiet = False
+                    await self._write(frames)
+        except ApiError as error:
+            ending = self._exchange.failure(error)
+        except Exception:
+            logger.exception("reply %s failed", self._exchange.id)
+            ending = self._exchange.failure(internal_failure())
+        finally:
+            keeping_alive.cancel()
+        await self._write(ending, more=False)
+
+    async def refuse(self, error: ApiError) -> None:
+        await self._start(0)
+        await self._write(self._exchange.failure(error), more=False)
+
+    async def _start(self, num_prompt_tokens: int) -> None:
+        headers = [
+            (b"content-type", self._exchange.stream_media_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
+        ]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._write(self._exchange.opening(num_prompt_tokens))
+
+    async def _keep_alive(self) -> None:
+        """It looks at a flag now and then, so that no token has to reset a timer."""
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._is_quiet:
+                await self._write(self._exchange.keep_alive())
+            self._is_quiet = True
+
+    def _write(self, text: str, more: bool = True) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})

@@ -1,0 +1,1 @@
+"""The link to the scheduler, which carries open requests through outages."""

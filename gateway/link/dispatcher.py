@@ -1,0 +1,168 @@
+"""Keeps the open requests running on whichever scheduler there is, with no token lost or repeated."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from gateway.errors import ApiError
+from gateway.link.submission import Inbox, Submission
+from gateway.observability.metrics import Metrics
+from ktcore.messages import Cancel, Message, RequestUpdate
+
+# Updates that a client may leave unread, beyond what its socket holds, before its generation is paused.
+MAX_BACKLOG = 2048
+MAX_UNREAD_PROMPT_SCORES = 2**16  # the same for prompts' scores, of which one update has a whole prompt's
+# Encoding this many takes some milliseconds, and a long prompt is encoded again for each of its choices.
+_PROMPT_TOKENS_PER_TURN = 2**18
+# One loss short of this, a choice is a suspect: nothing is sent after it until it advances. So it fails alone.
+MAX_LOST_SCHEDULERS = 3
+
+
+def generation_failed(cause: str | None) -> ApiError:
+    return ApiError(500, f"Generation failed: {cause}", code="generation_failed")
+
+
+class Dispatcher:
+    """A choice that is not over is sent, held for sending, or paused."""
+
+    def __init__(self, send: Callable[[Message], bool], metrics: Metrics) -> None:
+        self._send = send
+        self._metrics = metrics
+        self._sent: dict[str, Submission] = {}
+        self._held: dict[Submission, None] = {}  # this and the next are ordered sets
+        self.inboxes: dict[Inbox, None] = {}
+        self._suspect: Submission | None = None
+        self._may_send = False
+        self._is_resting = False  # from sending, until the event loop has gone round
+        self.num_open = 0
+
+    def start_sending(self) -> None:
+        self._may_send = True
+        self._send_held()
+
+    def stop_sending(self) -> None:
+        self._may_send = False
+
+    def open(self, inbox: Inbox) -> None:
+        self.inboxes[inbox] = None
+        self.num_open += len(inbox.submissions)
+        self._hold(inbox)
+        self._send_held()
+
+    def close(self, inbox: Inbox) -> None:
+        del self.inboxes[inbox]
+        self.num_open -= len(inbox.submissions)
+        inbox.clear_deadline()
+        self.end(*inbox.submissions)
+        inbox.submissions = []  # they point back at it, and the cycle would keep every token until a full collection
+
+    def end(self, *submissions: Submission) -> None:
+        for submission in submissions:
+            submission.is_over = True
+            self._withdraw(submission)
+        self._send_held()
+
+    def fail(self, inbox: Inbox, error: ApiError) -> None:
+        inbox.unread.put_nowait(error)
+        self.end(*inbox.submissions)
+
+    async def read(self, inbox: Inbox) -> tuple[int, RequestUpdate]:
+        """The next update, after the index of its choice."""
+        if inbox.is_paused and inbox.unread.empty():
+            inbox.is_paused = False
+            self._hold(inbox)
+            self._send_held()
+        news = await inbox.unread.get()
+        if isinstance(news, ApiError):
+            raise news
+        inbox.num_unread_prompt_scores -= len(news[1].prompt_scores)
+        return news
+
+    def deliver(self, updates: list[RequestUpdate]) -> None:
+        now, num_tokens = time.monotonic(), 0
+        for update in updates:
+            if (submission := self._sent.get(update.request_id)) is not None:
+                num_tokens += len(update.tokens)
+                self._deliver(submission, update, now)
+        self._metrics.generation_tokens.inc(num_tokens)
+        if self._held:
+            self._send_held()
+
+    def recall(self) -> None:
+        """Take everything back from the scheduler, and hold it in order of arrival."""
+        self.stop_sending()
+        for inbox in self.inboxes:
+            for submission in inbox.submissions:
+                self._withdraw(submission)
+            self._hold(inbox)
+
+    def lose_scheduler(self) -> None:
+        lost, self._sent = self._sent, {}
+        for submission in lost.values():
+            submission.wire_id = None
+            submission.num_losses += 1
+        self.recall()
+        for submission in lost.values():
+            if submission.num_losses == MAX_LOST_SCHEDULERS and not submission.is_over:
+                cause = f"the scheduler died {MAX_LOST_SCHEDULERS} times while this request made no progress"
+                self.fail(submission.inbox, generation_failed(cause))
+
+    def _deliver(self, submission: Submission, update: RequestUpdate, now: float) -> None:
+        inbox = submission.inbox
+        if update.finish_reason is not None:
+            del self._sent[update.request_id]
+            submission.wire_id, submission.is_over = None, True
+            if update.finish_reason == "error":
+                self.fail(inbox, generation_failed(update.error))
+                return
+        if submission.start is None:
+            submission.advance(update, now)
+            self._metrics.record_start(submission)
+        else:
+            self._metrics.inter_token_latency.observe(now - submission.last_token_at)
+            submission.advance(update, now)
+        inbox.unread.put_nowait((submission.index, update))
+        if inbox.unread.qsize() >= MAX_BACKLOG or inbox.num_unread_prompt_scores >= MAX_UNREAD_PROMPT_SCORES:
+            self._pause(inbox)
+        inbox.num_unread_prompt_scores += len(update.prompt_scores)
+
+    def _pause(self, inbox: Inbox) -> None:
+        inbox.is_paused = True
+        self._metrics.pauses.inc()
+        for submission in inbox.submissions:
+            self._withdraw(submission)
+
+    def _hold(self, inbox: Inbox) -> None:
+        if not inbox.is_paused:
+            self._held.update((submission, None) for submission in inbox.submissions if not submission.is_over)
+
+    def _withdraw(self, submission: Submission) -> None:
+        self._held.pop(submission, None)
+        if submission.wire_id is not None:
+            del self._sent[submission.wire_id]
+            self._send(Cancel(submission.wire_id))
+            submission.wire_id = None
+
+    def _send_held(self) -> None:
+        num_tokens = 0
+        while self._held and self._may_send and not self._is_resting and not self._is_trying_a_suspect():
+            if num_tokens >= _PROMPT_TOKENS_PER_TURN:
+                self._is_resting = True
+                asyncio.get_running_loop().call_soon(self._end_rest)
+                return
+            submission = next(iter(self._held))
+            submit = submission.next_attempt()
+            if not self._send(submit):
+                return  # the scheduler is gone, and the link is about to say so
+            del self._held[submission]
+            submission.wire_id = submit.request_id
+            self._sent[submit.request_id] = submission
+            self._suspect = submission if submission.num_losses == MAX_LOST_SCHEDULERS - 1 else None
+            num_tokens += len(submit.prompt)
+
+    def _end_rest(self) -> None:
+        self._is_resting = False
+        self._send_held()
+
+    def _is_trying_a_suspect(self) -> bool:
+        return self._suspect is not None and self._suspect.wire_id is not None and self._suspect.num_losses > 0

@@ -1,0 +1,221 @@
+"""The gateway's end of the link to the scheduler, driven by the event loop: who may come in, and who must wait."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+from gateway.errors import ApiError, unavailable
+from gateway.link.dispatcher import Dispatcher
+from gateway.link.submission import Inbox
+from gateway.observability.metrics import Metrics
+from ktcore.link import Connection, PeerLost
+from ktcore.messages import Loading, Message, NotServing, Profile, Progress, ProtocolError, Serving, Submit
+from ktcore.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_RETRY_AFTER_SECONDS = 5
+_SHUTTING_DOWN = "the server is shutting down"
+
+
+class SchedulerClient:
+    """Every open request ends with a last update for each choice, or with an error, in its inbox."""
+
+    def __init__(self, settings: Settings, model_id: str, metrics: Metrics) -> None:
+        self.settings = settings
+        self._model_id = model_id
+        self._metrics = metrics
+        self._connection: Connection | None = None
+        self.dispatcher = Dispatcher(self._send, metrics)
+        self._outage = "it is still loading"
+        self._lost_daemons: set[str] = set()  # in this outage
+        self._has_served = False
+        self._is_draining = False
+        self._wait_is_over = asyncio.Event()  # for new requests; clear only during an outage that may pass
+        self._wait_is_over.set()
+        self._num_at_the_door = 0
+        self.serving: Serving | None = None
+        self.loading: dict[str, Loading] = {}  # each daemon's last word since the server last served
+        self.fault: ProtocolError | None = None  # once set, the process must exit
+        self.has_refused_engine = False  # since the server last looked
+        metrics.healthy.set_function(lambda: self.serving is not None and not self._is_draining)
+        metrics.open_generations.set_function(lambda: self.num_open)
+
+    def connect(self) -> None:
+        self._connection = Connection(self.settings.scheduler_address)
+        loop = asyncio.get_running_loop()
+        for socket in self._connection.sockets:
+            loop.add_reader(socket.fileno(), self._receive)
+        self._receive_soon()
+
+    def drain(self) -> None:
+        """Refuse new requests from now on, and let the open ones finish."""
+        self._is_draining = True
+        self._wait_is_over.set()
+
+    def close(self) -> None:
+        self.drain()
+        self.serving = None
+        self.dispatcher.stop_sending()
+        for inbox in self.dispatcher.inboxes:
+            self.dispatcher.fail(inbox, self._unavailable())
+        if self._connection is not None:
+            for socket in self._connection.sockets:
+                asyncio.get_running_loop().remove_reader(socket.fileno())
+            self._connection.close()
+            self._connection = None
+
+    @property
+    def num_open(self) -> int:
+        """The choices of the requests that are not yet answered in full, and the requests that wait out an outage."""
+        return self.dispatcher.num_open + self._num_at_the_door
+
+    @property
+    def outage(self) -> str | None:
+        """Why a request would not succeed now."""
+        if self._is_draining:
+            return _SHUTTING_DOWN
+        return self._outage if self.serving is None else None
+
+    def require_serving(self) -> Serving:
+        if self.serving is None or self._is_draining:
+            raise self._unavailable()
+        return self.serving
+
+    async def wait_until_serving(self) -> Serving:
+        """Waits for a restart, but not for the first load, which may take many minutes."""
+        self._require_room(1)
+        if not self._wait_is_over.is_set():
+            self._num_at_the_door += 1
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self.settings.recovery_timeout):
+                        while not self._wait_is_over.is_set():  # another outage may begin before this task runs
+                            await self._wait_is_over.wait()
+            finally:
+                self._num_at_the_door -= 1
+        return self.require_serving()
+
+    @contextlib.contextmanager
+    def running(self, submits: Sequence[Submit], arrived: float) -> Iterator[Inbox]:
+        """However the block is left, nothing of the request keeps running."""
+        if self._is_draining or not self._has_served:
+            raise self._unavailable()
+        self._require_room(len(submits))
+        inbox = Inbox(submits, arrived)
+        try:
+            self.dispatcher.open(inbox)
+            if self.serving is None:
+                self._set_deadline(inbox)
+            yield inbox
+        finally:
+            self.dispatcher.close(inbox)
+
+    def _require_room(self, num_choices: int) -> None:
+        limit = self.settings.max_queue
+        if num_choices > limit:
+            message = f"The request asks for {num_choices} choices, and this server holds {limit} (--max-queue)"
+            raise ApiError(400, message, code="too_many_choices")
+        if self.num_open + num_choices > limit:
+            self._metrics.rejections.inc()
+            message = f"The queue is full: {self.num_open} of {limit} generations are open (--max-queue)"
+            raise ApiError(429, message, code="queue_full", retry_after=_RETRY_AFTER_SECONDS)
+
+    def _unavailable(self) -> ApiError:
+        error = unavailable(_SHUTTING_DOWN if self._is_draining else self._outage)
+        error.retry_after = _RETRY_AFTER_SECONDS
+        return error
+
+    def _send(self, message: Message) -> bool:
+        self._receive_soon()
+        return self._connection is not None and self._connection.send(message)
+
+    def _receive_soon(self) -> None:
+        """ZeroMQ's descriptor signals only changes, and sending or connecting can swallow such a signal."""
+        asyncio.get_running_loop().call_soon(self._receive)
+
+    def _receive(self) -> None:
+        if self._connection is None:
+            return
+        try:
+            messages = self._connection.receive()
+        except ProtocolError as error:
+            self.fault = error
+            self.close()
+            return
+        for message in messages:
+            self._handle(message)
+
+    def _handle(self, message: Message | PeerLost) -> None:
+        match message:
+            case Progress():
+                self.dispatcher.deliver(message.updates)
+                self._metrics.record_load(message)
+            case Profile():
+                self._metrics.record_profile(message)
+            case Loading():
+                self.loading[message.daemon] = message
+            case Serving() if message.model_id not in ("", self._model_id):
+                self._refuse_model(message.model_id)
+            case Serving():
+                self._end_outage(message)
+            case NotServing(reason):
+                if self.serving is not None:
+                    self._lost_daemons.add("engine")
+                self._begin_outage(reason)
+            case PeerLost():
+                self._lose_scheduler()
+            case _:
+                logger.warning("ignoring an unexpected %s from the scheduler", type(message).__name__)
+
+    def _refuse_model(self, their_id: str) -> None:
+        logger.error(
+            "refusing the engine: it has loaded another model (%s) than this gateway's %s (%s); "
+            "give every daemon the same model, and restart the ones that differ",
+            their_id,
+            self.settings.model,
+            self._model_id,
+        )
+        self.has_refused_engine = True
+        self._begin_outage("the engine has loaded another model than the gateway")
+        self.dispatcher.recall()  # or the scheduler would carry on with them on that model
+
+    def _lose_scheduler(self) -> None:
+        if self._has_served:
+            self._lost_daemons.add("scheduler")
+        self._begin_outage("the scheduler has stopped")
+        self.dispatcher.lose_scheduler()
+        self._metrics.record_load(Progress([], num_running=0, num_waiting=0, kv_usage=0.0))
+        self._receive_soon()
+
+    def _begin_outage(self, reason: str) -> None:
+        self._outage = reason
+        if self.serving is None:
+            return
+        self.serving = None
+        self.dispatcher.stop_sending()
+        if not self._is_draining:
+            self._wait_is_over.clear()
+        if inboxes := self.dispatcher.inboxes:
+            timeout = self.settings.recovery_timeout
+            logger.warning("%s; %d open requests wait up to %g s for a restart", reason, len(inboxes), timeout)
+        for inbox in inboxes:
+            self._set_deadline(inbox)
+
+    def _end_outage(self, serving: Serving) -> None:
+        if self._lost_daemons:
+            logger.info("serving again, with %d open requests", len(self.dispatcher.inboxes))
+        while self._lost_daemons:
+            self._metrics.restarts[self._lost_daemons.pop()].inc()
+        self.serving, self._has_served = serving, True
+        self.loading.clear()
+        for inbox in self.dispatcher.inboxes:
+            inbox.clear_deadline()
+        self.dispatcher.start_sending()
+        self._wait_is_over.set()
+
+    def _set_deadline(self, inbox: Inbox) -> None:
+        inbox.deadline = asyncio.get_running_loop().call_later(
+            self.settings.recovery_timeout, lambda: self.dispatcher.fail(inbox, self._unavailable())
+        )

@@ -1,0 +1,1 @@
+"""Prometheus metrics, the request log, and the live view's figures."""

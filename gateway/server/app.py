@@ -1,0 +1,145 @@
+"""The routes."""
+
+import functools
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from gateway.dialects import tokens
+from gateway.dialects.anthropic.reply import MessagesExchange
+from gateway.dialects.anthropic.request import MessagesPrompt
+from gateway.dialects.assistants.routes import add_assistant_routes
+from gateway.dialects.assistants.runs import Runs
+from gateway.dialects.catalogue import ollama_catalogue, openai_catalogue
+from gateway.dialects.failures import error_response
+from gateway.dialects.ollama.reply import OllamaChatExchange, OllamaGenerateExchange
+from gateway.dialects.openai.chat import ChatExchange
+from gateway.dialects.openai.completions import CompletionExchange
+from gateway.dialects.responses.reply import ResponsesExchange
+from gateway.dialects.responses.stored import StoredResponsesExchange, add_response_routes
+from gateway.errors import ApiError, internal_failure
+from gateway.generation.generator import Generator
+from gateway.generation.model import ServedModel
+from gateway.http.body import LimitOpenBodies, parse_object, read_body
+from gateway.http.exchange import Exchange
+from gateway.http.responding import Dialect, GenerationResponse
+from gateway.http.store_routes import Routes
+from gateway.json_encoding import Json, to_json
+from gateway.link.scheduler_client import SchedulerClient
+from gateway.observability.metrics import Metrics
+from gateway.server.openapi import describe
+from gateway.store.database import Store
+from gateway.threads import off_loop
+from gateway.web.chats import add_chat_routes
+from gateway.web.status import status_routes
+from ktcore.messages import Serving
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+Query = Callable[[Json, ServedModel, Serving], Json]
+
+_DIALECTS: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/completions": CompletionExchange,
+    "/v1/responses": ResponsesExchange,
+    "/v1/messages": MessagesExchange,
+    "/api/chat": OllamaChatExchange,
+    "/api/generate": OllamaGenerateExchange,
+}
+_QUERIES: dict[str, tuple[Query, list[type[BaseModel]]]] = {
+    "/tokenize": (tokens.tokenize_prompt, [tokens.TokenizeText, tokens.TokenizeChat]),
+    "/detokenize": (tokens.detokenize, [tokens.Detokenize]),
+    "/v1/messages/count_tokens": (tokens.count_tokens, [MessagesPrompt]),
+}
+
+
+def create_app(model: ServedModel, scheduler: SchedulerClient, metrics: Metrics, store: Store) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    generator = Generator(model, scheduler, metrics)
+    for path, dialect in _DIALECTS.items():
+        opener = functools.partial(StoredResponsesExchange, store=store) if dialect is ResponsesExchange else dialect
+        app.add_api_route(path, _generation_endpoint(opener, generator), methods=["POST"])
+    for path, (query, _) in _QUERIES.items():
+        app.add_api_route(path, _query_endpoint(query, model, scheduler), methods=["POST"])
+    app.include_router(_probe_routes(scheduler, metrics))
+    if scheduler.settings.web:
+        app.include_router(status_routes(model.name, scheduler, metrics))
+    app.include_router(openai_catalogue(model, scheduler))
+    app.include_router(ollama_catalogue(model, scheduler))
+    stored = _stored_routes(store, generator)
+    app.include_router(stored.router)
+    _add_description(app, stored)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _report_error)
+    app.add_middleware(LimitOpenBodies)
+    return app
+
+
+def _generation_endpoint(dialect: Dialect, generator: Generator) -> Endpoint:
+    async def generate(request: Request) -> Response:
+        return GenerationResponse(dialect, generator)
+
+    return generate
+
+
+def _query_endpoint(query: Query, model: ServedModel, scheduler: SchedulerClient) -> Endpoint:
+    async def answer(request: Request) -> Response:
+        try:
+            body = await read_body(request)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        serving = await scheduler.wait_until_serving()
+        reply = await off_loop(len(body), lambda: to_json(query(parse_object(body), model, serving)))
+        return Response(reply, media_type="application/json")
+
+    return answer
+
+
+def _stored_routes(store: Store, generator: Generator) -> Routes:
+    routes = Routes(store)
+    add_chat_routes(routes)
+    add_response_routes(routes)
+    Runs(store, generator).add_routes(routes)  # first, or /v1/threads/runs would name a thread
+    add_assistant_routes(routes)
+    return routes
+
+
+def _probe_routes(scheduler: SchedulerClient, metrics: Metrics) -> APIRouter:
+    router = APIRouter()
+
+    @router.head("/", include_in_schema=False)  # Ollama's command line asks this before anything else
+    @router.head("/health", include_in_schema=False)
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        scheduler.require_serving()
+        return {"status": "ok"}
+
+    @router.get("/metrics", response_class=Response)
+    async def scrape() -> Response:
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+def _add_description(app: FastAPI, stored: Routes) -> None:
+    bodies = {path: [dialect.schema] for path, dialect in _DIALECTS.items()}
+    bodies |= {path: forms for path, (_, forms) in _QUERIES.items()} | stored.bodies
+    document = functools.cache(lambda: to_json(describe(app, bodies)))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def openapi() -> Response:
+        return Response(document(), media_type="application/json")
+
+
+async def _report_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        # Its frames hold the request and lead back to the error, so only a full collection would free them.
+        error.__traceback__ = None
+        return error_response(request.scope["path"], error)
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        return error_response(request.scope["path"], ApiError(error.status_code, message), error.headers)
+    return error_response(request.scope["path"], internal_failure())

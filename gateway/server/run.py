@@ -1,0 +1,151 @@
+"""Run the HTTP server and the link to the scheduler on one event loop."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+
+from gateway.generation.model import ServedModel, load_model
+from gateway.link.scheduler_client import SchedulerClient
+from gateway.observability.metrics import Metrics
+from gateway.server.access import guard
+from gateway.server.app import create_app
+from gateway.server.connections import WatchedConnection
+from gateway.server.descriptors import raise_descriptor_limit
+from gateway.store.database import Store
+from gateway.threads import tune_process
+from ktcore import notify
+from ktcore.daemon import DRAIN_SIGNAL, STOP_SIGNAL
+from ktcore.errors import UserError
+from ktcore.files.locate import wait_for_model, with_local_paths
+from ktcore.files.watch import ModelWatch
+from ktcore.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# Longer than clients and proxies keep an idle connection, so that they never reuse one that we are closing.
+_KEEP_ALIVE_SECONDS = 120
+# Open requests are failed first, so this only bounds the wait for a client that has stalled.
+_SHUTDOWN_SECONDS = 1
+_SHUTDOWN_STEPS = 10
+
+
+class _Server(uvicorn.Server):
+    def __init__(
+        self, config: uvicorn.Config, scheduler: SchedulerClient, store: Store, settings: Settings, watch: ModelWatch
+    ) -> None:
+        super().__init__(config)
+        self._scheduler = scheduler
+        self._store = store
+        self._settings = settings
+        self._watch = watch
+        self.superseded: UserError | None = None  # once set, the process must exit
+        self._should_drain = self._had_sigterm = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == DRAIN_SIGNAL or (sig == signal.SIGTERM and not self._had_sigterm):
+            self._should_drain = True
+        else:
+            self.should_exit = True
+        self._had_sigterm |= sig == signal.SIGTERM
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._scheduler.connect()
+        self._store.start_sweeping()
+        await super().startup(sockets)
+        gc.freeze()  # a full collection would otherwise walk every route and schema, and stall the streams
+        notify.ready()
+
+    async def main_loop(self) -> None:
+        """In place of uvicorn's, which wakes an idle server ten times a second."""
+        while not self._should_drain:
+            if not await self._tick():
+                return
+        await self._drain()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._scheduler.close()
+        # uvicorn's own deadline would cancel each handler and log its traceback.
+        dropping = asyncio.create_task(self._drop_connections_soon())
+        await super().shutdown(sockets)
+        dropping.cancel()
+        await self._store.close()
+
+    async def _tick(self) -> bool:
+        """False when it is time to exit."""
+        notify.alive()
+        for connection in list(self.server_state.connections):
+            assert isinstance(connection, WatchedConnection)
+            connection.drop_if_stalled(self._settings.client_timeout)
+        await self.on_tick(0)  # renews the Date header
+        await asyncio.sleep(notify.HEARTBEAT_SECONDS)
+        has_refused, self._scheduler.has_refused_engine = self._scheduler.has_refused_engine, False
+        self.superseded = self._watch.find_other_model(is_suspected=has_refused)
+        return not self.should_exit and self._scheduler.fault is None and self.superseded is None
+
+    async def _drain(self) -> None:
+        timeout = self._settings.drain_timeout
+        notify.stopping(within_seconds=timeout)
+        self._scheduler.drain()
+        if self._scheduler.num_open:
+            logger.info("giving %d open requests up to %g s to finish", self._scheduler.num_open, timeout)
+        handlers, deadline = set(self.server_state.tasks), time.monotonic() + timeout
+        while (
+            self._scheduler.num_open
+            or handlers & self.server_state.tasks
+            or self._has_unsent_replies()
+            or self._store.writers
+        ):
+            if time.monotonic() >= deadline:
+                logger.warning("--drain-timeout has passed; ending %d open requests", self._scheduler.num_open)
+                return
+            if not await self._tick():
+                return
+
+    def _has_unsent_replies(self) -> bool:
+        return any(connection.transport.get_write_buffer_size() for connection in self.server_state.connections)
+
+    async def _drop_connections_soon(self) -> None:
+        """Waits in steps, so that a pause of our own cannot use up the time in which clients are told why."""
+        for _ in range(_SHUTDOWN_STEPS):
+            await asyncio.sleep(_SHUTDOWN_SECONDS / _SHUTDOWN_STEPS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def run_server(settings: Settings, listener: socket.socket) -> None:
+    tune_process()
+    raise_descriptor_limit()
+    files = wait_for_model(settings)
+    with ModelWatch(settings, files) as watch:
+        _serve_model(settings, listener, load_model(with_local_paths(settings, files)), watch)
+
+
+def _serve_model(settings: Settings, listener: socket.socket, model: ServedModel, watch: ModelWatch) -> None:
+    metrics = Metrics(model.name)
+    scheduler = SchedulerClient(settings, model.id, metrics)
+    store = Store(settings)
+    config = uvicorn.Config(
+        guard(create_app(model, scheduler, metrics, store), settings),
+        loop="uvloop",
+        http=WatchedConnection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
+    )
+    server = _Server(config, scheduler, store, settings, watch)
+    for number in (STOP_SIGNAL, DRAIN_SIGNAL):  # uvicorn takes SIGTERM and SIGINT itself
+        signal.signal(number, server.handle_exit)
+    server.run([listener])
+    if fault := scheduler.fault or server.superseded:
+        raise fault
