@@ -14,7 +14,7 @@ MAX_BACKLOG = 2048
 MAX_UNREAD_PROMPT_SCORES = 2**16  # the same for prompts' scores, of which one update has a whole prompt's
 # Encoding this many takes some milliseconds, and a long prompt is encoded again for each of its choices.
 _PROMPT_TOKENS_PER_TURN = 2**18
-# One loss short of this, a choice is a suspect: nothing is sent after it until it advances. So it fails alone.
+# Each new scheduler is sent the open requests again. If one of them is what kills it, this ends the loop.
 MAX_LOST_SCHEDULERS = 3
 
 
@@ -31,7 +31,6 @@ class Dispatcher:
         self._sent: dict[str, Submission] = {}
         self._held: dict[Submission, None] = {}  # this and the next are ordered sets
         self.inboxes: dict[Inbox, None] = {}
-        self._suspect: Submission | None = None
         self._may_send = False
         self._is_resting = False  # from sending, until the event loop has gone round
         self.num_open = 0
@@ -85,8 +84,6 @@ class Dispatcher:
                 num_tokens += len(update.tokens)
                 self._deliver(submission, update, now)
         self._metrics.generation_tokens.inc(num_tokens)
-        if self._held:
-            self._send_held()
 
     def recall(self) -> None:
         """Take everything back from the scheduler, and hold it in order of arrival."""
@@ -145,7 +142,7 @@ class Dispatcher:
 
     def _send_held(self) -> None:
         num_tokens = 0
-        while self._held and self._may_send and not self._is_resting and not self._is_trying_a_suspect():
+        while self._held and self._may_send and not self._is_resting:
             if num_tokens >= _PROMPT_TOKENS_PER_TURN:
                 self._is_resting = True
                 asyncio.get_running_loop().call_soon(self._end_rest)
@@ -157,12 +154,8 @@ class Dispatcher:
             del self._held[submission]
             submission.wire_id = submit.request_id
             self._sent[submit.request_id] = submission
-            self._suspect = submission if submission.num_losses == MAX_LOST_SCHEDULERS - 1 else None
             num_tokens += len(submit.prompt)
 
     def _end_rest(self) -> None:
         self._is_resting = False
         self._send_held()
-
-    def _is_trying_a_suspect(self) -> bool:
-        return self._suspect is not None and self._suspect.wire_id is not None and self._suspect.num_losses > 0

@@ -137,8 +137,8 @@ def test_a_prompt_is_scored_until_its_scores_have_come(stage):
     assert reply.result().json()["choices"][0]["logprobs"]["tokens"] == list("abcde")
 
 
-def test_only_the_request_that_keeps_killing_schedulers_fails(stage):
-    replies = [stage.open(prompt)[0] for prompt in ("first", "poison", "last")]
+def test_a_request_that_sees_three_schedulers_die_without_advancing_fails(stage):
+    replies = [stage.open(prompt)[0] for prompt in ("first", "poison")]
     stage.restart_scheduler()
     for _ in replies:
         stage.scheduler.next_submit()
@@ -149,9 +149,8 @@ def test_only_the_request_that_keeps_killing_schedulers_fails(stage):
 
     assert replies[1].result().status_code == 500
     assert "the scheduler died 3 times" in replies[1].result().text
-    for _ in range(2):
-        stage.scheduler.say(stage.scheduler.next_submit(), "b", "length")
-    assert (text_of(replies[0]), text_of(replies[2])) == ("ab", "b")
+    stage.scheduler.say(stage.scheduler.next_submit(), "b", "length")
+    assert text_of(replies[0]) == "ab"
 
 
 def test_open_and_new_requests_wait_for_the_next_engine(stage):
