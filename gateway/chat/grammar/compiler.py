@@ -11,7 +11,7 @@ from dataclasses import replace
 from llguidance import LLMatcher
 
 from gateway.chat.formats import CallFormat
-from gateway.chat.grammar.enforceable import Relaxer, regex_rules
+from gateway.chat.grammar.enforceable import Relaxer, doubtful_rules
 from gateway.chat.grammar.rules import Rules
 from gateway.chat.json_schema import JsonSchema
 from gateway.errors import bad_field
@@ -77,10 +77,10 @@ class Grammars:
 
     def _enforceable(self, schemas: Sequence[JsonSchema]) -> list[JsonSchema]:
         relaxed = [self._relaxer.relaxed(schema) for schema in schemas]
-        rules = sorted({rule for schema in relaxed for rule in regex_rules(schema)})
+        rules = sorted({rule for schema in relaxed for rule in doubtful_rules(schema)})
         trials = _TRIALS.run([LLMatcher.grammar_from_lark(f"start: %json {rule}") for rule in rules])
         refused = {rule for rule, trial in zip(rules, trials, strict=True) if trial.problem}
-        return [self._relaxer.without_regexes(schema, refused) for schema in relaxed] if refused else relaxed
+        return [self._relaxer.without_rules(schema, refused) for schema in relaxed] if refused else relaxed
 
     def _compiled(self, start: Callable[[Rules], str]) -> str:
         grammar = self._grammar(start)

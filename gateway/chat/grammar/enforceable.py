@@ -13,6 +13,7 @@ from gateway.chat.json_schema import JsonSchema, named_in, rewritten
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _VERSIONED_UUID = re.compile(r"uuid([1-8])")  # pydantic's UUID4 and its like
 _ANNOTATIONS = ("discriminator", "deprecated")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _STRING_RULES = ("pattern", "format", "minLength", "maxLength")
 _REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+(?:\]|\Z)|\(\?<?[=!]|.", re.DOTALL)
 
@@ -27,8 +28,8 @@ class Relaxer:
         result: JsonSchema = rewritten(schema, self._relax)
         return result
 
-    def without_regexes(self, schema: JsonSchema, refused: set[str]) -> JsonSchema:
-        """`refused` holds those of `regex_rules` that do not compile."""
+    def without_rules(self, schema: JsonSchema, refused: set[str]) -> JsonSchema:
+        """`refused` holds those of `doubtful_rules` that do not compile."""
 
         def drop(node: dict[str, Any]) -> dict[str, Any]:
             if _string_rule(node) in refused:
@@ -36,6 +37,8 @@ class Relaxer:
             if _keys_rule(node) in refused:
                 self.hints.add(f"patternProperties {json_dumps(list(node.pop('patternProperties')))}")
                 node.pop("additionalProperties", None)
+            if _number_rule(node) in refused:
+                self.hints.update(f"{keyword} {node.pop(keyword)}" for keyword in _extreme_bounds(node))
             return node
 
         result: JsonSchema = rewritten(schema, drop)
@@ -58,12 +61,12 @@ class Relaxer:
         return node
 
 
-def regex_rules(schema: JsonSchema) -> set[str]:
-    """For each regular expression in the schema, the JSON of a small schema that tells whether it compiles."""
+def doubtful_rules(schema: JsonSchema) -> set[str]:
+    """For each regular expression and extreme bound, the JSON of a small schema that tells whether it compiles."""
     rules: set[str] = set()
 
     def collect(node: dict[str, Any]) -> dict[str, Any]:
-        rules.update(filter(None, [_string_rule(node), _keys_rule(node)]))
+        rules.update(filter(None, [_string_rule(node), _keys_rule(node), _number_rule(node)]))
         return node
 
     rewritten(schema, collect)
@@ -80,6 +83,17 @@ def _keys_rule(node: JsonSchema) -> str:
     """The patterns must also be disjoint."""
     patterns = dict.fromkeys(named_in(node, "patternProperties"), True)
     return json_dumps({"type": "object", "patternProperties": patterns}) if patterns else ""
+
+
+def _number_rule(node: JsonSchema) -> str:
+    rule = {keyword: node[keyword] for keyword in ("type", *_BOUNDS) if keyword in node}
+    return json_dumps(rule) if _extreme_bounds(node) else ""
+
+
+def _extreme_bounds(node: JsonSchema) -> list[str]:
+    """Generators give the whole range of an int64 or a double, which llguidance cannot always write as digits."""
+    bounds = {keyword: node[keyword] for keyword in _BOUNDS if isinstance(node.get(keyword), int | float)}
+    return [keyword for keyword, bound in bounds.items() if bound and not 1e-4 <= abs(bound) <= 2**53]
 
 
 def _without_assertions(pattern: str) -> str:

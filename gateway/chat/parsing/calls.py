@@ -5,6 +5,7 @@ transformers' `ResponseParser` cannot serve: it gives a call's name and argument
 raises on one that is malformed.
 """
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -67,22 +68,37 @@ class ToolCallParser:
 
     def is_only_calls(self, cursor: Cursor) -> Waiting[bool]:
         """Whether that text has whole calls up to its end, and nothing else."""
+        return (yield from self._try_calls(cursor)) and not ((yield from cursor.peek()) or cursor.is_cut)
+
+    def _try_calls(self, cursor: Cursor) -> Waiting[bool]:
+        """Consumes the calls that follow without passing them on, and says whether they are whole."""
         trial = EventBuffer(0)
-        reader = ToolCallParser(cursor, self._syntax, self._offer, trial)
-        reader._signatures = self._signatures
+        parser = ToolCallParser(cursor, self._syntax, self._offer, trial)
+        parser._signatures = self._signatures
         while mark := (yield from cursor.comes(*self._syntax.leads)):
-            if not (yield from reader._read_calls(self._syntax.leads[mark])):
+            if not (yield from parser._read_calls(self._syntax.leads[mark])):
                 return False
-        return trial.num_calls > 0 and not (trial.is_in_call or (yield from cursor.peek()) or cursor.is_cut)
+        return trial.num_calls > 0 and not trial.is_in_call
+
+    def _is_in_unclosed_code(self, cursor: Cursor) -> Waiting[bool]:
+        """Whether whole calls follow, and nothing after them closes the open code."""
+        if not (yield from self._try_calls(cursor)):
+            return False
+        code = copy.copy(self._code)
+        code.feed("calls\n")  # in place of them and the white space after them, so that a closing fence starts a line
+        while code.is_open and (yield from cursor.peek()):
+            code.feed(cursor.take(1))
+        code.reach_mark()
+        return code.num_closed == self._code.num_closed and not (code.is_open and cursor.is_cut)
 
     def _is_quoted(self) -> Waiting[bool]:
-        """Calls within Markdown code are text. But a model may leave its code unclosed, call, and end its turn."""
+        """Calls within Markdown code are text. But a model may call after code that it forgot to close."""
         code = self._code
         if not code.reach_mark():
             return False
         if not code.is_quoting and self._num_doubts < _MAX_DOUBTS:
             self._num_doubts += 1
-            if (yield from self._cursor.ahead(self.is_only_calls)):
+            if (yield from self._cursor.ahead(self._is_in_unclosed_code)):
                 code.close()
                 return False
         code.is_quoting = True

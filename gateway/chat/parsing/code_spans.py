@@ -4,22 +4,33 @@ import re
 
 _PIECE = re.compile(r"`+|~+|\n|[^`~\n]+")
 _CONTAINERS = " \t\r>-*+.)0123456789"  # what quotes and lists put before a fence
+_MARKUP_LANGUAGES = ("", "xml", "json", "html", "text", "txt", "plaintext", "markdown", "md", "jinja")
 
 
 class CodeTracker:
     """Owns the state of the open code fence or span. It does not depend on how the text was cut up.
 
-    It is more forgiving than CommonMark, since models nest fences of one length and close them in mid-line.
+    It is more forgiving than CommonMark, since models nest fences of one length, and open and close them in mid-line.
     """
 
     def __init__(self) -> None:
-        self._opener = ""  # the backticks or tildes of the open code
-        self._num_fences = 0  # none in a span
         self._run = ""  # backticks or tildes that more may follow
         self._is_line_start = True  # only containers' marks precede the run
         self._is_line_blank = True
         self._is_after_word = False
+        self.num_closed = 0  # fences and spans that a closing run has ended
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._opener)
+
+    def close(self) -> None:
+        self._opener = ""  # the backticks or tildes of the open code
+        self._num_fences = 0  # none in a span
+        self._opened_in_line = False
         self._is_in_info = False  # the rest of an opening fence's line
+        self._info = ""
         self._has_content = False
         self.is_quoting = False  # the open code is known to quote calls
 
@@ -33,19 +44,25 @@ class CodeTracker:
             elif piece == "\n":
                 self._end_line()
             else:
-                self._has_content |= not (self._is_in_info or piece.isspace())
-                self._is_line_start &= not piece.strip(_CONTAINERS)
-                self._is_after_word = piece[-1].isalnum()
+                self._note_text(piece)
 
     def reach_mark(self) -> bool:
-        """Note that a call's first mark follows, and say whether it is in code. Code that it begins quotes it."""
-        self._end_run("\n")
-        self.is_quoting |= bool(self._opener) and not self._has_content
-        return bool(self._opener)
+        """Note that a call's first mark follows, and say whether it is in code.
 
-    def close(self) -> None:
-        self._opener, self._num_fences = "", 0
-        self._is_in_info = self._has_content = self.is_quoting = False
+        Backticks that begin with it quote it, unless their fence names a language that it cannot be in.
+        """
+        self._end_run("\n")
+        begins_markup = not self._has_content and self._info.strip().lower() in _MARKUP_LANGUAGES
+        self.is_quoting |= self._opener.startswith("`") and begins_markup
+        return self.is_open
+
+    def _note_text(self, text: str) -> None:
+        if self._is_in_info:
+            self._info = (self._info + text)[:32]
+        elif self.is_open:
+            self._has_content |= not text.isspace()
+        self._is_line_start &= not text.strip(_CONTAINERS)
+        self._is_after_word = text[-1].isascii() and text[-1].isalnum()  # Chinese puts no space before code
 
     def _end_line(self) -> None:
         if self._is_line_blank and not self._num_fences:  # no span outlasts its paragraph
@@ -57,15 +74,16 @@ class CodeTracker:
         run, self._run = self._run, ""
         if not run:
             return
-        is_fence = self._is_line_start and len(run) >= 3
+        starts_code = run[0] == "`" and not self.is_open and not self._is_after_word
         if self._num_fences:
             self._end_run_in_fence(run, following)
         elif run == self._opener:
-            self.close()
-        elif is_fence and not self.is_quoting:
+            self._close_by_run()
+        elif len(run) >= 3 and (starts_code or (self._is_line_start and not self.is_quoting)):
             self.close()
             self._opener, self._num_fences, self._is_in_info = run, 1, True
-        elif not self._opener and run[0] == "`" and not self._is_after_word:
+            self._opened_in_line = not self._is_line_start
+        elif starts_code:
             self._opener = run
         self._is_line_start = self._is_after_word = False
 
@@ -74,7 +92,11 @@ class CodeTracker:
             self._has_content = True
         elif self._is_line_start and following.isalnum():
             self._num_fences += 1
-        elif self._is_line_start or self._is_in_info or following in "\r\n":
+        elif self._is_line_start or self._is_in_info or self._opened_in_line or following in "\r\n":
             self._num_fences -= 1
             if not self._num_fences:
-                self.close()
+                self._close_by_run()
+
+    def _close_by_run(self) -> None:
+        self.num_closed += 1
+        self.close()

@@ -4,7 +4,7 @@ import json
 import re
 import string
 
-from gateway.chat.parsing.cursor import Cursor, Sink, Waiting, read_whole
+from gateway.chat.parsing.cursor import Cursor, Sink, Waiting, discard, read_whole
 from gateway.chat.syntax import STAND_INS
 
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -69,16 +69,32 @@ def string_in(value: str) -> str:
 
 def _stream_string(cursor: Cursor, sink: Sink) -> Waiting[bool]:
     sink(cursor.take(1))
+    is_path = yield from cursor.ahead(_is_unescaped_path)
     while True:
         yield from cursor.stream(_IN_STRING, sink)
         character = cursor.take(1)
         if character in ('"', ""):
             sink(character)
             return bool(character)
-        if character == "\\" and (yield from cursor.ahead(_is_escape)):
+        is_literal = character != "\\" or (is_path and (yield from cursor.peek()).isalpha())
+        if not is_literal and (yield from cursor.ahead(_is_escape)):
             sink(character + cursor.take(1))
         else:  # a raw line break, or a backslash that escapes nothing
             sink(escaped(character))
+
+
+def _is_unescaped_path(cursor: Cursor) -> Waiting[bool]:
+    """In `C:\\Users\\bob`, the first backslash shows that the second starts no escape either."""
+    if not (yield from cursor.peek()).isupper() or not (cursor.take(1) and (yield from cursor.accept(":"))):
+        return False
+    if not (yield from cursor.sees("\\")):
+        return False
+    while (yield from cursor.until(("\\", '"'), discard)) == "\\":
+        cursor.take(1)
+        if not (yield from cursor.ahead(_is_escape)):
+            return True
+        cursor.take(1)
+    return False
 
 
 def _is_escape(cursor: Cursor) -> Waiting[bool]:

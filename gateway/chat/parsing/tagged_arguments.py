@@ -34,7 +34,8 @@ class TaggedArgumentParser:
         self._key_letters = _QUOTED_KEY if before.endswith('"') else _KEY
         self._has_own_lines = between.endswith("\n")  # the line breaks around a value are not part of it
         self._ends_line = after.endswith("\n")
-        self._opening, self._closing, self._call_end = self._before_key[0], syntax.words(after)[0], syntax.tail[0]
+        self._opening, self._closing = self._before_key[0], syntax.words(after)[0]
+        self._call_ends = (*syntax.tail, *syntax.closing)
         self._given: set[str] = set()
         self._line = ""  # the end of the value so far
 
@@ -90,7 +91,7 @@ class TaggedArgumentParser:
 
     def _stream_text(self, key: str, sink: Sink) -> Waiting[bool]:
         cursor, depth = self._cursor, 0
-        tags = (self._closing,) if self._is_enforced else (self._closing, self._opening, self._call_end)
+        tags = (self._closing,) if self._is_enforced else (self._closing, self._opening, *self._call_ends)
         marks = tuple("\n" * count + tag for count in (2, 1, 0) for tag in tags)
         self._line = ""
 
@@ -123,7 +124,7 @@ class TaggedArgumentParser:
         """Consumes a closing tag and its repeats, which count only where another argument or the end follows."""
         while (yield from cursor.expect((self._closing,))):
             pass
-        if (yield from cursor.which((*self._syntax.tail, *self._syntax.closing))) or not (yield from cursor.peek()):
+        if (yield from cursor.which((*self._call_ends, *self._syntax.leads))) or not (yield from cursor.peek()):
             return True
         return (yield from cursor.ahead(self._starts_argument)) or cursor.is_cut
 
@@ -142,21 +143,30 @@ class TaggedArgumentParser:
 
     def _is_past_value(self, tag: str, key: str | None, starts_line: bool) -> Waiting[bool]:
         """Whether the model has gone on to the next argument, or to the end of the call, without closing the value."""
-        if tag == self._call_end:
+        if tag in self._call_ends:
             ahead = self._cursor.ahead
             return (yield from ahead(self._ends_call)) and not (yield from ahead(self._is_balanced))
         declared = self._signature.parameters
         if key is None or key in self._given or (declared and key not in declared):
             return False
-        return starts_line or not _is_mentioned_after(self._line.rpartition("\n")[2])
+        return starts_line or (yield from self._cursor.ahead(self._is_argument_in_line))
+
+    def _is_argument_in_line(self, cursor: Cursor) -> Waiting[bool]:
+        """In mid-line, a tag may as well be spoken of in a sentence, or be part of a command such as grep."""
+        parameter = self._signature.parameters.get((yield from self._read_key(cursor)) or "", self._signature.other)
+        pieces: list[str] = []
+        yield from cursor.until((self._closing, self._opening, *self._call_ends), pieces.append)
+        text, line = "".join(pieces), self._line.rpartition("\n")[2]
+        if parameter.types and "string" not in parameter.types:
+            return not parameter.typed(text).startswith('"')
+        return not text.startswith(" ") and not any(line.count(quote) % 2 for quote in "'\"`")
 
     def _ends_call(self, cursor: Cursor) -> Waiting[bool]:
-        """All the marks that end a call follow, or the first does and then the reply ends."""
-        return (yield from cursor.expect(self._syntax.tail)) or not ((yield from cursor.peek()) or cursor.is_cut)
-
-
-def _is_mentioned_after(line: str) -> bool:
-    """Whether a tag that follows this start of a line is spoken of, as in a sentence or a command's quoted word."""
-    if not line.strip():
-        return False
-    return line[-1] == " " or (line[-1] in "'\"`" and line.count(line[-1]) % 2 == 1)
+        """Every mark that ends a call follows, or some do and then the next call or the end of the reply."""
+        found = set()
+        for mark in self._call_ends:
+            while (yield from cursor.expect((mark,))):
+                found.add(mark)
+        if found.issuperset(self._syntax.tail) or (yield from cursor.comes(*self._syntax.leads)):
+            return True
+        return not ((yield from cursor.peek()) or cursor.is_cut)

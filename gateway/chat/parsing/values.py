@@ -109,6 +109,8 @@ def _python_literal(text: str) -> object:
     """Templates print True and None, so models write them, and quote as Python does."""
     if text not in ("True", "False", "None") and not (text[:1] in "[{" and len(text) <= _LONGEST_PYTHON_LITERAL):
         raise ValueError(text)
+    if re.search(r"\0\s*\0", _PYTHON_STRING.sub("\0", text)):  # a comma is missing, and Python would join the strings
+        raise ValueError(text)
     with warnings.catch_warnings(action="ignore"):
         return ast.literal_eval(_PYTHON_STRING.sub(lambda string: string[0].replace("\n", r"\n"), text))
 

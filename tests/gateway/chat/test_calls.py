@@ -150,9 +150,11 @@ def test_the_ways_in_which_models_stray_are_understood(family, text):
         ({"type": "array"}, '[{"old": "a\n\tb", "all": true}]', [{"old": "a\n\tb", "all": True}]),
         (
             {"type": "object"},
-            r'{"at": "C:\users\docs \d\1 \u00e9", "n": null}',
-            {"at": r"C:\users\docs \d\1 é", "n": None},
+            r'{"at": "\users\docs \d\1 \u00e9", "n": null}',
+            {"at": r"\users\docs \d\1 é", "n": None},
         ),
+        ({"type": "array"}, r'["C:\temp\bob\Docs", "A:\n\tb"]', [r"C:\temp\bob\Docs", "A:\n\tb"]),
+        ({"type": "array"}, '["a.py" "b.py"]', '["a.py" "b.py"]'),
         ({"type": "array"}, "[1] and [2]", "[1] and [2]"),
         ({"type": ["string", "integer"]}, "1.10", "1.10"),
         ({"pattern": "^[0-9]+$"}, "75011", "75011"),

@@ -195,6 +195,8 @@ def test_pydantics_types_are_enforced_as_far_as_they_can_be(family):
         ({"type": "string", "pattern": r"^(a)\1$", "minLength": 2}, "aa", "a", "pattern"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, "a", "oneOf"),
         ({"type": "object", "patternProperties": {"^a": {}, "b$": {}}}, {"ab": 1}, [], "patternProperties"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 9}, -5, 10, "minimum"),
+        ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, 0.5, -1, "maximum"),
         ({"type": "integer", "not": {"const": 0}}, 1, "a", "not"),
         (
             {"type": "object", "patternProperties": {"^(?!_)": {}}, "additionalProperties": False},

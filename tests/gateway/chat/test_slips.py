@@ -23,6 +23,8 @@ QUOTES = [
     "> ```\n> {}\n> ```",
     "Write ``{}`` to call.",
     "Write `` first {} `` to call.",
+    "请使用``{}``来调用。",
+    "Example: ````xml\nfirst\n\n{}\n````\nThat is it.",
 ]
 
 
@@ -62,6 +64,8 @@ def test_an_unclosed_value_ends_with_a_call_whose_last_mark_is_missing_too():
         "{call}",
         "grep '{opening}' log",
         "Use {opening} for the time",
+        'sed "s/{opening}/X/" log',
+        "grep -c ^{opening} log",
         "Example:\n{unknown}",
         "a\n{closing}\nb",
         "a\n{call_end}\nb",
@@ -128,12 +132,45 @@ def test_a_quoted_call_that_ends_the_turn_is_still_text():
         "A stray ` is no code.",
         "Don`t worry about `ls`",
         "~/a and ~~~ b",
+        "运行`ls()`，",
+        "Title\n~~~~~",
+        "Let me run it:\n```bash",
     ],
 )
 @pytest.mark.parametrize("gap", ["", "\n"])
 def test_a_call_after_code_is_real_even_if_the_code_was_never_closed(family, text, gap):
     heard = hear(model_of(family), text + gap + CALLS[family].replace("-l", "`pwd`"))
     assert (heard.text, heard.calls) == (text, [("run", {"command": "ls `pwd`", "seconds": 3}), ("rest", {})])
+
+
+@pytest.mark.parametrize("text", ["Press the ` key.", "foo(x)\n    ~~~^^^"])
+def test_a_call_between_a_stray_mark_and_more_text_is_real(text):
+    assert hear(model_of("hermes"), f"{text}\n{CALLS['hermes']}\nDone.").calls == CALLED
+
+
+@each_tagged
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_a_call_whose_end_is_missing_does_not_swallow_the_next(family, is_closed):
+    model = model_of(family)
+    calls = model.syntax.format
+    output = calls.write([PastCall("", "run", {"command": command}, "") for command in ("ls", "pwd")])
+    end = literals(calls.call)[-1]
+    if is_closed:
+        output = output.replace(end, "", 1)
+    else:  # only the last of the call's closing marks is there
+        output = output.replace(
+            literals(calls.argument)[-1] + end, "\n" * (family == "qwen3-coder") + end.split()[-1], 1
+        )
+    assert hear(model, output).calls == [("run", {"command": "ls"}), ("run", {"command": "pwd"})]
+
+
+@each_tagged
+def test_an_unclosed_value_ends_at_an_argument_in_its_line(family):
+    model = model_of(family)
+    calls = model.syntax.format
+    output = calls.write([PastCall("", "run", {"command": "echo it's ", "seconds": 3}, "")])
+    heard = hear(model, output.replace(literals(calls.argument)[-1], "", 1))
+    assert heard.calls == [("run", {"command": "echo it's ", "seconds": 3})]
 
 
 @pytest.mark.parametrize("family", OUTPUTS)
