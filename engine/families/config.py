@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from engine.families.rope_settings import gather_rope_settings
+from engine.families.rope_settings import ROPE_SECTIONS, gather_rope_settings
 from ktcore.errors import UserError
 from ktcore.files.checkpoint import Checkpoint
 
@@ -151,8 +151,9 @@ def folder_config(checkpoint: Checkpoint) -> Config:
         raise UserError(f"{source}: text_config must be an object or null, not {text_config!r:.40}")
     rope = gather_rope_settings(values, source)
     values |= {path.rpartition(".")[2]: value for path, value in rope.items()}
-    if checkpoint.config.get("rope_parameters") not in (None, values.get("rope_parameters")):
-        rope["rope_parameters outside text_config"] = checkpoint.config["rope_parameters"]
+    for section in ROPE_SECTIONS:  # one that text_config overrides is left unread, and so gets a warning
+        if checkpoint.config.get(section) not in (None, values.get(section)):
+            rope[f"{section} outside text_config"] = checkpoint.config[section]
     if "tie_word_embeddings" in checkpoint.config:  # a multimodal model decides this, and not its text part
         values["tie_word_embeddings"] = checkpoint.config["tie_word_embeddings"]
     values |= {ours: values[theirs] for theirs, ours in _SYNONYMS.items() if values.get(theirs) is not None}

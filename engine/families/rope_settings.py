@@ -7,7 +7,7 @@ from typing import Any
 from ktcore.errors import UserError
 
 _ABOUT_ROPE = re.compile(r"(?:^|_)(?:rope|rotary|nope|yarn)(?:_|$)|^llama_4_scaling$")
-_SECTIONS = ("rope_parameters", "rope_scaling")
+ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")
 
 
@@ -17,10 +17,10 @@ def gather_rope_settings(config: Mapping[str, Any], source: str) -> dict[str, An
     As in transformers, `rope_scaling` replaces the scaling in `rope_parameters`. transformers then forgets the base
     frequency too, which nobody who adds a model card's YaRN lines to a config means, so we keep it.
     """
-    parameters, scaling = (_section(config, name, source) for name in _SECTIONS)
+    parameters, scaling = (_section(config, name, source) for name in ROPE_SECTIONS)
     if scaling:
         parameters = {key: value for key, value in parameters.items() if key in _NOT_SCALING}
-    loose = {key: value for key, value in config.items() if _ABOUT_ROPE.search(key) and key not in _SECTIONS}
+    loose = {key: value for key, value in config.items() if _ABOUT_ROPE.search(key) and key not in ROPE_SECTIONS}
     loose.pop("qk_nope_head_dim", None)  # a tensor's size, and no setting of RoPE
     stated = loose | {f"rope_parameters.{key}": value for key, value in parameters.items()}
     stated |= {f"rope_scaling.{key}": value for key, value in scaling.items()}

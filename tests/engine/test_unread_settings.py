@@ -165,6 +165,7 @@ def test_rope_that_we_cannot_compute_is_refused(tiny, changes, cause):
         ({"rope_scaling": YARN | {"beta_fats": 16}}, "rope_scaling.beta_fats"),
         ({"rope_scaling": {"factor": 4.0}}, "rope_scaling.factor"),  # with no type, it does nothing
         ({"rope_interleaved": True, "rope_traditional": False}, "rope_interleaved"),
+        ({"rope_scaling": YARN, "text_config": {"rope_scaling": {}}}, "rope_scaling outside text_config"),
         ({"rope_local_base_freq": 100.0}, "rope_local_base_freq"),
     ],
 )

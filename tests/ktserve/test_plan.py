@@ -71,3 +71,10 @@ def test_a_bad_model_is_one_line(r1):
     (message,) = done.stderr.splitlines()
     assert done.returncode != 0
     assert f"{r1}: the model has no tensor for blk.7.attn_q_b" in message
+
+
+def test_an_unknown_key_is_named_beside_the_plan(r1):
+    Path(r1).write_bytes(Path(r1).read_bytes().replace(b"attention.key_length", b"attention.key_lenxth"))
+    done = ktserve("plan", r1, "--gpus", "none", "--ram", "512GB")
+    assert done.returncode == 0
+    assert "WARNING ignoring the model's settings 'deepseek2.attention.key_lenxth'" in done.stderr
