@@ -19,7 +19,7 @@ from gateway.generation.model import load_model
 from gateway.generation.preparation import tokenize
 from ktcore.files.locate import locate_model
 from ktcore.hardware import usable_cores
-from ktcore.messages import Admission, Sampling, Step, Work
+from ktcore.messages import Admission, Sampling, ScheduledChunk, Step
 from ktcore.settings import Settings
 
 _REPLY_TOKENS, _PAGES = 256, 32
@@ -27,13 +27,15 @@ _REPLY_TOKENS, _PAGES = 256, 32
 
 class _Reply:
     def __init__(self, runner: StepRunner, prompt: list[int], pages: range) -> None:
-        runner.run(Step(0, [], [Admission("", prompt, Sampling())], [Work("", 0, len(prompt), list(pages))]))
+        runner.run(
+            Step(0, [], [Admission("", prompt, Sampling())], [ScheduledChunk("", 0, len(prompt), [list(pages)])])
+        )
         self._runner = runner
         self.num_tokens = self.num_drafted = 0
         self.seconds = 0.0
 
     def step(self) -> None:
-        outcome = self._runner.run(Step(0, [], [], [Work("", 0, 1, [], MAX_DRAFT)]))
+        outcome = self._runner.run(Step(0, [], [], [ScheduledChunk("", 0, 1, [], MAX_DRAFT)]))
         self.num_tokens += len(outcome.results[0].tokens)
         self.num_drafted += outcome.num_drafted
         self.seconds += outcome.seconds

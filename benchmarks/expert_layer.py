@@ -57,7 +57,7 @@ class ExpertLayer:
     def _seconds(self, choices: np.ndarray) -> float:
         tokens = len(choices)
         self._routing[0][:tokens] = choices
-        batch = cpp_ext.Batch([([0] * tokens, 0, [0] * tokens)])
+        batch = cpp_ext.Batch([([0] * tokens, 0, [], [])])
         start = time.perf_counter()
         self._program.run(batch, [])
         return time.perf_counter() - start

@@ -15,7 +15,7 @@ from functools import partial
 import torch
 
 from engine.backends.cuda import driver
-from engine.backends.cuda.attention import Heads, LayerCache, Layout
+from engine.backends.cuda.attention import Attention, Heads, LayerCache, Layout
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.choice import Chooser, Option
 from engine.backends.cuda.products.weights import upload
@@ -25,10 +25,10 @@ from engine.backends.cuda.self_check import Shapes, checks
 from engine.backends.cuda.self_check.attention_check import check_attention
 from engine.backends.cuda.self_check.libraries import Libraries
 from engine.backends.cuda.self_check.random_weights import RandomWeights
-from engine.backends.cuda.self_check.recurrence_check import check_recurrence, state_run
+from engine.backends.cuda.self_check.recurrence_check import check_recurrence, state_chunk
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model, start_sample
 from engine.backends.cuda.self_check.shapes import Linear
-from engine.backends.interface import PAGE_SIZE, Run
+from engine.backends.interface import PAGE_SIZE, Chunk
 from engine.sampler import Draw
 from ktcore.description import GatedDeltaNet, ModelDescription
 from ktcore.errors import UserError
@@ -73,45 +73,54 @@ class Benchmark:
         yield "\nsampling, one row"
         yield from self._sampling()
 
-    def _workloads(self) -> Iterator[tuple[str, list[Run]]]:
+    def _workloads(self) -> Iterator[tuple[str, list[Chunk]]]:
         sizes = self._sizes
         for context in sizes.contexts:
             width = context // PAGE_SIZE
             for requests, tokens in ((1, 1), (sizes.batch, 1), (1, sizes.chunk)):
                 tables = [list(range(index * width, (index + 1) * width)) for index in range(requests)]
-                runs = [
-                    Run(list(range(tokens)), context - tokens, pages, pages, slot, [(tokens, slot)])
+                chunks = [
+                    Chunk(list(range(tokens)), context - tokens, [pages], [(tokens, slot)])
                     for slot, pages in enumerate(tables)
                 ]
-                yield f"{requests} x {tokens} tokens, context {context}", runs
+                yield f"{requests} x {tokens} tokens, context {context}", chunks
 
     def _attention(self, heads: Heads, option: Option) -> Lines:
         device, attention = self._card.device, self._libraries.attention(option.library, heads)
         check_attention(attention, heads, device)
-        for name, runs in self._workloads():
-            layout, pages = Layout.for_step(runs, device, heads.cache.window), runs[-1].pages[-1] + 1
-            nbytes = 2 * len(layout.host.pages) * PAGE_SIZE * heads.cache.values_per_token
-            copies = self._copies(2 * pages * PAGE_SIZE * heads.cache.values_per_token, layout.rows)
+        for name, chunks in self._workloads():
+            layout, pages = Layout.for_step(chunks, device, heads.cache.window), chunks[-1].tables[0][-1] + 1
+            nbytes = 2 * len(layout.host.pages) * PAGE_SIZE * heads.cache.values_per_entry
+            copies = self._copies(2 * pages * PAGE_SIZE * heads.cache.values_per_entry, layout.rows)
             caches = [LayerCache(heads.cache, pages, device) for _ in range(copies)]
             for cache in caches:
                 cache.data.normal_()
             widths = heads.count, heads.cache.heads, heads.cache.heads
             inputs = [torch.randn(layout.rows, width * heads.cache.key_size, device=device) for width in widths]
-            inputs += [torch.randn(heads.count, device=device)] * heads.has_sinks
+            sinks = torch.randn(heads.count, device=device) if heads.has_sinks else None
             attention.plan(layout)
-            seconds = self._replayed([partial(attention.attend, layout, cache, *inputs) for cache in caches])
+            seconds = self._replayed([partial(_attend, attention, layout, cache, inputs, sinks) for cache in caches])
             yield _line(f"{option.library}, {name}", seconds, f"{nbytes / seconds / 1e9:.0f} GB/s of context")
 
     def _delta_net(self, net: GatedDeltaNet, option: Option) -> Lines:
         device, kernel = self._card.device, self._libraries.recurrence(option.library)
         check_recurrence(kernel, net, device)
         widths = net.channels, net.value_heads, net.value_heads
-        vectors = DeltaVectors(*(-torch.rand(size, device=device) for size in (net.channels * net.taps, *widths[1:])))
+        taps, *vectors = (-torch.rand(size, device=device) for size in (net.channels * net.taps, *widths[1:]))
+        specs = net.convolution_state, net.recurrent_state
+
+        def step(layout: StateLayout, states: list[torch.Tensor], mixed: torch.Tensor, *gates: torch.Tensor) -> None:
+            convolved = kernel.convolve(layout, states[0], taps, mixed)
+            kernel.delta_rule(layout, states[1], net, DeltaVectors(*vectors), convolved, *gates)
+
         for requests, tokens in ((1, 1), (self._sizes.batch, 1), (1, self._sizes.chunk)):
-            layout = StateLayout.for_step([state_run(tokens, slot, (tokens, slot)) for slot in range(requests)], device)
-            pools = [new_states(net, requests, device) for _ in range(self._copies(net.state_bytes, layout.rows))]
+            layout = StateLayout.for_step(
+                [state_chunk(tokens, slot, (tokens, slot)) for slot in range(requests)], device
+            )
+            copies = self._copies(4 * sum(spec.size for spec in specs), layout.rows)
+            pools = [[new_states(spec, requests, device) for spec in specs] for _ in range(copies)]
             inputs = [torch.randn(layout.rows, width, device=device) for width in widths]
-            seconds = self._replayed([partial(kernel.delta_net, layout, pool, net, vectors, *inputs) for pool in pools])
+            seconds = self._replayed([partial(step, layout, pool, *inputs) for pool in pools])
             yield _line(f"{option.library}, {requests} x {tokens} tokens", seconds)
 
     def _product(self, linear: Linear, option: Option) -> Lines:
@@ -135,10 +144,10 @@ class Benchmark:
         )
         backend = start_sample(self._card, description, sizes.layers, settings)
         eager = CudaBackend(backend.stepper, [], backend.capacity)
-        for name, runs in self._workloads():
-            is_captured = any(graph.rows >= len(runs) * len(runs[0].tokens) for graph in backend.graphs)
+        for name, chunks in self._workloads():
+            is_captured = any(graph.rows >= len(chunks) * len(chunks[0].tokens) for graph in backend.graphs)
             for kind, stepping in [("graph", backend)] * is_captured + [("eager", eager)]:
-                seconds = self._median(partial(_step, stepping, runs))
+                seconds = self._median(partial(_step, stepping, [_in_pools(backend, chunk) for chunk in chunks]))
                 yield _line(f"{kind}, {name}", seconds / sizes.layers)
 
     def _sampling(self) -> Lines:
@@ -176,8 +185,23 @@ class Benchmark:
         return statistics.median(times[1:])
 
 
-def _step(backend: CudaBackend, runs: list[Run]) -> None:
-    next(backend.run(runs, [0]))
+def _attend(
+    attention: Attention, layout: Layout, cache: LayerCache, inputs: list[torch.Tensor], sinks: torch.Tensor | None
+) -> None:
+    attention.store(layout, cache, *inputs[1:])
+    attention.attend(layout, cache, inputs[0], sinks)
+
+
+def _in_pools(backend: CudaBackend, chunk: Chunk) -> Chunk:
+    """Makes a table for each group from a workload's one table and slot."""
+    (pages,), ((_, slot),) = chunk.tables, chunk.kept_states
+    sizes = {spec: backend.capacity.pool_size(spec) for spec in backend.pools}
+    tables = [[slot] if spec.kind == "state" else [page % size for page in pages] for spec, size in sizes.items()]
+    return chunk._replace(tables=tables)
+
+
+def _step(backend: CudaBackend, chunks: list[Chunk]) -> None:
+    next(backend.run(chunks, [0]))
 
 
 def _each(options: list[Option], measure: Callable[[Option], Lines]) -> Lines:

@@ -50,7 +50,7 @@ def measure(hidden_size: int) -> float:
 
 
 def _time(program: cpp_ext.Program) -> float:
-    batch = cpp_ext.Batch([([0], 0, [0])])
+    batch = cpp_ext.Batch([([0], 0, [], [])])
     start = time.perf_counter()
     program.run(batch, [])
     return time.perf_counter() - start

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.expert_layer import alternate
 from engine.backends import load_backend
-from engine.backends.interface import PAGE_SIZE, Backend, Capacity, Run
+from engine.backends.interface import PAGE_SIZE, Backend, Capacity, Chunk
 from engine.model import open_model
 from engine.weights.tensor import Tensor
 from ktcore.files.locate import locate_model
@@ -61,7 +61,7 @@ def compare(path: Path, options: argparse.Namespace, prompt_tokens: int, titles:
     settings = Settings(gguf_path=str(path), cpu_infer=options.threads, cpu_isa=options.isa)
     model = open_model(settings, locate_model(settings))
     pages = -(-max(prompt_tokens, _DECODE_TOKENS) // PAGE_SIZE)
-    capacity = Capacity(pages, prompt_tokens, 1, states=1 if model.description.recurrent_layers else 0)
+    capacity = Capacity(pages, prompt_tokens, 1)
     ours = partial(_our_speed, load_backend(settings, model, capacity, None), model.description.vocab_size)
     peer = partial(_peer_speed, [options.llama_bench, "-m", str(path), "-t", str(options.threads)])
     decode = partial(ours, _DECODE_TOKENS, 1), partial(peer, 0, _DECODE_TOKENS)
@@ -73,12 +73,12 @@ def compare(path: Path, options: argparse.Namespace, prompt_tokens: int, titles:
 
 def _our_speed(backend: Backend[Any], vocab_size: int, steps: int, step_size: int) -> float:
     pages, seconds = list(range(backend.capacity.pages)), []
-    kept_states = [(step_size, 0)] if backend.capacity.states else []
+    tables = [[0] if spec.kind == "state" else pages for spec in backend.pools]
     for tokens in np.random.default_rng().integers(0, vocab_size, (_REPEATS, steps, step_size)).tolist():
         start = time.perf_counter()
         for step in range(steps):
-            run = Run(tokens[step], step * step_size, pages, kept_states=kept_states)
-            logits = next(backend.run([run], [step_size - 1]))
+            chunk = Chunk(tokens[step], step * step_size, tables, [(step_size, 0)])
+            logits = next(backend.run([chunk], [step_size - 1]))
         seconds.append(time.perf_counter() - start)
         if not backend.sampler.is_finite(logits):
             raise SystemExit("the logits are not finite, so the speed would mean nothing")

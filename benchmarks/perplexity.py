@@ -17,7 +17,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from engine.backends import load_backend
-from engine.backends.interface import PAGE_SIZE, Capacity, Run
+from engine.backends.interface import PAGE_SIZE, Capacity, Chunk
 from engine.model import open_model
 from ktcore.files.checkpoint import open_checkpoint
 from ktcore.files.locate import locate_model
@@ -34,10 +34,11 @@ def our_losses(settings: Settings, text: str, size: int, windows: int) -> list[f
     if len(tokens) < size:
         raise SystemExit(f"the text has {len(tokens)} tokens, fewer than one window of {size}")
     backend = load_backend(settings, open_model(settings, files), Capacity(len(pages), size, 64), None)
+    tables = [[0] if spec.kind == "state" else pages for spec in backend.pools]
     scored, losses = range(size // 2, size - 1), []
     for start in range(0, min(windows, len(tokens) // size) * size, size):
         window = tokens[start : start + size]
-        rows = zip(scored, backend.run([Run(window, 0, pages)], scored), strict=True)
+        rows = zip(scored, backend.run([Chunk(window, 0, tables)], scored), strict=True)
         scores = (backend.sampler.score(row, window[position + 1], 0) for position, row in rows)
         losses.append(-statistics.fmean(score.logprob for score in scores))
     return losses

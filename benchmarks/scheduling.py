@@ -7,12 +7,14 @@ import statistics
 import time
 from collections import deque
 
-from ktcore.messages import EngineReady, Fetched, Sampling, Step, StepResult, Submit, WorkResult
+from ktcore.messages import CacheGroup, ChunkResult, EngineReady, Fetched, Sampling, Step, StepResult, Submit
 from scheduler.policy import Scheduler
 from scheduler.request import Request
 
 _REQUESTS, _PROMPT_TOKENS, _STEPS, _ROUNDS = 64, 500, 160, 9
-_ENGINE = EngineReady(80_000, 16, 2**17, 2**20, 2048, _REQUESTS, max_draft=15, has_tiers=True)
+_ENGINE = EngineReady(
+    80_000, 16, 2**17, 2**20, 2048, _REQUESTS, max_draft=15, has_tiers=True, groups=[CacheGroup("paged", 80_000, 16)]
+)
 
 
 class _Loop:
@@ -42,9 +44,9 @@ class _Loop:
         self._in_flight += iter(self._scheduler.next_step, None)
         forming = time.perf_counter() - started
         step, results = self._in_flight.popleft(), []
-        for work in step.work:
-            lacking = self._lacking[work.request_id] = max(self._lacking[work.request_id] - work.count, 0)
-            results.append(WorkResult(work.request_id, [] if lacking else [7], num_unused=work.num_spare))
+        for chunk in step.chunks:
+            lacking = self._lacking[chunk.request_id] = max(self._lacking[chunk.request_id] - chunk.count, 0)
+            results.append(ChunkResult(chunk.request_id, [] if lacking else [7], num_unused=chunk.num_lookahead_slots))
         started = time.perf_counter()
         self._scheduler.complete(StepResult(step.step_id, results, 1e-4))
         completing = time.perf_counter() - started

@@ -8,12 +8,8 @@ from numpy.typing import NDArray
 # A row per token. Rows may be strided. The caller keeps a buffer alive as long as any program that names it.
 _Rows = NDArray[np.float32]
 _Routing = tuple[NDArray[np.int32], _Rows]
-# A request's tokens in this step, the position of the first, and its page table. For a model that needs them, also its
-# window pages, its state's slot, and the pairs of a token count and a slot at which states are kept.
-_Run = (
-    tuple[Sequence[int], int, Sequence[int]]
-    | tuple[Sequence[int], int, Sequence[int], Sequence[int], int, Sequence[tuple[int, int]]]
-)
+# The fields of `Chunk` in src/ops/batch.h: its tokens, then its start, tables and kept states.
+_Chunk = tuple[Sequence[int], int, Sequence[Sequence[int]], Sequence[tuple[int, int]]]
 
 PAGE_SIZE: int
 
@@ -59,35 +55,33 @@ class ExpertLayer:
         """`biases` is empty, or one flat [expert, row] array for each product. `clamp` is a limit and a sharpness."""
 
 class LayerPages:
-    """One layer's pages, or its slots of recurrent state. They take memory only once they are written."""
+    """One cache of one layer. `group` says which of a chunk's tables numbers it. A page takes memory once written."""
 
 class KvCache(LayerPages):
     def __init__(
         self,
+        group: int,
         pages: int,
         heads: int,
         key_size: int,
         value_size: int,
         latent: bool,
-        quantised: bool = False,
-        window: int = 0,
-    ) -> None:
-        """With a window, it is addressed by a run's window pages."""
+        int8: bool,
+        window: int,
+        /,
+    ) -> None: ...
+
+class Convolution(LayerPages):
+    def __init__(self, group: int, slots: int, taps: int, weights: Sequence[float], /) -> None: ...
 
 class DeltaShape:
     def __init__(
-        self, key_heads: int, value_heads: int, key_size: int, value_size: int, taps: int, heads_are_tiled: bool, /
+        self, key_heads: int, value_heads: int, key_size: int, value_size: int, are_tiled: bool, /
     ) -> None: ...
 
-class DeltaNet(LayerPages):
+class DeltaRule(LayerPages):
     def __init__(
-        self,
-        slots: int,
-        shape: DeltaShape,
-        convolution: Sequence[float],
-        decay_rates: Sequence[float],
-        step_biases: Sequence[float],
-        /,
+        self, group: int, slots: int, shape: DeltaShape, decay_rates: Sequence[float], step_biases: Sequence[float], /
     ) -> None: ...
 
 class Pages:
@@ -161,7 +155,7 @@ class Channel:
         """Do the engine's jobs for a moment. False once the engine is gone."""
 
 class Batch:
-    def __init__(self, runs: Sequence[_Run], /) -> None: ...
+    def __init__(self, chunks: Sequence[_Chunk], /) -> None: ...
 
 class Program:
     def __init__(self, device: Device, max_tokens: int, max_outputs: int, /) -> None: ...
@@ -172,17 +166,10 @@ class Program:
     def linear(self, x: _Rows, weights_biases_outs: Sequence[tuple[Matrices, Sequence[float], _Rows]], /) -> None: ...
     def rope_angles(self, frequencies: Sequence[float], magnitude: float, out: _Rows, /) -> None: ...
     def rope(self, x: _Rows, angles: _Rows, head_size: int, offset: int, interleaved: bool, out: _Rows, /) -> None: ...
-    def attention(
-        self,
-        cache: KvCache,
-        queries: _Rows,
-        keys: _Rows,
-        values: _Rows,
-        scale: float,
-        out: _Rows,
-        sinks: Sequence[float] = (),
-    ) -> None: ...
-    def delta_net(self, net: DeltaNet, mixed: _Rows, steps: _Rows, strengths: _Rows, out: _Rows, /) -> None: ...
+    def write_cache(self, cache: KvCache, keys: _Rows, values: _Rows, /) -> None: ...
+    def attend(self, cache: KvCache, queries: _Rows, scale: float, sinks: Sequence[float], out: _Rows, /) -> None: ...
+    def convolve(self, convolution: Convolution, x: _Rows, out: _Rows, /) -> None: ...
+    def delta_rule(self, rule: DeltaRule, mixed: _Rows, steps: _Rows, strengths: _Rows, out: _Rows, /) -> None: ...
     def gate(self, x: _Rows, gates: _Rows, is_silu: bool, out: _Rows, /) -> None: ...
     def route(self, rule: RoutingRule, logits: _Rows, out: _Routing, /) -> None: ...
     def feed_forward(self, layer: ExpertLayer, x: _Rows, out: _Rows, /) -> None: ...
@@ -197,5 +184,5 @@ class Program:
         """One step, with the GIL released."""
 
     def rerun_outputs(self, outputs: Sequence[int], /) -> None: ...
-    def finite_runs(self) -> list[bool]: ...
+    def finite_chunks(self) -> list[bool]: ...
     def take_costs(self) -> Costs: ...

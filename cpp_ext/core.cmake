@@ -17,6 +17,7 @@ set(KT_CORE_FILES
   ops/attention.cpp
   ops/batch.cpp
   ops/channel.cpp
+  ops/convolution.cpp
   ops/delta_net.cpp
   ops/experts.cpp
   ops/kv_cache.cpp

@@ -3,10 +3,7 @@
 import logging
 from importlib.metadata import version
 
-import numpy as np
-
-from engine.backends.interface import Pages
-from engine.carry import Carrier
+from engine.pools import PagedMemory, SnapshotMemory
 from engine.startup import LoadedModel
 from engine.weights.progress import describe_size
 from ktcore.errors import UserError
@@ -21,25 +18,12 @@ from kvpool.tiers import Tiers
 logger = logging.getLogger(__name__)
 
 _DEFAULT_STATE_CACHE = 4 * 2**30
-_FEWEST_SNAPSHOTS = 4  # what one request may take
+_FEWEST_SNAPSHOTS = 5  # what one request may take
+_MOST_SNAPSHOTS = 2**16  # the scheduler keeps books for every slot, however small a snapshot is
 
 
-class _PoolMemory:
-    def __init__(self, pages: Pages) -> None:
-        self._pages = pages
-        self.page_bytes = pages.nbytes
-
-    def read(self, page: int) -> memoryview:
-        contents = np.empty(self.page_bytes, np.uint8)
-        self._pages.read(page, contents)
-        return contents.data
-
-    def write(self, page: int, contents: memoryview) -> None:
-        self._pages.write(page, np.frombuffer(contents, np.uint8))
-
-
-def open_tiers(loaded: LoadedModel, files: ModelFiles) -> Tiers | None:
-    settings, pool = loaded.settings, _PoolMemory(loaded.backend.pages)
+def open_tiers(loaded: LoadedModel, files: ModelFiles, snapshots: SnapshotStore | None) -> Tiers | None:
+    settings, pool = loaded.settings, PagedMemory(loaded.backend)
     host = disk = None
     if settings.host_cache:
         _check_fits("--host-cache", settings.host_cache)
@@ -50,21 +34,24 @@ def open_tiers(loaded: LoadedModel, files: ModelFiles) -> Tiers | None:
         disk = DiskTier(settings.disk_cache, settings.disk_cache_size, _identity(loaded, files), pool.page_bytes)
         if not disk.capacity:
             logger.warning("--disk-cache-size is less than a page of %d bytes, so nothing is kept", pool.page_bytes)
-    return Tiers(pool, host, disk) if host or disk else None
+    return Tiers(pool, host, disk, snapshots) if host or disk else None
 
 
-def open_snapshots(loaded: LoadedModel, files: ModelFiles, carrier: Carrier) -> SnapshotStore:
-    settings, nbytes = loaded.settings, max(carrier.snapshot_bytes, 1)
+def open_snapshots(loaded: LoadedModel, files: ModelFiles) -> SnapshotStore | None:
+    if all(spec.kind == "paged" for spec in loaded.backend.pools):
+        return None
+    settings, nbytes = loaded.settings, max(SnapshotMemory(loaded.backend).nbytes, 1)
     if settings.state_cache is None:
         capacity = max(min(_DEFAULT_STATE_CACHE, available_memory() // 4) // nbytes, _FEWEST_SNAPSHOTS)
     else:
         _check_fits("--state-cache", settings.state_cache)
         capacity = settings.state_cache // nbytes
+    capacity = min(capacity, _MOST_SNAPSHOTS)
     level = logging.INFO if capacity >= _FEWEST_SNAPSHOTS else logging.WARNING
     logger.log(
         level, "--state-cache has room for %d snapshots of %s, to resume prompts from", capacity, describe_size(nbytes)
     )
-    identity = f"snapshot {_identity(loaded, files)} {loaded.backend.states.identity}"
+    identity = f"snapshot {_identity(loaded, files)}"
     disk = DiskTier(settings.disk_cache, settings.disk_cache_size, identity, nbytes) if settings.disk_cache else None
     return SnapshotStore(nbytes, capacity, disk)
 
@@ -78,5 +65,5 @@ def _identity(loaded: LoadedModel, files: ModelFiles) -> str:
     """Everything that changes a page's bits. The files' times catch an edit that sampling them would miss."""
     settings = loaded.settings
     weights = model_id(files), [path.stat().st_mtime_ns for path in weight_files(files)], settings.quantize
-    arithmetic = version("ktserve"), loaded.backend.pages.identity, settings.expert_workers
+    arithmetic = version("ktserve"), [pool.identity for pool in loaded.backend.pools.values()], settings.expert_workers
     return repr((weights, loaded.model.description, arithmetic))

@@ -11,14 +11,12 @@ from dataclasses import replace
 import zmq
 
 from cpp_ext import WorkerLost
-from engine.backends.interface import PAGE_SIZE
+from engine.backends.interface import page_size_for
 from engine.cache_tiers import open_snapshots, open_tiers
-from engine.carry import Carrier
-from engine.fetcher import Fetcher
 from engine.guide import Guides
 from engine.layout import describe_layout
 from engine.model import fetch_model
-from engine.resumption import Resumption
+from engine.pools import describe_groups
 from engine.runner import StepRunner
 from engine.speculation.drafters import MAX_DRAFT
 from engine.startup import LoadedModel, loading
@@ -35,12 +33,15 @@ from ktcore.messages import EngineReady, Fetched, Step, StepResult
 from ktcore.settings import Settings
 from ktcore.vocabulary.load import load_vocabulary
 from ktcore.vocabulary.vocabulary import Vocabulary
+from kvpool.snapshots import SnapshotStore
 from kvpool.tiers import Tiers
 
 _SECONDS_BETWEEN_PROFILES = 1.0
 
 
 class _Tally:
+    """Counts the steps since the last profile was sent."""
+
     def __init__(self) -> None:
         self.due = time.monotonic() + _SECONDS_BETWEEN_PROFILES
         self.num_steps = self.num_drafted = self.num_accepted = 0
@@ -55,14 +56,15 @@ class _Tally:
 
 
 class _Daemon:
+    """Serves the scheduler that joined last, with a runner of its own, and answers its steps and fetches in order."""
+
     def __init__(
-        self, loaded: LoadedModel, files: ModelFiles, tiers: Tiers | None, resumption: Resumption | None
+        self, loaded: LoadedModel, files: ModelFiles, tiers: Tiers | None, snapshots: SnapshotStore | None
     ) -> None:
         self._loaded = loaded
         self._tiers = tiers
-        self._ready = _announcement(loaded, model_id(files), tiers)
-        self._resumption = resumption
-        self._fetcher = Fetcher(tiers, resumption)
+        self._ready = _announcement(loaded, model_id(files), tiers, snapshots)
+        self._snapshots = snapshots
         self._guides = Guides(_read_vocabulary(files), self._ready.vocab_size, self._ready.max_batch_size)
         self._scheduler = b""
         self._runner = self._new_runner()
@@ -85,8 +87,8 @@ class _Daemon:
                 if source == self._fetch_finished:
                     os.eventfd_read(self._fetch_finished)
             for peer, message in listener.receive():
-                if isinstance(message, PeerJoined) and listener.send(peer, self._ready):  # it may have left already
-                    self._follow(peer)
+                if isinstance(message, PeerJoined):
+                    self._greet(listener, peer)
                 elif isinstance(message, Step) and peer == self._scheduler:
                     outcome = self._run_step(message)
                     watch.check_mapped()  # no token from weights that changed under the step may leave
@@ -98,26 +100,21 @@ class _Daemon:
                 self._send_profile(listener)
 
     def _new_runner(self) -> StepRunner:
-        return StepRunner(self._loaded.backend, self._guides, self._loaded.settings.speculate, self._resumption)
+        return StepRunner(self._loaded.backend, self._guides, self._loaded.settings.speculate, self._snapshots)
 
-    def _follow(self, scheduler: bytes) -> None:
-        """A new scheduler takes every page for blank."""
-        self._fetcher.settle()
-        if self._resumption:
-            self._resumption.release_all()
-        self._fetches.clear()
-        self._scheduler, self._runner = scheduler, self._new_runner()
+    def _greet(self, listener: Listener, scheduler: bytes) -> None:
+        """A new scheduler takes every page for blank, but inherits the snapshots, to go with the tiers' pages."""
+        if self._tiers:
+            self._tiers.drain()
+        keys = self._snapshots.keys() if self._snapshots else []
+        if listener.send(scheduler, replace(self._ready, snapshot_keys=keys)):  # it may have left already
+            self._fetches.clear()
+            self._scheduler, self._runner = scheduler, self._new_runner()
 
     def _run_step(self, step: Step) -> StepResult:
-        if tiers := self._tiers:
-            for transfer in step.saves:
-                tiers.save(transfer)
-            for work in step.work:
-                # Of a first work's pages, the reused ones are only read.
-                tiers.wait_for_saves(work.new_pages[-((work.count + work.num_spare) // PAGE_SIZE + 1) :])
-        for fetch in step.fetches:
-            self._fetches.append(self._fetcher.start(fetch))
-            self._fetches[-1].add_done_callback(lambda _: os.eventfd_write(self._fetch_finished, 1))
+        for fetch in self._tiers.start(step) if self._tiers else ():
+            self._fetches.append(fetch)
+            fetch.add_done_callback(lambda _: os.eventfd_write(self._fetch_finished, 1))
         outcome = self._runner.run(step)
         self._tally.add(outcome)
         return outcome
@@ -136,11 +133,13 @@ class _Daemon:
         self._loaded.record(profile)
 
 
-def _announcement(loaded: LoadedModel, identity: str, tiers: Tiers | None) -> EngineReady:
+def _announcement(
+    loaded: LoadedModel, identity: str, tiers: Tiers | None, snapshots: SnapshotStore | None
+) -> EngineReady:
     assert loaded.settings.max_batch_size  # resolved
     return EngineReady(
         num_pages=loaded.backend.capacity.pages,
-        page_size=PAGE_SIZE,
+        page_size=page_size_for(loaded.backend.pools),
         context_length=loaded.model.description.context_length,
         vocab_size=loaded.model.description.vocab_size,
         chunk_size=loaded.backend.capacity.tokens,
@@ -149,7 +148,8 @@ def _announcement(loaded: LoadedModel, identity: str, tiers: Tiers | None) -> En
         max_draft={"off": 0, "ngram": MAX_DRAFT, "mtp": 1}[loaded.settings.speculate],
         has_tiers=tiers is not None,
         layout=describe_layout(loaded.settings, loaded.model, loaded.backend, tiers.fill() if tiers else []),
-        needs_snapshots=loaded.model.description.needs_snapshots,
+        groups=describe_groups(loaded.backend),
+        num_snapshots=snapshots.num_slots if snapshots else 0,
     )
 
 
@@ -167,14 +167,10 @@ def serve(settings: Settings) -> None:
             loading(settings, files) as loaded,
             contextlib.ExitStack() as cleanup,
         ):
-            if tiers := open_tiers(loaded, files):
+            snapshots = open_snapshots(loaded, files)
+            if tiers := open_tiers(loaded, files, snapshots):
                 cleanup.callback(tiers.close)
-            resumption = None
-            if loaded.model.description.needs_snapshots:
-                carrier = Carrier(loaded.backend, loaded.model.description.window)
-                snapshots = cleanup.enter_context(contextlib.closing(open_snapshots(loaded, files, carrier)))
-                resumption = Resumption(carrier, snapshots)
-            daemon = _Daemon(loaded, files, tiers, resumption)
+            daemon = _Daemon(loaded, files, tiers, snapshots)
             listener = cleanup.enter_context(contextlib.closing(Listener(settings.engine_address)))
             watch.finish_loading(loaded.settings, loaded.model.converted_files)
             gc.freeze()  # a full collection would otherwise walk every tensor in mid-stream

@@ -99,14 +99,15 @@ class _Layer(Generic[Rows]):
             span = None if attention.qk_norm_spans_heads else attention.head_size
             queries, keys = self._norm(queries, "attn_q_norm", span), self._norm(keys, "attn_k_norm", span)
         queries, keys = (self._ops.rope(heads, attention.rope, attention.head_size, 0) for heads in (queries, keys))
-        sinks = self._optional("attn_sinks")
-        mixed = self._ops.attention(self._index, attention.cache, queries, keys, values, attention.scale, sinks)
+        self._ops.write_cache(self._index, attention.cache, keys, values)
+        mixed = self._ops.attend(self._index, attention.cache, queries, attention.scale, self._optional("attn_sinks"))
         return self._ops.gate(mixed, gates[0], "sigmoid") if gates else mixed
 
     def _delta_net(self, x: Rows, net: GatedDeltaNet) -> Rows:
         mixed, gates, steps, strengths = self._project(x, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
-        weights = DeltaWeights(*map(self._tensor, ("ssm_conv1d", "ssm_a", "ssm_dt.bias")))
-        recalled = self._ops.delta_net(self._index, net, weights, mixed, steps, strengths)
+        mixed = self._ops.convolve(self._index, net.convolution_state, self._tensor("ssm_conv1d"), mixed)
+        weights = DeltaWeights(self._tensor("ssm_a"), self._tensor("ssm_dt.bias"))
+        recalled = self._ops.delta_rule(self._index, net, weights, mixed, steps, strengths)
         return self._ops.gate(self._norm(recalled, "ssm_norm", net.value_size), gates, "silu")
 
     def _latent_attention(self, x: Rows, attention: LatentAttention) -> Rows:
@@ -123,7 +124,8 @@ class _Layer(Generic[Rows]):
         rope, content_size = attention.rope, attention.content_size
         (queries,) = self._project(self._ops.rope(queries, rope, content_size + rope.size, content_size), "attn_k_b")
         keys = self._ops.rope(norm(keys, "attn_kv_a_norm"), rope, attention.cache.key_size, attention.latent_size)
-        latents = self._ops.attention(self._index, attention.cache, queries, keys, keys, attention.scale)
+        self._ops.write_cache(self._index, attention.cache, keys, keys)
+        latents = self._ops.attend(self._index, attention.cache, queries, attention.scale)
         return self._project(latents, "attn_v_b")[0]
 
     def _experts(self, x: Rows, experts: Experts) -> Rows:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any, cast
 
-from engine.backends.interface import PAGE_SIZE, Backend
+from engine.backends.interface import Backend, page_size_for
 from engine.model import Model
 from engine.placement.devices import CPU, Placement, place
 from engine.placement.modules import owner_of
@@ -27,7 +27,7 @@ def describe_layout(settings: Settings, model: Model, backend: Backend[Any], tie
         threads=settings.cpu_infer or 0,
         expert_workers=settings.expert_workers,
         mmap=settings.mmap or "none",
-        pool_tokens=backend.capacity.pages * PAGE_SIZE,
+        pool_tokens=backend.capacity.pages * page_size_for(backend.pools),
         weights={device: dict(roles) for device, roles in weights.items()},
         tiers=tiers,
     )

@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from engine.backends.interface import Backend, Predictor, Run
+from engine.backends.interface import Backend, Chunk, Predictor
 from engine.guide import Guides
-from engine.resumption import Resumption
+from engine.pools import SnapshotMemory, describe_groups
+from engine.rollback import StateRollback
 from engine.sequence import Patience, Sequence
 from engine.speculation.drafters import Drafter, NgramDrafter, PredictedDrafter
 from engine.speculation.economy import Economy
-from ktcore.messages import Admission, Step, StepResult, Work, WorkResult
+from ktcore.messages import Admission, ChunkResult, ScheduledChunk, Step, StepResult
+from kvpool.snapshots import SnapshotStore
 
 _NOT_FINITE = "the model produced NaN or infinite values; its weights may be damaged"
 
@@ -20,36 +21,24 @@ _MASK_PATIENCE_SECONDS = 0.002
 _LONE_MASK_PATIENCE_SECONDS = 0.05
 
 
-@dataclass(slots=True)
-class _Part:
-    """One request's rows of a step."""
-
-    sequence: Sequence
-    work: Work
-    run: Run
-    first_row: int = 0
-    num_drafted: int = 0
-
-    @property
-    def positions_needing_logits(self) -> list[int]:
-        """Those whose next token is to be scored, and those whose next is to be sampled."""
-        start, end = self.run.start, self.run.start + len(self.run.tokens)
-        return [
-            *range(start, min(end, self.sequence.num_scored_tokens - 1)),
-            *range(len(self.sequence.tokens) - 1, end),
-        ]
-
-
 class StepRunner:
+    """Owns the sequences that one scheduler has admitted, and turns each of its steps into one call to the backend.
+
+    It allocates nothing: every page and slot that it touches is named by a step. After a step, each sequence's caches
+    hold exactly its first `num_computed` tokens, whatever was drafted, unless the sequence has failed.
+    """
+
     def __init__(
         self,
         backend: Backend[Any],
         guides: Guides | None = None,
         speculate: str = "off",
-        resumption: Resumption | None = None,
+        snapshots: SnapshotStore | None = None,
     ) -> None:
-        self._resumption = resumption
-        self._is_recurrent = resumption is not None and resumption.carrier.is_recurrent
+        groups = describe_groups(backend)
+        self._rollback = StateRollback(groups) if any(group.kind == "state" for group in groups) else None
+        self._snapshots = snapshots
+        self._snapshot_memory = SnapshotMemory(backend)
         self._backend = backend
         self._guides = guides
         self._speculate = speculate
@@ -59,15 +48,21 @@ class StepRunner:
     def run(self, step: Step) -> StepResult:
         started = time.perf_counter()
         self._update_sequences(step)
-        patience = Patience(_MASK_PATIENCE_SECONDS if step.work[1:] else _LONE_MASK_PATIENCE_SECONDS)
-        parts = [part for work in step.work if (part := self._take_up(work, patience))]
-        is_decoding = all(len(part.run.tokens) == 1 for part in parts)
-        num_drafted = self._add_drafts(parts) if any(work.num_spare for work in step.work) else 0
-        computed = self._compute(parts, patience) if parts else {}
-        results = [computed.get(work.request_id) or self._unused(work) for work in step.work]
+        patience = Patience(_MASK_PATIENCE_SECONDS if step.chunks[1:] else _LONE_MASK_PATIENCE_SECONDS)
+        scheduled = {self._sequences[each.request_id]: each for each in step.chunks}
+        chunks = {
+            sequence: chunk
+            for sequence, each in scheduled.items()
+            if (chunk := self._prepare(sequence, each, patience))
+        }
+        is_decoding = all(len(chunk.tokens) == 1 for chunk in chunks.values())
+        may_draft = any(each.num_lookahead_slots for each in step.chunks)
+        num_drafted = self._add_drafts(chunks, scheduled) if may_draft else 0
+        computed = self._compute(chunks, scheduled, patience) if chunks else {}
+        results = [computed.get(sequence) or _unused(sequence, each) for sequence, each in scheduled.items()]
         seconds = time.perf_counter() - started
-        if parts and is_decoding:
-            self._economy.record(len(parts), len(parts) + num_drafted, seconds)
+        if chunks and is_decoding:
+            self._economy.record(len(chunks), len(chunks) + num_drafted, seconds)
         return StepResult(step.step_id, results, seconds, num_drafted)
 
     def _update_sequences(self, step: Step) -> None:
@@ -75,13 +70,10 @@ class StepRunner:
             self._sequences.pop(request_id, None)
         for admission in step.admitted:
             self._sequences[admission.request_id] = self._admit(admission)
-        if resumption := self._resumption:
-            for ticket in step.dropped_tickets:
-                resumption.drop_ticket(ticket)
-            for request_id in step.released:
-                resumption.release(request_id)
-            for admission in step.admitted:
-                resumption.admit(admission, self._sequences[admission.request_id].tokens)
+        for checkpoint in step.checkpoints:
+            self._sequences[checkpoint.request_id].checkpoints[checkpoint.position] = checkpoint.slot
+        if self._rollback:
+            self._rollback.spare = list(step.spare_states)
 
     def _admit(self, admission: Admission) -> Sequence:
         reply = admission.tokens[len(admission.tokens) - admission.num_output_tokens :]
@@ -91,57 +83,76 @@ class StepRunner:
             drafter = NgramDrafter(admission.tokens) if self._speculate == "ngram" else PredictedDrafter()
         return Sequence(admission, guide, drafter)
 
-    def _take_up(self, work: Work, patience: Patience) -> _Part | None:
-        sequence = self._sequences[work.request_id]
-        sequence.pages += work.new_pages
-        start = work.start if sequence.num_computed is None else sequence.num_computed
-        run = Run(sequence.tokens[start : start + work.count], start, sequence.pages)
-        sequence.num_computed = start
-        # A recurrent state cannot take a token twice, so the last one waits until it can be sampled from.
-        is_to_sample = start + work.count >= len(sequence.tokens)
-        if self._is_recurrent and is_to_sample and sequence.guide and not patience.wait_for(sequence.guide):
-            run.tokens.pop()
-        return _Part(sequence, work, run) if run.tokens and not sequence.error else None
+    def _prepare(self, sequence: Sequence, scheduled: ScheduledChunk, patience: Patience) -> Chunk | None:
+        """The chunk without its drafts, or None if the sequence sits this step out."""
+        if not sequence.tables:
+            self._start(sequence, scheduled)
+        elif scheduled.new_pages:
+            for table, pages in zip(sequence.tables, scheduled.new_pages, strict=True):
+                table += pages
+        start = sequence.num_computed
+        tokens = sequence.tokens[start : start + scheduled.count]
+        # A state cannot take a token twice, so the last one waits until it can be sampled from.
+        is_to_sample = start + scheduled.count >= len(sequence.tokens)
+        if self._rollback and is_to_sample and sequence.guide and not patience.wait_for(sequence.guide):
+            tokens.pop()
+        return Chunk(tokens, start, sequence.tables) if tokens and not sequence.error else None
 
-    def _add_drafts(self, parts: list[_Part]) -> int:
+    def _start(self, sequence: Sequence, first: ScheduledChunk) -> None:
+        sequence.tables, sequence.num_computed = [list(pages) for pages in first.new_pages], first.start
+        if self._rollback:
+            self._rollback.place(sequence.tables)
+        if sequence.snapshot is not None:
+            assert self._snapshots
+            self._snapshot_memory.write(sequence.tables, first.start, self._snapshots.get(sequence.snapshot))
+
+    def _add_drafts(self, chunks: dict[Sequence, Chunk], scheduled: dict[Sequence, ScheduledChunk]) -> int:
         offers = [
-            (part.sequence.drafter, part.work.num_spare if part.run.start + 1 == len(part.sequence.tokens) else 0)
-            for part in parts
+            (
+                sequence.drafter,
+                scheduled[sequence].num_lookahead_slots if chunk.start + 1 == len(sequence.tokens) else 0,
+            )
+            for sequence, chunk in chunks.items()
         ]
-        most = self._resumption.carrier.num_spare_states if self._resumption and self._is_recurrent else None
-        for part, drafts in zip(parts, self._economy.choose(offers, most), strict=True):
-            part.run.tokens.extend(drafts)
-            part.num_drafted = len(drafts)
-        return sum(part.num_drafted for part in parts)
+        drafts = self._economy.choose(offers, len(self._rollback.spare) if self._rollback else None)
+        for chunk, tokens in zip(chunks.values(), drafts, strict=True):
+            chunk.tokens.extend(tokens)
+        return sum(map(len, drafts))
 
-    def _compute(self, parts: list[_Part], patience: Patience) -> dict[str, WorkResult]:
+    def _compute(
+        self, chunks: dict[Sequence, Chunk], scheduled: dict[Sequence, ScheduledChunk], patience: Patience
+    ) -> dict[Sequence, ChunkResult]:
         outputs, wanted, first_row = [], [], 0
-        for part in parts:
-            if self._resumption:
-                part.run = self._resumption.equip(part.work.request_id, part.run, part.num_drafted)
-            part.first_row = first_row
-            first_row += len(part.run.tokens)
-            wanted.append(part.positions_needing_logits)
-            outputs += [part.first_row + position - part.run.start for position in wanted[-1]]
-        logits = self._backend.run([part.run for part in parts], outputs)
-        for part, is_finite in zip(parts, self._backend.finite_runs(), strict=True):
-            # A bad draft spoils nothing, and a bad position that is kept shows in its logits.
-            if not is_finite and not part.num_drafted:
-                part.sequence.error = _NOT_FINITE
-        results = {
-            part.work.request_id: self._conclude(part, positions, logits, patience)
-            for part, positions in zip(parts, wanted, strict=True)
-        }
+        for sequence, chunk in chunks.items():
+            if self._rollback:
+                positions = sequence.checkpoints_reached(chunk.start + len(chunk.tokens))
+                chunks[sequence] = self._rollback.keep_states(chunk, sequence.count_drafts(chunk), positions)
+            wanted.append(sequence.positions_needing_logits(chunk))
+            outputs += [first_row + position - chunk.start for position in wanted[-1]]
+            first_row += len(chunk.tokens)
+        logits = self._backend.run(list(chunks.values()), outputs)
+        results, are_finite = {}, self._backend.finite_chunks()
+        for (sequence, chunk), positions, is_finite in zip(chunks.items(), wanted, are_finite, strict=True):
+            # A NaN that comes from a rejected draft spoils nothing, and one from a kept position shows in its logits.
+            if not is_finite and not sequence.count_drafts(chunk):
+                sequence.error = _NOT_FINITE
+            result = self._sample(sequence, chunk, positions, logits, patience)
+            # Tokens from before an error may end the reply, so the next chunk reports it, as it would without drafts.
+            if result.tokens or sequence.error is None:
+                self._advance(sequence, chunk)
+                each, results[sequence] = scheduled[sequence], result
+                result.num_unused = each.count + each.num_lookahead_slots - (sequence.num_computed - chunk.start)
         if predictor := self._backend.predictor:
-            _predict(predictor, parts)
+            _predict(predictor, chunks)
         return results
 
-    def _conclude(self, part: _Part, positions: list[int], logits: Iterator[Any], patience: Patience) -> WorkResult:
-        sequence, run, sampler = part.sequence, part.run, self._backend.sampler
-        result, num_known = WorkResult(part.work.request_id, []), len(sequence.tokens)
+    def _sample(
+        self, sequence: Sequence, chunk: Chunk, positions: list[int], logits: Iterator[Any], patience: Patience
+    ) -> ChunkResult:
+        result, sampler, num_known = ChunkResult(sequence.id, []), self._backend.sampler, len(sequence.tokens)
         for position in positions:
             row = next(logits)
-            if sequence.error or (position >= num_known and not _was_sampled(sequence, run, position)):
+            if sequence.error or (position >= num_known and not _was_sampled(sequence, chunk, position)):
                 continue
             if not sampler.is_finite(row):
                 sequence.error = _NOT_FINITE
@@ -149,37 +160,40 @@ class StepRunner:
                 sequence.score(sampler, row, position, result)
             else:
                 sequence.extend(sampler, row, patience, result)
-        # Tokens from before an error may end the reply, so the next work reports it, as it would without drafts.
-        has_failed = sequence.error is not None and not result.tokens
-        # A position counts only once the token after it is known.
-        end = min(run.start + len(run.tokens), len(sequence.tokens) - 1)
-        sequence.num_computed = run.start if has_failed else end
-        if self._resumption:
-            self._resumption.conclude(part.work.request_id, run, sequence.num_computed)
-        if has_failed:
-            return self._unused(part.work)
-        result.num_unused = part.work.count + part.work.num_spare - (sequence.num_computed - run.start)
         return result
 
-    def _unused(self, work: Work) -> WorkResult:
-        error = self._sequences[work.request_id].error
-        return WorkResult(work.request_id, [], error=error, num_unused=work.count + work.num_spare)
+    def _advance(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Keeps the positions whose next token is now known, and takes the snapshots among them."""
+        sequence.num_computed = min(chunk.start + len(chunk.tokens), len(sequence.tokens) - 1)
+        for position in sequence.checkpoints_reached(sequence.num_computed) if sequence.checkpoints else ():
+            assert self._snapshots
+            tables = self._rollback.tables_at(chunk, position) if self._rollback else chunk.tables
+            self._snapshots.put(sequence.checkpoints.pop(position), self._snapshot_memory.read(tables, position))
+        if self._rollback:
+            self._rollback.accept(sequence.tables, chunk, sequence.num_computed)
 
 
-def _was_sampled(sequence: Sequence, run: Run, position: int) -> bool:
+def _unused(sequence: Sequence, scheduled: ScheduledChunk) -> ChunkResult:
+    return ChunkResult(
+        sequence.id, [], error=sequence.error, num_unused=scheduled.count + scheduled.num_lookahead_slots
+    )
+
+
+def _was_sampled(sequence: Sequence, chunk: Chunk, position: int) -> bool:
     """Whether the draft at this position, and so each one before it, turned out to be the reply's token."""
-    return position == len(sequence.tokens) - 1 and sequence.tokens[position] == run.tokens[position - run.start]
+    return position == len(sequence.tokens) - 1 and sequence.tokens[position] == chunk.tokens[position - chunk.start]
 
 
-def _predict(predictor: Predictor, parts: list[_Part]) -> None:
+def _predict(predictor: Predictor, chunks: dict[Sequence, Chunk]) -> None:
     """Every row goes through the prediction layer, which attends to them later."""
-    next_tokens, rows, drafters = [], [], []
-    for part in parts:
-        sequence, start, length = part.sequence, part.run.start, len(part.run.tokens)
+    next_tokens: list[int] = []
+    rows, drafters = [], []
+    for sequence, chunk in chunks.items():
+        start, length = chunk.start, len(chunk.tokens)
         following = sequence.tokens[start + 1 : start + 1 + length]
-        next_tokens += following + [0] * (length - len(following))  # the others will be computed again
         if isinstance(sequence.drafter, PredictedDrafter) and following and start + length + 1 >= len(sequence.tokens):
-            rows.append(part.first_row + len(following) - 1)
+            rows.append(len(next_tokens) + len(following) - 1)
             drafters.append(sequence.drafter)
+        next_tokens += following + [0] * (length - len(following))  # the others will be computed again
     for drafter, token in zip(drafters, predictor.predict(next_tokens, rows), strict=True):
         drafter.prediction = token

@@ -4,11 +4,12 @@ import time
 from concurrent.futures import wait
 from typing import Any
 
+from engine.backends.interface import Chunk
 from engine.draws import Draws
 from engine.guide import GrammarError, Guide
 from engine.sampler import Sampler
 from engine.speculation.drafters import Drafter
-from ktcore.messages import Admission, WorkResult
+from ktcore.messages import Admission, ChunkResult
 
 
 class Patience:
@@ -26,10 +27,15 @@ class Patience:
 
 
 class Sequence:
+    """A request's tokens, its table in each cache group, and the sampling state that follows from its tokens."""
+
     def __init__(self, admission: Admission, guide: Guide | None, drafter: Drafter | None) -> None:
+        self.id = admission.request_id
         self.tokens = list(admission.tokens)
-        self.pages: list[int] = []
-        self.num_computed: int | None = None  # until its first work says
+        self.tables: list[list[int]] = []  # this and the next are set by its first chunk
+        self.num_computed = 0
+        self.snapshot = admission.snapshot
+        self.checkpoints: dict[int, int] = {}  # by position, the slots for the snapshots that it has yet to take
         self.num_scored_tokens = admission.num_scored_tokens
         self.error: str | None = None
         self.guide = guide
@@ -37,10 +43,22 @@ class Sequence:
         self._alternatives = admission.sampling.num_logprobs
         self._draws = Draws(admission.sampling, self.tokens, len(self.tokens) - admission.num_output_tokens)
 
-    def score(self, sampler: Sampler[Any], logits: Any, position: int, result: WorkResult) -> None:
+    def count_drafts(self, chunk: Chunk) -> int:
+        """Until the chunk is sampled from, these are its tokens beyond the sequence's own."""
+        return max(chunk.start + len(chunk.tokens) - len(self.tokens), 0)
+
+    def checkpoints_reached(self, end: int) -> list[int]:
+        return [position for position in self.checkpoints if position <= end]
+
+    def positions_needing_logits(self, chunk: Chunk) -> list[int]:
+        """Those whose next token is to be scored, and those whose next is to be sampled."""
+        end = chunk.start + len(chunk.tokens)
+        return [*range(chunk.start, min(end, self.num_scored_tokens - 1)), *range(len(self.tokens) - 1, end)]
+
+    def score(self, sampler: Sampler[Any], logits: Any, position: int, result: ChunkResult) -> None:
         result.prompt_scores.append(sampler.score(logits, self.tokens[position + 1], self._alternatives or 0))
 
-    def extend(self, sampler: Sampler[Any], logits: Any, patience: Patience, result: WorkResult) -> None:
+    def extend(self, sampler: Sampler[Any], logits: Any, patience: Patience, result: ChunkResult) -> None:
         """Samples the next token, unless its mask is late."""
         draw = self._draws.next()
         if self.guide:

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from engine.backends import load_backend
-from engine.backends.interface import PAGE_SIZE, Backend, Capacity, Run
+from engine.backends.interface import Backend, Capacity, Chunk, page_size_for
 from engine.experts.client import ExpertWorkers
 from engine.model import Model, open_model
-from engine.placement.capacity import count_states, count_window_pages
 from engine.placement.holdings import Holding
 from engine.placement.plan import roomy_pool_tokens
 from engine.placement.preflight import resolve_settings
@@ -64,15 +63,14 @@ def _routing_counts_path(settings: Settings, model: Model, files: ModelFiles) ->
 
 
 def _capacity(settings: Settings, model: Model) -> Capacity:
-    """With no --cache-lens, the cuda backend takes the pages as a wish."""
+    """On cuda with no --cache-lens, the pages are only a target: the pool gets the VRAM that a full step leaves."""
     assert settings.chunk_size and settings.max_batch_size  # resolved
     outputs = min(settings.chunk_size, max(settings.max_batch_size, _FEWEST_OUTPUTS))
     pool_tokens = settings.cache_lens or roomy_pool_tokens(model.description)
-    window_pages = count_window_pages(model.description, settings.chunk_size, settings.max_batch_size)
-    states = count_states(model.description, settings.max_batch_size)
-    return Capacity(math.ceil(pool_tokens / PAGE_SIZE), settings.chunk_size, outputs, window_pages, states)
+    pages = math.ceil(pool_tokens / page_size_for(model.description.cache_groups))
+    return Capacity(pages, settings.chunk_size, outputs, settings.max_batch_size)
 
 
 def _warm_up(backend: Backend[Any]) -> None:
-    if not backend.sampler.is_finite(next(backend.run([Run([0], 0, [0], [0])], [0]))):
+    if not backend.sampler.is_finite(next(backend.run([Chunk([0], 0, [[0]] * len(backend.pools))], [0]))):
         raise UserError("the model's first step gave NaN or infinite logits; its weights may be damaged")

@@ -1,7 +1,7 @@
 """A model as data. Each layer names a mixer and a feed-forward, and one decoder runs them all."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 
 @dataclass(frozen=True)
@@ -17,24 +17,45 @@ class Rope:
         return 2 * len(self.frequencies)
 
 
+CacheKind = Literal["paged", "window", "state"]
+
+
 @dataclass(frozen=True)
-class CacheShape:
-    """What a layer keeps for each token."""
+class KvSpec:
+    """A KV cache: entries of keys and values, which are paged, and kept for the whole sequence or within a window."""
 
     heads: int
     key_size: int
-    value_size: int
+    value_size: int  # 0 keeps only keys, as an indexer does
     latent: bool = False  # a value is the start of its key, and is not stored again
     window: int | None = None  # a token attends to this many positions, its own included, and older ones are dropped
+    tokens_per_entry: int = 1  # more than one for a compressed sequence
 
     @property
-    def values_per_token(self) -> int:
+    def kind(self) -> CacheKind:
+        return "window" if self.window else "paged"
+
+    @property
+    def values_per_entry(self) -> int:
         return self.heads * (self.key_size + (0 if self.latent else self.value_size))
 
-    def bytes_per_token(self, kv_dtype: Literal["f16", "int8"]) -> int:
+    def bytes_per_entry(self, kv_dtype: Literal["f16", "int8"]) -> int:
         """On the cpu backend, which pads a value to a multiple of 16, and gives each 32 int8 codes a float16 scale."""
         sizes = self.key_size, 0 if self.latent else -(-self.value_size // 16) * 16
         return self.heads * sum(2 * size if kv_dtype == "f16" else size + 2 * -(-size // 32) for size in sizes)
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A state of fixed size for each sequence, which every token overwrites."""
+
+    name: str  # tells apart two states of one size in a layer
+    size: int  # in float32 values
+    kind: ClassVar[CacheKind] = "state"
+
+
+# A mixer lists its `caches`, no two of them equal. Equal specs in different layers form a cache group.
+CacheSpec = KvSpec | StateSpec
 
 
 @dataclass(frozen=True)
@@ -53,8 +74,17 @@ class GroupedQueryAttention:
     is_gated: bool = False  # the output is multiplied by the sigmoid of a projection of the input
 
     @property
-    def cache(self) -> CacheShape:
-        return CacheShape(self.kv_heads, self.head_size, self.head_size, window=self.window)
+    def cache(self) -> KvSpec:
+        return KvSpec(self.kv_heads, self.head_size, self.head_size, window=self.window)
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
+    @property
+    def channels(self) -> int:
+        """The width of a token's queries."""
+        return self.heads * self.cache.key_size
 
 
 @dataclass(frozen=True)
@@ -71,8 +101,17 @@ class LatentAttention:
     norm_epsilon: float  # of the compressed queries and keys
 
     @property
-    def cache(self) -> CacheShape:
-        return CacheShape(1, self.latent_size + self.rope.size, self.latent_size, latent=True)
+    def cache(self) -> KvSpec:
+        return KvSpec(1, self.latent_size + self.rope.size, self.latent_size, latent=True)
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
+    @property
+    def channels(self) -> int:
+        """The width of a token's queries."""
+        return self.heads * self.cache.key_size
 
 
 @dataclass(frozen=True)
@@ -92,9 +131,18 @@ class GatedDeltaNet:
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
     @property
-    def state_bytes(self) -> int:
-        """In float32: each head's matrix, and the convolution's earlier inputs."""
-        return 4 * (self.value_heads * self.key_size * self.value_size + (self.taps - 1) * self.channels)
+    def convolution_state(self) -> StateSpec:
+        """The convolution's earlier inputs."""
+        return StateSpec("convolution", (self.taps - 1) * self.channels)
+
+    @property
+    def recurrent_state(self) -> StateSpec:
+        """Each value head's matrix."""
+        return StateSpec("delta rule", self.value_heads * self.key_size * self.value_size)
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return self.convolution_state, self.recurrent_state
 
 
 @dataclass(frozen=True)
@@ -143,6 +191,11 @@ class Layer:
     mixer: Mixer
     feed_forward: FeedForward
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it keeps nothing for each token."""
+        return all(spec.kind == "state" for spec in self.mixer.caches)
+
 
 @dataclass(frozen=True)
 class ModelDescription:
@@ -164,22 +217,21 @@ class ModelDescription:
     @property
     def attention_layers(self) -> dict[int, Attention]:
         mixers = (layer.mixer for layer in self.all_layers)
-        return {index: mixer for index, mixer in enumerate(mixers) if not isinstance(mixer, GatedDeltaNet)}
+        return {index: mixer for index, mixer in enumerate(mixers) if isinstance(mixer, Attention)}
 
     @property
-    def recurrent_layers(self) -> dict[int, GatedDeltaNet]:
-        mixers = (layer.mixer for layer in self.all_layers)
-        return {index: mixer for index, mixer in enumerate(mixers) if isinstance(mixer, GatedDeltaNet)}
+    def cache_groups(self) -> dict[CacheSpec, list[int]]:
+        """Each distinct spec and the layers that have it. Pools and a chunk's tables are in this order."""
+        groups: dict[CacheSpec, list[int]] = {}
+        for index, layer in enumerate(self.all_layers):
+            for spec in layer.mixer.caches:
+                groups.setdefault(spec, []).append(index)
+        return groups
 
     @property
     def window(self) -> int | None:
         """The widest of the sliding windows, if a layer has one."""
-        return max((mixer.cache.window or 0 for mixer in self.attention_layers.values()), default=0) or None
-
-    @property
-    def needs_snapshots(self) -> bool:
-        """Whether the pages of full attention alone are too little to resume a sequence from."""
-        return bool(self.window or self.recurrent_layers)
+        return max((spec.window or 0 for spec in self.cache_groups if isinstance(spec, KvSpec)), default=0) or None
 
     @property
     def expert_layers(self) -> dict[int, Experts]:

@@ -9,9 +9,10 @@ from typing import Any, Literal, get_args
 import msgpack
 from pydantic import TypeAdapter
 
+from ktcore.description import CacheKind
 from ktcore.errors import UserError
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -164,35 +165,41 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Admission:
-    """All that the engine needs to start or resume a request, whose page table starts empty."""
+    """All that the engine needs to start or resume a request, whose page tables start empty."""
 
     request_id: str
     tokens: list[int]  # the prompt and any output so far
     sampling: Sampling
     num_scored_tokens: int = 0  # score tokens[1:num_scored_tokens] as the positions before them are computed
     num_output_tokens: int = 0  # how many of `tokens` are the reply so far
-    # For an engine that needs snapshots:
-    ticket: int | None = None  # of the fetch that found the one to resume from
-    marks: list[int] = field(default_factory=list)  # the positions worth one, each at the end of a page
-    cache_salt: str = ""
+    snapshot: int | None = None  # the slot of the one that holds its windows and states at its first chunk's start
 
 
 @dataclass(slots=True)
-class Work:
+class ScheduledChunk:
     """Compute positions [start, start + count) of a request.
 
     When that reaches the end of the request's tokens, the engine samples the next one and appends it
     to its own copy. So the next step may name a position whose token the scheduler has not seen yet.
 
     The engine may leave positions unused, and the scheduler hears of that a step late. So a request's
-    first work starts at `start`, and later work wherever the engine has got to, which is no further.
+    first chunk starts at `start`, and a later one wherever the engine has got to, which is no further.
     """
 
     request_id: str
     start: int
     count: int
-    new_pages: list[int]  # appended to the request's page table first
-    num_spare: int = 0  # further positions, for drafted tokens
+    new_pages: list[list[int]]  # to append to the request's table for each cache group first; empty if there are none
+    num_lookahead_slots: int = 0  # further positions, for drafted tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """When a request reaches this position, in this step or a later one, take a snapshot of it into this slot."""
+
+    request_id: str
+    position: int
+    slot: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,67 +212,94 @@ class Transfer:
 
 
 @dataclass(frozen=True, slots=True)
-class Fetch:
-    """Brings pages from the cache tiers. With a ticket, it also finds the last snapshot that the pages then reach.
+class SnapshotSave:
+    """Gives the engine the key of the snapshot in a slot, so that the snapshot can outlive this scheduler."""
 
-    The engine keeps that snapshot until an admission names the ticket, or a step drops it.
-    """
+    slot: int
+    key: bytes
+    to_disk: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotSearch:
+    """Read into a slot the last snapshot on disk that a sequence's pages reach, unless a later one is in RAM."""
+
+    slot: int
+    keys: list[bytes | None]  # of its pages from the first; None for one whose snapshot is in RAM
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Brings pages from the cache tiers, and then perhaps a snapshot."""
 
     transfer: Transfer
-    ticket: int | None = None
-    earlier_keys: list[bytes] = field(default_factory=list)  # with a ticket: of the pages before the transfer
+    search: SnapshotSearch | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """Applied in field order. Steps run, and are answered, in the order sent. `work` may be empty."""
+    """Steps run, and are answered, in the order sent. `released` comes before `admitted`, and `chunks` may be empty."""
 
     step_id: int
     released: list[str]
     admitted: list[Admission]
-    work: list[Work]
-    # These start before the work, and overlap with it. A page is saved before anything later overwrites it.
+    chunks: list[ScheduledChunk]
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    spare_states: list[int] = field(default_factory=list)  # slots that no request holds, lent for this step
+    # These start before the chunks, and overlap with them. A page is saved before anything later overwrites it.
     saves: list[Transfer] = field(default_factory=list)  # to the cache tiers
+    snapshot_saves: list[SnapshotSave] = field(default_factory=list)
     fetches: list[Fetch] = field(default_factory=list)  # each gets a `Fetched`, in order
-    dropped_tickets: list[int] = field(default_factory=list)
 
 
 # Engine to scheduler
 
 
 @dataclass(frozen=True, slots=True)
+class CacheGroup:
+    """What the cache manager needs to know of one of the backend's pools. Equal groups share their page numbers."""
+
+    kind: CacheKind
+    num_pages: int  # a state's are called slots
+    page_size: int  # in tokens, however many of them make an entry
+    window: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class EngineReady:
     """Sent to a scheduler when it joins. The engine then knows no request, and its pages hold nothing."""
 
-    num_pages: int
+    num_pages: int  # these two are those of every paged group
     page_size: int
     context_length: int  # the model's own
     vocab_size: int
     chunk_size: int  # most tokens in a step; never less than max_batch_size
     max_batch_size: int  # most requests in a step
     model_id: str = ""
-    max_draft: int = 0  # most spare positions that a request could use
+    max_draft: int = 0  # most lookahead slots that a request could use
     has_tiers: bool = False
     layout: Layout | None = None
-    needs_snapshots: bool = False  # a sequence can resume only where the engine has one, whatever pages are cached
+    groups: list[CacheGroup] = field(default_factory=list)
+    num_snapshots: int = 0  # slots in RAM
+    snapshot_keys: list[bytes | None] = field(default_factory=list)  # by slot, of those that an earlier scheduler left
 
 
 @dataclass(slots=True)
-class WorkResult:
-    """With `error` set, the pages that the work wrote hold garbage, and the request's later work fails too."""
+class ChunkResult:
+    """With `error` set, the pages that the chunk wrote hold garbage, and the request's later chunks fail too."""
 
     request_id: str
     tokens: list[int]
     scores: list[TokenScore] = field(default_factory=list)
     prompt_scores: list[TokenScore] = field(default_factory=list)  # of the scored tokens from start + 1 on
     error: str | None = None
-    num_unused: int = 0  # of the work's positions, spare ones included
+    num_unused: int = 0  # of the chunk's positions, lookahead slots included
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
     step_id: int
-    results: list[WorkResult]  # one for each of the step's work, in order
+    results: list[ChunkResult]  # one for each of the step's chunks, in order
     seconds: float = 0.0  # spent running the step, not waiting behind another
     num_drafted: int = 0
 
@@ -276,7 +310,7 @@ class Fetched:
 
     num_host_pages: int
     num_disk_pages: int
-    num_resumable_pages: int = 0  # with a ticket: how many of the sequence's pages come before the snapshot
+    snapshot_key: bytes | None = None  # if the search found one
 
 
 @dataclass(frozen=True, slots=True)

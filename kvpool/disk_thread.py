@@ -1,10 +1,16 @@
 """A thread for calls to a disk, which the process can exit without."""
 
+import logging
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+logger = logging.getLogger(__name__)
+
+MAX_UNWRITTEN_BYTES = 2**30  # past this the disk has fallen behind, and writes are skipped for now
+FLUSH_SECONDS = 3
 
 Value = TypeVar("Value")
 
@@ -31,6 +37,11 @@ class DiskThread:
         while (task := self._jobs.get()) and not self._is_stopped:
             _run(*task)
             del task  # it may hold a large page
+
+
+def log_failure(job: Future[None]) -> None:
+    if error := job.exception():
+        logger.error("the disk cache failed", exc_info=error)
 
 
 def _run(job: Callable[[], Value], outcome: Future[Value]) -> None:

@@ -30,7 +30,3 @@ class HostTier:
             self._pages.move_to_end(key)
             while len(self._pages) > self.capacity:
                 self._pages.popitem(last=False)
-
-    def drop(self, key: bytes) -> None:
-        with self._lock:
-            self._pages.pop(key, None)

@@ -1,8 +1,18 @@
 """The names under which full pages are cached."""
 
 import hashlib
+import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Content(NamedTuple):
+    """Input that its placeholder tokens do not identify, such as an image."""
+
+    start: int  # the position of its first token
+    length: int
+    digest: bytes
 
 
 def root_key(salt: str) -> bytes:
@@ -10,16 +20,13 @@ def root_key(salt: str) -> bytes:
     return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
 
 
-def extend_chain(keys: list[bytes], root: bytes, tokens: Sequence[int], num_pages: int, page_size: int) -> None:
-    """Makes `keys` name at least the first `num_pages` pages of `tokens`."""
-    for start in range(len(keys) * page_size, num_pages * page_size, page_size):
-        keys.append(page_key(keys[-1] if keys else root, tokens[start : start + page_size]))
-
-
-def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Name a page by its tokens and, through the key of the page before it, by every earlier token.
+def page_key(parent: bytes, tokens: Sequence[int], contents: Iterable[Content] = ()) -> bytes:
+    """Name a page by its tokens and the contents that start in it, and through `parent` by all that comes earlier.
 
     The hash is cryptographic because a hit is never compared with the tokens: a collision would hand
     one user's context to another.
     """
-    return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
+    text = parent + array("I", tokens).tobytes()
+    for start, length, digest in contents:
+        text += struct.pack("<III", start, length, len(digest)) + digest
+    return hashlib.sha256(text).digest()

@@ -1,4 +1,4 @@
-"""The pages that all requests share: who holds them, what they contain, and which to reuse next."""
+"""The books of one pool: who holds its pages, what they contain, and which to reuse next."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -38,6 +38,11 @@ class PagePool:
         """The share of pages that are held."""
         return 1 - self.num_available / self.num_pages
 
+    @property
+    def blank_pages(self) -> list[int]:
+        """The one that would be allocated next is last."""
+        return self._blank.copy()
+
     def allocate(self) -> int:
         """Hold a page to write to. The cache loses a page only when no blank one is left."""
         if not self._blank:
@@ -57,6 +62,9 @@ class PagePool:
         self._idle.pop(page, None)
         self._num_holders[page] += 1
         return page
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._copies
 
     def is_held(self, key: bytes) -> bool:
         """Whether a page with this key could be acquired without lowering `num_available`."""
@@ -85,6 +93,11 @@ class PagePool:
         self._idle[page] = None
         if len(self._copies[self._keys[page]]) > 1:
             self._evict(page)
+
+    def discard(self, key: bytes) -> None:
+        """Evict the page with this key now, if there is one and nobody holds it."""
+        if key in self and not self.is_held(key):
+            self._evict(self._copies[key][0])
 
     def audit(self, tables: Iterable[Iterable[int]]) -> None:
         """Raise unless the books agree with each other and with `tables`, the pages of every holder."""

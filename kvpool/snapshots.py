@@ -1,67 +1,55 @@
-"""Keeps snapshots: what a model with sliding windows or recurrent layers needs, beside its pages, to resume.
-
-A snapshot is taken at the end of a page, and goes by that page's key.
-"""
+"""The snapshots' bytes, in the engine's RAM and on disk. The cache manager decides what each slot holds."""
 
 import functools
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from typing import NamedTuple
+from itertools import takewhile
 
+from ktcore.messages import SnapshotSave
 from kvpool.disk import DiskTier
-from kvpool.disk_thread import DiskThread
-from kvpool.host import HostTier
-from kvpool.tiers import FLUSH_SECONDS, MAX_UNWRITTEN_BYTES, log_failure
-
-
-class Snapshot(NamedTuple):
-    num_pages: int  # that come before it
-    contents: memoryview
+from kvpool.disk_thread import FLUSH_SECONDS, MAX_UNWRITTEN_BYTES, DiskThread, log_failure
 
 
 class SnapshotStore:
-    """One thread may `find` while another does the rest."""
+    """A slot's contents are replaced and never changed, so the disk can still write them after the slot is reused.
 
-    def __init__(self, nbytes: int, capacity: int, disk: DiskTier | None = None) -> None:
-        self._capacity = capacity  # of the two below together
-        self._recent = HostTier(capacity)
-        self._landmarks = HostTier(capacity // 4)
+    One thread may `search` into slots that nothing else names, while another does the rest.
+    """
+
+    def __init__(self, nbytes: int, num_slots: int, disk: DiskTier | None = None) -> None:
+        self.num_slots = num_slots
+        self._contents: dict[int, memoryview] = {}
+        self._keys: dict[int, bytes] = {}  # of the slots that have been saved since they were filled
         self._disk = disk
         self._writer = DiskThread("write-snapshot")
         self._room_to_write = threading.Semaphore(max(MAX_UNWRITTEN_BYTES // nbytes, 2))
 
-    def put(self, key: bytes, contents: memoryview) -> None:
-        """In RAM alone."""
-        self._recent.put(key, contents)
+    def get(self, slot: int) -> memoryview:
+        return self._contents[slot]
 
-    def drop(self, key: bytes) -> None:
-        """From RAM alone."""
-        self._recent.drop(key)
+    def put(self, slot: int, contents: memoryview) -> None:
+        self._keys.pop(slot, None)
+        self._contents[slot] = contents
 
-    def protect(self, key: bytes) -> None:
-        """Makes it a landmark, which only other landmarks push out of RAM."""
-        if self._landmarks.capacity and (contents := self._get(key)) is not None:
-            self._landmarks.put(key, contents)
-            self._recent.drop(key)
-            self._recent.capacity = self._capacity - self._landmarks.num_pages
+    def save(self, save: SnapshotSave) -> None:
+        """The copy to disk is made in the background, and skipped if the disk has fallen behind."""
+        self._keys[save.slot] = save.key
+        if save.to_disk and self._disk and self._disk.capacity and self._room_to_write.acquire(blocking=False):
+            write = functools.partial(self._write, self._disk, save.key, self.get(save.slot))
+            self._writer.submit(write).add_done_callback(log_failure)
 
-    def persist(self, key: bytes) -> None:
-        """Copies it to disk in the background, unless the disk has fallen behind."""
-        contents = self._get(key)
-        if self._disk and self._disk.capacity and contents is not None and self._room_to_write.acquire(blocking=False):
-            self._writer.submit(functools.partial(self._write, self._disk, key, contents)).add_done_callback(
-                log_failure
-            )
+    def search(self, slot: int, keys: Sequence[bytes | None]) -> bytes | None:
+        """Does a `SnapshotSearch`, and returns the key of the snapshot that it has read."""
+        later = list(filter(None, takewhile(bool, reversed(keys))))
+        if not (self._disk and (found := self._disk.find(later))):
+            return None
+        self._contents[slot], self._keys[slot] = found.contents, later[found.place]
+        return later[found.place]
 
-    def find(self, keys: Sequence[bytes]) -> Snapshot | None:
-        """The last one among a sequence's pages."""
-        in_ram = self._find_in_ram(keys)
-        later = keys[in_ram.num_pages if in_ram else 0 :][::-1]
-        if self._disk and (found := self._disk.find(later)):
-            self._recent.put(later[found.place], found.contents)
-            return Snapshot(len(keys) - found.place, found.contents)
-        return in_ram
+    def keys(self) -> list[bytes | None]:
+        """Of each slot, where it is known."""
+        return [self._keys.get(slot) for slot in range(max(self._keys, default=-1) + 1)]
 
     def flush(self, seconds: float | None = None) -> None:
         done: Future[None] = self._writer.submit(lambda: None)
@@ -72,16 +60,6 @@ class SnapshotStore:
             self._disk.close()
         self.flush(FLUSH_SECONDS)
         self._writer.stop()
-
-    def _find_in_ram(self, keys: Sequence[bytes]) -> Snapshot | None:
-        for index in reversed(range(len(keys))):
-            if (contents := self._get(keys[index])) is not None:
-                return Snapshot(index + 1, contents)
-        return None
-
-    def _get(self, key: bytes) -> memoryview | None:
-        contents = self._recent.get(key)
-        return self._landmarks.get(key) if contents is None else contents
 
     def _write(self, disk: DiskTier, key: bytes, contents: memoryview) -> None:
         try:

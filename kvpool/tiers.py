@@ -5,21 +5,16 @@ Three threads keep a slow disk from everything else: one copies pages out of the
 copies to disk, and one fetches. The two that touch the pool never call the disk, so they can always be joined.
 """
 
-import logging
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
-from ktcore.messages import Fetched, TierFill, Transfer
+from ktcore.messages import Fetch, Fetched, ScheduledChunk, Step, TierFill, Transfer
 from kvpool.disk import DiskTier
-from kvpool.disk_thread import DiskThread
+from kvpool.disk_thread import FLUSH_SECONDS, MAX_UNWRITTEN_BYTES, DiskThread, log_failure
 from kvpool.host import HostTier
-
-logger = logging.getLogger(__name__)
-
-MAX_UNWRITTEN_BYTES = 2**30  # past this the disk has fallen behind, and pages go unwritten for now
-FLUSH_SECONDS = 3
+from kvpool.snapshots import SnapshotStore
 
 
 class PoolMemory(Protocol):
@@ -31,11 +26,20 @@ class PoolMemory(Protocol):
 
     def write(self, page: int, contents: memoryview) -> None: ...
 
+    def written_pages(self, chunk: ScheduledChunk) -> list[int]:
+        """Those of its new pages that it may write to."""
+
 
 class Tiers:
-    """All methods are for one thread, the one that runs steps."""
+    """Owns the threads that copy pages, and closes the disk and the snapshots that it is given.
 
-    def __init__(self, pool: PoolMemory, host: HostTier | None, disk: DiskTier | None) -> None:
+    All methods are for one thread, the one that runs steps.
+    """
+
+    def __init__(
+        self, pool: PoolMemory, host: HostTier | None, disk: DiskTier | None, snapshots: SnapshotStore | None = None
+    ) -> None:
+        self._snapshots = snapshots
         self._pool = pool
         self._host = host
         self._disk = disk
@@ -52,6 +56,18 @@ class Tiers:
         host = [TierFill("host", self._host.num_pages * size, self._host.capacity * size)] if self._host else []
         return host + ([self._disk.fill] if self._disk else [])
 
+    def start(self, step: Step) -> list[Future[Fetched]]:
+        """Comes before a step's chunks are computed. Returns its fetches."""
+        for transfer in step.saves:
+            self.save(transfer)
+        for save in step.snapshot_saves:
+            assert self._snapshots
+            self._snapshots.save(save)
+        for chunk in step.chunks:
+            if chunk.new_pages:
+                self.wait_for_saves(self._pool.written_pages(chunk))
+        return [self.fetch(fetch) for fetch in step.fetches]
+
     def save(self, transfer: Transfer) -> None:
         self._saving |= dict.fromkeys(transfer.pages, self._saver.submit(self._save, transfer))
 
@@ -61,11 +77,11 @@ class Tiers:
             if saving := self._saving.pop(page, None):
                 saving.result()
 
-    def fetch(self, transfer: Transfer) -> Future[Fetched]:
+    def fetch(self, fetch: Fetch) -> Future[Fetched]:
         """Fetches finish in order."""
-        return self._fetcher.submit(self._fetch, transfer, self._saver.submit(lambda: None))
+        return self._fetcher.submit(self._fetch, fetch, self._saver.submit(lambda: None))
 
-    def settle(self) -> None:
+    def drain(self) -> None:
         """Waits until nothing reads or writes the pool."""
         for thread in (self._saver, self._fetcher):
             thread.submit(lambda: None).result()
@@ -79,6 +95,8 @@ class Tiers:
         self._is_closing.set()
         if self._disk:
             self._disk.close()
+        if self._snapshots:
+            self._snapshots.close()
         self.flush(FLUSH_SECONDS)
         self._writer.stop()
         for thread in (self._saver, self._fetcher):
@@ -113,9 +131,9 @@ class Tiers:
     def _write_later(self, job: Callable[[], None]) -> None:
         self._writer.submit(job).add_done_callback(log_failure)
 
-    def _fetch(self, transfer: Transfer, earlier_saves: Future[None]) -> Fetched:
+    def _fetch(self, fetch: Fetch, earlier_saves: Future[None]) -> Fetched:
         earlier_saves.result()  # they may read the pages to be written, or bring the ones to be read
-        num_host = num_disk = 0
+        transfer, search, num_host, num_disk = fetch.transfer, fetch.search, 0, 0
         for page, key in zip(transfer.pages, transfer.keys, strict=True):
             if self._is_closing.is_set():
                 break
@@ -127,9 +145,7 @@ class Tiers:
                 num_disk += 1
             else:
                 break
-        return Fetched(num_host, num_disk)
-
-
-def log_failure(job: Future[None]) -> None:
-    if error := job.exception():
-        logger.error("the disk cache failed", exc_info=error)
+        if not (search and self._snapshots):
+            return Fetched(num_host, num_disk)
+        reached = search.keys[: transfer.first + num_host + num_disk]
+        return Fetched(num_host, num_disk, self._snapshots.search(search.slot, reached))

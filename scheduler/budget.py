@@ -2,34 +2,35 @@
 
 from scheduler.request import Request
 
-Grant = tuple[Request, int]
 
+def divide_budget(running: list[Request], budget: int) -> dict[Request, int]:
+    """Each request's number of tokens: one for each decoder, and then the rest for prompts.
 
-def divide_budget(running: list[Request], budget: int) -> list[Grant]:
-    """Give each decoder its token, then the rest to prompts. `running` is oldest first and no longer than `budget`."""
-    grants: list[Grant] = []
-    prompts: list[Grant] = []
+    `running` is oldest first and no longer than `budget`.
+    """
+    counts: dict[Request, int] = {}
+    prompts: dict[Request, int] = {}
     for request in running:
         num_pending = request.num_pending
         if num_pending == 1:
-            grants.append((request, 1))
+            counts[request] = 1
         elif num_pending:
-            prompts.append((request, num_pending))
+            prompts[request] = num_pending
     if prompts:
-        grants += _divide_among_prompts(prompts, budget - len(grants))
-    return grants
+        counts |= _divide_among_prompts(prompts, budget - len(counts))
+    return counts
 
 
-def _divide_among_prompts(prompts: list[Grant], budget: int) -> list[Grant]:
+def _divide_among_prompts(prompts: dict[Request, int], budget: int) -> dict[Request, int]:
     """Shortest first, so that a short prompt passes a long one. The oldest is sure of half, so none starves."""
-    oldest, num_oldest_pending = prompts[0]
-    reserved = min(num_oldest_pending, (budget + 1) // 2)
-    spare = budget - reserved
-    grants = []
-    for request, num_pending in sorted(prompts, key=lambda prompt: prompt[1]):
+    oldest = next(iter(prompts))
+    reserved = min(prompts[oldest], (budget + 1) // 2)
+    left = budget - reserved
+    counts = {}
+    for request in sorted(prompts, key=prompts.__getitem__):
         if request is oldest:
-            spare += reserved
-        if count := min(num_pending, spare):
-            grants.append((request, count))
-            spare -= count
-    return grants
+            left += reserved
+        if count := min(prompts[request], left):
+            counts[request] = count
+            left -= count
+    return counts

@@ -22,7 +22,7 @@ from ktcore.messages import (
     Submit,
 )
 from ktcore.settings import Settings
-from scheduler.continuity import Continuity
+from scheduler.failover import EngineFailover
 from scheduler.gateways import Gateways
 from scheduler.request import Request
 
@@ -32,13 +32,15 @@ _POLL_TIMEOUT_MS = int(1000 * notify.HEARTBEAT_SECONDS)
 
 
 class _Daemon:
+    """Owns the poll loop. After any event it sends every step that is ready, and then the gateways' news."""
+
     def __init__(
         self, listener: Listener, engine: Connection, loading: LoadingInbox, stream_gap_seconds: float
     ) -> None:
         self._listener = listener
         self._engine = engine
         self._loading = loading
-        self._requests = Continuity(stream_gap_seconds)
+        self._requests = EngineFailover(stream_gap_seconds)
         self._gateways = Gateways(listener, self._requests.cancel)
 
     def run(self) -> None:

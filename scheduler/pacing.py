@@ -1,12 +1,12 @@
-"""How much prompt a step may carry while a client is waiting for its next token."""
+"""How much prompt a step may take while a client is waiting for its next token."""
 
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ktcore.messages import Work
-from scheduler.budget import Grant, divide_budget
+from ktcore.messages import ScheduledChunk
+from scheduler.budget import divide_budget
 from scheduler.request import Request
 
 _FEWEST_DECODE_STEPS = 4  # a tighter target would leave a slow model no time for prompts
@@ -53,13 +53,13 @@ class Pacer:
         self._prompt_steps: deque[tuple[_Measurement, float]] = deque(maxlen=_STEPS_REMEMBERED)
         self._steps_since_decode = 0
 
-    def record(self, work: list[Work], seconds: float) -> None:
-        if all(part.count > 1 for part in work):  # nobody decoded, so this may have been a whole chunk
+    def record(self, chunks: list[ScheduledChunk], seconds: float) -> None:
+        if all(chunk.count > 1 for chunk in chunks):  # nobody decoded, so this may have been a whole chunk
             return
-        load = _load_of([(part.start, part.count) for part in work])
+        load = _load_of([(chunk.start, chunk.count) for chunk in chunks])
         self._recent.append(_Measurement(load, max(seconds, _SHORTEST_STEP_SECONDS)))
         self._steps_since_decode += 1
-        if load.tokens == len(work):
+        if load.tokens == len(chunks):
             self._decode_steps.append(self._recent[-1])
             self._steps_since_decode = 0
         elif self._decode_steps:
@@ -91,8 +91,8 @@ class Pacer:
         could_set_target = _FEWEST_DECODE_STEPS * seconds * max(1, growth) > self._target_seconds
         return (could_set_target and not 0.5 <= growth <= 2) or self._steps_since_decode >= _STEPS_BETWEEN_MEASUREMENTS
 
-    def _predict(self, grants: list[Grant]) -> float:
-        load = _load_of((request.num_scheduled, count) for request, count in grants)
+    def _predict(self, counts: dict[Request, int]) -> float:
+        load = _load_of((request.num_scheduled, count) for request, count in counts.items())
         from_recent = max(step.scaled_to(load) for step in self._recent)
         # Scaling up a decode step overstates the cost many times, so a new prompt starts from what the last ones took.
         from_prompts = (

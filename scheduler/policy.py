@@ -4,12 +4,11 @@ from bisect import insort
 from collections import deque
 
 from ktcore.messages import EngineReady, Fetched, ProtocolError, RequestUpdate, Serving, Step, StepResult
-from kvpool.pool import PagePool
-from kvpool.table import PageTable
-from scheduler.budget import Grant, divide_budget
+from kvpool.manager import CacheManager
+from scheduler.budget import divide_budget
 from scheduler.pacing import Pacer
+from scheduler.prefixes import find_prefixes
 from scheduler.request import Request, error_update
-from scheduler.reuse import Reuse
 from scheduler.validation import find_fault
 
 MAX_STEPS_IN_FLIGHT = 2  # one runs, and the next waits at the engine
@@ -29,14 +28,15 @@ class Scheduler:
         self.limits = Serving(context_length, engine.vocab_size, engine.model_id, engine.layout)
         self.num_preemptions = 0
         self._engine = engine
-        self._pool = PagePool(engine.num_pages, engine.page_size)
-        self._reuse = Reuse(self._pool, engine)
+        self._caches = CacheManager(engine)
+        self._pool = self._caches.pool
         self._pacer = Pacer(stream_gap_seconds) if stream_gap_seconds else None
         self._open: dict[str, Request] = {}  # in order of arrival
         self._running: list[Request] = []
         self._waiting: deque[Request] = deque()
         self._suspects: deque[Request] = deque()  # while there are any, only the first may run
-        self._in_flight: deque[tuple[Step, list[Grant]]] = deque()
+        self._in_flight: deque[tuple[Step, dict[Request, int]]] = deque()
+        self._fetching: deque[Request] = deque()
         self._released: list[str] = []  # for the next step to tell the engine
         self._next_step_id = 0
 
@@ -58,7 +58,7 @@ class Scheduler:
             return error_update(request.id, "the request id is already in use")
         if fault := find_fault(request, self.limits):
             return error_update(request.id, fault)
-        request.bind(PageTable(self._pool, request.tokens, request.submit.cache_salt))
+        request.bind(self._caches)
         self._open[request.id] = request
         self._waiting.append(request)
         if request.num_crashes >= CRASHES_TO_SUSPECT:
@@ -71,7 +71,7 @@ class Scheduler:
 
     def abandon(self) -> list[Request]:
         """The engine is lost. Returns the open requests, oldest first, for the next engine's scheduler."""
-        for request in {request for _, grants in self._in_flight for request, _ in grants}:
+        for request in {request for _, counts in self._in_flight for request in counts}:
             request.note_crash()
         return list(self._open.values())
 
@@ -80,46 +80,49 @@ class Scheduler:
         if len(self._in_flight) == MAX_STEPS_IN_FLIGHT:
             return None
         if self._suspects and self._try_suspects():
-            grants = self._choose_grants() if self._suspects[0].num_crashes else []
+            counts = self._choose_counts() if self._suspects[0].num_crashes else {}
         else:
             self._start_waiting_requests()
-            grants = self._choose_grants()
-        has_news = self._released or self._reuse.saves or self._reuse.fetches or self._reuse.dropped_tickets
-        return self._build_step(grants, now) if grants or has_news else None
+            counts = self._choose_counts()
+        has_news = self._released or self._caches.has_transfers
+        return self._build_step(counts, now) if counts or has_news else None
 
     def complete(self, outcome: StepResult) -> list[RequestUpdate]:
         """Take in the result of the oldest step in flight."""
         if not self._in_flight or not _answers(outcome, self._in_flight[0][0]):
             raise ProtocolError(f"the engine's result for step {outcome.step_id} is not the one that was due")
-        step, grants = self._in_flight.popleft()
+        step, counts = self._in_flight.popleft()
         if self._pacer and not outcome.num_drafted:  # there are no drafts in the steps that it paces
-            self._pacer.record(step.work, outcome.seconds)
+            self._pacer.record(step.chunks, outcome.seconds)
         updates, page_size = [], self._engine.page_size
-        for (request, _), work, result in zip(grants, step.work, outcome.results, strict=True):
-            update = request.complete(work, result)
-            if request.num_computed // page_size > request.table.num_published:
-                self._reuse.publish(request)
+        for request, chunk, result in zip(counts, step.chunks, outcome.results, strict=True):
+            update = request.complete(chunk, result)
+            if request.num_computed // page_size > request.cache.table.num_published:
+                self._caches.publish(request.cache, request.num_computed)
             if update:
                 updates.append(update)
                 if update.finish_reason:
                     self._close(request)
             elif not request.is_open and not request.num_in_flight:
-                self._reuse.release(request)
+                request.release_cache()
         return updates
 
     def complete_fetch(self, fetched: Fetched) -> None:
-        request = self._reuse.complete_fetch(fetched)
+        if not self._fetching:
+            raise ProtocolError("the engine fetched pages that were not asked for")
+        request = self._fetching.popleft()
+        request.complete_fetch(fetched)
         if not request.is_open:
-            self._reuse.release(request)
+            request.release_cache()
 
     def audit(self) -> None:
-        """Raise unless the pool's held pages are exactly those of the requests running or in flight."""
-        stepping = (request for _, grants in self._in_flight for request, _ in grants)
-        self._pool.audit(request.table.pages for request in {*self._running, *stepping, *self._reuse.fetching})
+        """Raise unless the pages held in every pool are exactly those of the requests running or in flight."""
+        stepping = (request for _, counts in self._in_flight for request in counts)
+        self._caches.audit({request.cache for request in (*self._running, *stepping, *self._fetching)})
 
     @property
     def _is_engine_busy(self) -> bool:
-        return bool(self._in_flight or self._reuse.fetching)
+        return bool(self._in_flight or self._fetching)
 
     def _try_suspects(self) -> bool:
         """Each runs alone until it is past the place of its crashes. False once all have been tried."""
@@ -145,66 +148,68 @@ class Scheduler:
         num_expected = sum(map(self._count_pages_needed_soon, self._running))
         while self._waiting and len(self._running) < self._engine.max_batch_size:
             request = self._waiting[0]
-            num_shared = request.table.count_shared_pages(request.num_shareable)
+            num_shared = request.cache.table.count_shared_pages(request.num_shareable)
             num_needed = self._count_pages_needed_soon(request) - num_shared
             if num_expected + num_needed > self._pool.num_available:
                 return
             self._running.append(self._waiting.popleft())
-            request.reuse_prefix()
+            self._caches.reuse_pages(request.cache, request.num_reusable)
             num_expected += self._count_pages_needed_soon(request)
 
     def _count_pages_needed_soon(self, request: Request) -> int:
         """The pages that a request lacks for the tokens it has, and for a page's worth of reply."""
         horizon = len(request.tokens) + self._engine.page_size
-        return request.table.count_missing_pages(min(horizon, request.num_positions))
+        return request.cache.table.count_missing_pages(min(horizon, request.num_positions))
 
-    def _choose_grants(self) -> list[Grant]:
+    def _choose_counts(self) -> dict[Request, int]:
         if not all(request.is_admitted for request in self._running):
-            self._reuse.find_prefixes(self._running)
-        grants = self._divide_step()
-        while not self._pages_suffice(grants, 0):
+            self._fetching += find_prefixes(self._caches, self._running)
+        counts = self._divide_step()
+        while not self._pages_suffice(counts, 0):
             if self._is_engine_busy:
-                return []  # a victim's pages could not be freed yet, and what is in flight may free others
+                return {}  # a victim's pages could not be freed yet, and what is in flight may free others
             self._preempt_youngest()
-            grants = self._divide_step()
-        return grants
+            counts = self._divide_step()
+        return counts
 
-    def _divide_step(self) -> list[Grant]:
+    def _divide_step(self) -> dict[Request, int]:
         chunk_size = self._engine.chunk_size
-        grants = divide_budget(self._running, chunk_size)
-        if self._pacer and any(count > 1 for _, count in grants):
+        counts = divide_budget(self._running, chunk_size)
+        if self._pacer and max(counts.values(), default=0) > 1:
             return divide_budget(self._running, self._pacer.budget(self._running, chunk_size))
-        return grants
+        return counts
 
-    def _pages_suffice(self, grants: list[Grant], num_spare: int) -> bool:
+    def _pages_suffice(self, counts: dict[Request, int], num_slots: int) -> bool:
         num_available = self._pool.num_available
         if num_available >= self._engine.chunk_size:  # no step takes more pages than tokens
             return True
         return num_available >= sum(
-            request.table.count_missing_pages(request.num_scheduled + count + num_spare) for request, count in grants
+            request.cache.table.count_missing_pages(request.num_scheduled + count + num_slots)
+            for request, count in counts.items()
         )
 
-    def _count_spare_positions(self, grants: list[Grant]) -> int:
-        """For each request's drafts. They get only what nothing else wants: no prompt's time, and no last pages."""
-        if not self._engine.max_draft or not grants:
+    def _count_lookahead_slots(self, counts: dict[Request, int]) -> int:
+        """For each request. Drafts get only what nothing else wants: no prompt's time, and no last pages."""
+        if not self._engine.max_draft or not counts:
             return 0
-        if any(request.num_scheduled + 1 < len(request.tokens) for request, _ in grants):
+        if any(request.num_scheduled + 1 < len(request.tokens) for request in counts):
             return 0
-        num_spare = min(self._engine.max_draft, self._engine.chunk_size // len(grants) - 1)
-        return num_spare if self._pages_suffice(grants, num_spare) else 0
+        num_slots = min(self._engine.max_draft, self._engine.chunk_size // len(counts) - 1)
+        return num_slots if self._pages_suffice(counts, num_slots) else 0
 
-    def _build_step(self, grants: list[Grant], now: float) -> Step:
-        num_spare, reuse = self._count_spare_positions(grants), self._reuse
-        step = Step(self._next_step_id, self._released, [], [], reuse.saves, reuse.fetches, reuse.dropped_tickets)
-        for request, count in grants:
-            work = request.schedule(count, num_spare)
-            step.work.append(work)
-            if not request.is_admitted:
-                marks = request.choose_marks(self._engine.page_size) if self._engine.needs_snapshots else []
-                step.admitted.append(request.admit(work, now, marks))
+    def _build_step(self, counts: dict[Request, int], now: float) -> Step:
+        if self._caches.has_windows:
+            for request in self._running:
+                # Whatever becomes of the drafts in flight, the engine computes each token before the newest one here.
+                self._caches.slide_windows(request.cache, min(request.num_scheduled, len(request.tokens) - 1))
+        num_slots = self._count_lookahead_slots(counts)
+        admitted = [request.admit(now) for request in counts if not request.is_admitted]
+        chunks = [request.schedule(count, num_slots) for request, count in counts.items()]
+        step = Step(self._next_step_id, self._released, admitted, chunks)
+        self._caches.finish_step(step)
         self._next_step_id += 1
-        self._released, reuse.saves, reuse.fetches, reuse.dropped_tickets = [], [], [], []
-        self._in_flight.append((step, grants))
+        self._released = []
+        self._in_flight.append((step, counts))
         return step
 
     def _preempt_youngest(self) -> None:
@@ -228,10 +233,11 @@ class Scheduler:
         """Have the engine forget a request. While the engine still has its pages, they are freed on their return."""
         if request.is_admitted:
             request.is_admitted = False
+            self._caches.withdraw(request.cache)
             self._released.append(request.id)
         if not request.num_in_flight:
-            self._reuse.release(request)
+            request.release_cache()
 
 
 def _answers(outcome: StepResult, step: Step) -> bool:
-    return outcome.step_id == step.step_id and len(outcome.results) == len(step.work)
+    return outcome.step_id == step.step_id and len(outcome.results) == len(step.chunks)

@@ -1,8 +1,17 @@
 """One request: its tokens, how far they are computed, and what its client has been told."""
 
-from ktcore.messages import Admission, FinishReason, RequestUpdate, Start, Submit, TokenScore, Work, WorkResult
-from kvpool.table import PageTable
-from scheduler.marks import choose_marks
+from ktcore.messages import (
+    Admission,
+    ChunkResult,
+    Fetched,
+    FinishReason,
+    RequestUpdate,
+    ScheduledChunk,
+    Start,
+    Submit,
+    TokenScore,
+)
+from kvpool.manager import CacheManager
 
 
 def error_update(request_id: str, error: str) -> RequestUpdate:
@@ -12,7 +21,7 @@ def error_update(request_id: str, error: str) -> RequestUpdate:
 class Request:
     """There is no prefill or decode phase, only positions: those below `num_scheduled` have been sent or reused.
 
-    A request outlives engines. Each of their schedulers gives it a table with `bind`.
+    A request outlives engines. Each of their schedulers gives it a cache with `bind`.
     """
 
     def __init__(self, submit: Submit, arrived: float = 0.0) -> None:
@@ -32,16 +41,13 @@ class Request:
         self._scores_prompt = submit.score_prompt and not submit.output  # they came with the first of the output
         self._prompt_scores: list[TokenScore] = []  # entry i comes from position i and scores token i + 1
 
-    def bind(self, table: PageTable) -> None:
-        self.table = table
+    def bind(self, caches: CacheManager) -> None:
+        self._caches = caches
+        self.cache = caches.open(self.id, self.tokens, len(self.submit.prompt), self.submit.cache_salt)
         self.num_scheduled = self.num_computed = 0
         self.num_in_flight = 0  # steps and fetches that name its pages and have not returned
         self.is_admitted = False  # the engine knows it
         self.is_held = False  # it waits for pages that a fetch or another request will bring
-        self.has_fetched = False  # since it last had no pages
-        self.ticket: int | None = None  # for the snapshot that its fetch found, until it is admitted
-        self.num_matched_pages = 0  # that the fetch found cached, of which it kept only those before the snapshot
-        self.num_resumable: int | None = None  # positions before the snapshot that its last fetch found
         # The last token of a reply is sampled but never fed back. A request for no tokens still reads
         # its whole prompt, and the sample that follows is dropped.
         self.num_positions = len(self.submit.prompt) + max(self.max_tokens - 1, 0)
@@ -64,76 +70,70 @@ class Request:
     @property
     def num_shareable(self) -> int:
         """How many leading positions it can expect to share. Past a snapshot, it needs pages of its own."""
-        return self.num_reusable if self.num_resumable is None else self.num_resumable
+        return self.num_reusable if self.cache.num_resumable is None else self.cache.num_resumable
 
     @property
     def _lacks_prompt_scores(self) -> bool:
         return self._scores_prompt and len(self._prompt_scores) < len(self.submit.prompt) - 1
 
-    def reuse_prefix(self) -> None:
-        if self.ticket is None:
-            self.num_scheduled = self.num_computed = self.table.reuse_prefix(self.num_reusable)
+    def skip_cached(self) -> None:
+        """Before its first chunk: it is to start after the pages that it has reused."""
+        self.num_scheduled = self.num_computed = self.cache.table.num_published * self._caches.pool.page_size
 
-    def choose_marks(self, page_size: int) -> list[int]:
-        return choose_marks(self.submit.prompt, self._stop_tokens, self.num_matched_pages * page_size, page_size)
-
-    def admit(self, first_work: Work, now: float, marks: list[int]) -> Admission:
+    def admit(self, now: float) -> Admission:
+        """Comes just before its first chunk is scheduled, and again after each preemption."""
         self.is_admitted = True
         num_prompt_tokens = len(self.submit.prompt)
         if self._start is None:
-            self._num_cached_tokens = min(first_work.start, num_prompt_tokens)
+            self._num_cached_tokens = min(self.num_scheduled, num_prompt_tokens)
             from_disk = min(self.num_disk_tokens, self._num_cached_tokens)
             from_host = min(self.num_host_tokens, self._num_cached_tokens - from_disk)
             self._start = Start(now - self._arrived, from_host, from_disk)
         num_scored_tokens = num_prompt_tokens if self._lacks_prompt_scores else 0
         num_output_tokens = len(self.tokens) - num_prompt_tokens
-        ticket, self.ticket = self.ticket, None
+        snapshot = self._caches.admit(self.cache, self._stop_tokens)
         return Admission(
-            self.id,
-            list(self.tokens),
-            self.submit.sampling,
-            num_scored_tokens,
-            num_output_tokens,
-            ticket,
-            marks,
-            self.submit.cache_salt,
+            self.id, list(self.tokens), self.submit.sampling, num_scored_tokens, num_output_tokens, snapshot
         )
 
-    def schedule(self, count: int, max_spare: int) -> Work:
-        """Claim the next `count` positions, and any spare ones. The pool must have the pages for them."""
+    def schedule(self, count: int, num_lookahead_slots: int) -> ScheduledChunk:
+        """Claim the next `count` positions, and up to this many more. The pool must have the pages for them."""
         start = self.num_scheduled
-        end = start + count + max_spare
+        end = start + count + num_lookahead_slots
         if end > self.num_positions:
             end = self.num_positions
         self.num_scheduled = end
         self.num_in_flight += 1
-        new_pages = self.table.grow(end) if end > self.table.capacity else []
-        # The engine's table starts empty, so the first work names the reused pages too.
-        return Work(
-            self.id, start, count, new_pages if self.is_admitted else list(self.table.pages), end - start - count
-        )
+        new_pages = self._caches.allocate(self.cache, start, end) if end > self.cache.capacity else []
+        return ScheduledChunk(self.id, start, count, new_pages, end - start - count)
 
-    def release_pages(self) -> None:
-        self.table.release()
+    def complete_fetch(self, fetched: Fetched) -> None:
+        self.is_held, self.num_in_flight = False, 0
+        self.num_host_tokens += fetched.num_host_pages * self._caches.pool.page_size
+        self.num_disk_tokens += fetched.num_disk_pages * self._caches.pool.page_size
+        self._caches.complete_fetch(self.cache, fetched)
+        self.skip_cached()
+
+    def release_cache(self) -> None:
+        self._caches.release(self.cache)
         self.num_scheduled = self.num_computed = 0
-        self.is_held = self.has_fetched = False
-        self.ticket, self.num_matched_pages = None, 0
+        self.is_held = False
 
     def note_crash(self) -> None:
         self.num_crashes += 1
         self._furthest_at_crash = max(self._furthest_at_crash, self.num_scheduled)
 
-    def complete(self, work: Work, result: WorkResult) -> RequestUpdate | None:
+    def complete(self, chunk: ScheduledChunk, result: ChunkResult) -> RequestUpdate | None:
         """Take in what a step did, and return what the client should hear of it."""
         self.num_in_flight -= 1
         if result.error is not None:
             return error_update(self.id, result.error) if self.is_open else None
         if result.prompt_scores:
-            # Work resumes at a page boundary, so after a preemption it may repeat some scores.
+            # A request resumes at a page boundary, so after a preemption it may repeat some scores.
             start = self.num_computed
             self._prompt_scores[start : start + len(result.prompt_scores)] = result.prompt_scores
         self.num_scheduled -= result.num_unused
-        self.num_computed += work.count + work.num_spare - result.num_unused
+        self.num_computed += chunk.count + chunk.num_lookahead_slots - result.num_unused
         if self.num_crashes and self.num_computed >= self._furthest_at_crash:
             self.num_crashes = 0
         # Even a closed request keeps its samples: they name the pages that its last steps fill.

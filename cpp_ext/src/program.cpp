@@ -65,36 +65,56 @@ void Program::rope(Rows x, Rows angles, int head_size, int offset, bool interlea
       [=](State& state) { kt::rope(state.device, x, state.rows, angles, head_size, offset, interleaved, out); });
 }
 
-void Program::attention(std::shared_ptr<KvCache> cache, Rows queries, Rows keys, Rows values, float scale,
-                        std::vector<float> sinks, Rows out) {
-  require(!selection_ && keys.width == cache->heads * cache->key_size && queries.width % keys.width == 0 &&
-              (cache->latent || values.width == cache->heads * cache->value_size) &&
-              out.width == queries.width / cache->key_size * cache->value_size,
-          "attention: widths do not fit the cache");
-  require(sinks.empty() || int(sinks.size()) == queries.width / cache->key_size,
-          "attention: sinks do not fit the heads");
-  int& pages = cache->window ? window_pages_ : cache_pages_;
-  pages = std::min(pages, cache->pages());
-  widest_window_ = std::max(widest_window_, cache->window);
+void Program::record(const LayerPages& cache, int window, bool is_state, std::function<void(State&)> operation) {
+  const Group group{cache.pages(), window, is_state};
+  require(!selection_, "a cache is used after the outputs are selected");
+  require(groups_.emplace(cache.group, group).first->second == group, "the layers of a cache group differ");
   operations_.push_back([=](State& state) {
     const Stopwatch clock;
-    store_keys_and_values(state.device, *cache, *state.batch, keys, values, state.finite_rows);
-    kt::attention(state.device, *cache, *state.batch, queries, scale, sinks, out);
+    operation(state);
     state.costs.attention_seconds += clock.seconds();
   });
 }
 
-void Program::delta_net(std::shared_ptr<DeltaNet> net, DeltaInputs inputs, Rows out) {
-  const DeltaShape& shape = net->shape;
-  require(!selection_ && size_t(inputs.mixed.width) == shape.channels() && inputs.steps.width == shape.value_heads &&
-              inputs.strengths.width == shape.value_heads && out.width == shape.value_heads * shape.value_size,
-          "delta_net: widths do not fit the layer");
-  state_slots_ = std::min(state_slots_.value_or(INT32_MAX), net->pages());
-  operations_.push_back([=](State& state) {
-    const Stopwatch clock;
-    kt::delta_net(state.device, *net, *state.batch, inputs, out, state.finite_rows);
-    state.costs.attention_seconds += clock.seconds();
+void Program::write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values) {
+  require(keys.width == cache->heads * cache->key_size &&
+              (cache->latent || values.width == cache->heads * cache->value_size),
+          "write_cache: widths do not fit the cache");
+  record(*cache, cache->window, false, [=](State& state) {
+    store_keys_and_values(state.device, *cache, *state.batch, keys, values, state.finite_rows);
   });
+}
+
+void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out) {
+  const int heads = queries.width / cache->key_size;
+  require(queries.width % (cache->heads * cache->key_size) == 0 && out.width == heads * cache->value_size,
+          "attend: widths do not fit the cache");
+  require(sinks.empty() || int(sinks.size()) == heads, "attend: sinks do not fit the heads");
+  record(*cache, cache->window, false,
+         [=](State& state) { attention(state.device, *cache, *state.batch, queries, scale, sinks, out); });
+}
+
+void Program::convolve(std::shared_ptr<Convolution> convolution, Rows x, Rows out) {
+  require(x.width == convolution->channels && out.width == x.width, "convolve: widths do not fit the layer");
+  record(*convolution, 0, true, [=](State& state) { kt::convolve(state.device, *convolution, *state.batch, x, out); });
+  last_convolution_ = {operations_.size() - 1, convolution, x, out};
+}
+
+void Program::delta_rule(std::shared_ptr<DeltaRule> rule, DeltaInputs inputs, Rows out) {
+  const DeltaShape& shape = rule->shape;
+  require(size_t(inputs.mixed.width) == shape.channels() && inputs.steps.width == shape.value_heads &&
+              inputs.strengths.width == shape.value_heads && out.width == shape.value_heads * shape.value_size,
+          "delta_rule: widths do not fit the layer");
+  // The rule first gathers each head's rows. Convolving them on the way saves a pass over all the channels.
+  const auto last = std::exchange(last_convolution_, std::nullopt);
+  if (last && last->index + 1 == operations_.size() && last->out.data == inputs.mixed.data &&
+      shape.key_size == Convolution::kBlock && shape.value_size == Convolution::kBlock) {
+    operations_.pop_back();
+    inputs.mixed = last->x;
+    inputs.convolution = last->convolution;
+  }
+  record(*rule, 0, true,
+         [=](State& state) { kt::delta_rule(state.device, *rule, *state.batch, inputs, out, state.finite_rows); });
 }
 
 void Program::gate(Rows x, Rows gates, bool is_silu, Rows out) {
@@ -172,16 +192,16 @@ void Program::select_outputs(Rows x, Rows out) {
 void Program::run(const Batch& batch, std::span<const int32_t> outputs) {
   require(int(batch.tokens.size()) <= max_tokens_, "the batch has too many tokens");
   require(all_below(batch.tokens, vocabulary_size_), "a token is outside the vocabulary");
-  batch.check_pages(cache_pages_);
-  if (widest_window_) batch.check_window_pages(window_pages_, widest_window_);
-  if (state_slots_) batch.check_states(*state_slots_);
+  for (const auto& [index, group] : groups_) {
+    group.is_state ? batch.check_states(index, group.pages) : batch.check_pages(index, group.pages, group.window);
+  }
   last_batch_size_ = batch.tokens.size();
   std::vector<uint8_t> finite_rows(last_batch_size_, true);
   replay(0, {*device_, &batch, outputs, last_batch_size_, costs_, finite_rows});
-  finite_sequences_.clear();
-  for (const Sequence& sequence : batch.sequences) {
-    const auto rows = std::span(finite_rows).subspan(sequence.first_row, sequence.count);
-    finite_sequences_.push_back(std::ranges::all_of(rows, std::identity()));
+  finite_chunks_.clear();
+  for (const Chunk& chunk : batch.chunks) {
+    const auto rows = std::span(finite_rows).subspan(chunk.first_row, chunk.count);
+    finite_chunks_.push_back(std::ranges::all_of(rows, std::identity()));
   }
 }
 

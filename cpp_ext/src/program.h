@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -31,9 +32,12 @@ class Program {
   void linear(Rows x, std::vector<Projection> projections);
   void rope_angles(std::vector<float> frequencies, float magnitude, Rows out);
   void rope(Rows x, Rows angles, int head_size, int offset, bool interleaved, Rows out);
-  void attention(std::shared_ptr<KvCache> cache, Rows queries, Rows keys, Rows values, float scale,
-                 std::vector<float> sinks, Rows out);
-  void delta_net(std::shared_ptr<DeltaNet> net, DeltaInputs inputs, Rows out);
+  void write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values);
+  void attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out);
+  void convolve(std::shared_ptr<Convolution> convolution, Rows x, Rows out);
+  // If its input is the output of the operation just before, a convolution, the two may become one operation. That
+  // output is then never written.
+  void delta_rule(std::shared_ptr<DeltaRule> rule, DeltaInputs inputs, Rows out);
   void gate(Rows x, Rows gates, bool is_silu, Rows out);
   void route(RoutingRule rule, Rows logits, Routing out);
   void experts(ExpertLayer layer, Rows x, std::optional<Routing> routing, Rows out);
@@ -51,8 +55,8 @@ class Program {
   // Repeats the operations from select_outputs on, for other rows of the last batch.
   void rerun_outputs(std::span<const int32_t> outputs);
 
-  // For each sequence of the last batch, whether all its keys, values and states were finite.
-  const std::vector<bool>& finite_sequences() const { return finite_sequences_; }
+  // For each chunk of the last batch, whether all its keys, values and states were finite.
+  const std::vector<bool>& finite_chunks() const { return finite_chunks_; }
   // Since the last call. A channel keeps its own.
   Costs take_costs() { return std::exchange(costs_, {}); }
 
@@ -66,16 +70,31 @@ class Program {
     std::span<uint8_t> finite_rows;
   };
 
+  // What a chunk's table for a cache group is checked against. A group's layers are all alike.
+  struct Group {
+    int pages, window;
+    bool is_state;
+    bool operator==(const Group&) const = default;
+  };
+
+  struct RecordedConvolution {
+    size_t index;  // among the operations
+    std::shared_ptr<Convolution> convolution;
+    Rows x, out;
+  };
+
+  // Records an operation on a cache, whose time counts as attention's.
+  void record(const LayerPages& cache, int window, bool is_state, std::function<void(State&)> operation);
   void replay(size_t first, State state);
 
   std::shared_ptr<Device> device_;
   int max_tokens_, max_outputs_;
-  int vocabulary_size_ = INT32_MAX, cache_pages_ = INT32_MAX, last_batch_size_ = 0;
-  int window_pages_ = INT32_MAX, widest_window_ = 0;
-  std::optional<int> state_slots_;
+  int vocabulary_size_ = INT32_MAX, last_batch_size_ = 0;
+  std::map<int, Group> groups_;
+  std::optional<RecordedConvolution> last_convolution_;
   std::optional<size_t> selection_;
   std::vector<std::function<void(State&)>> operations_;
-  std::vector<bool> finite_sequences_;
+  std::vector<bool> finite_chunks_;
   Costs costs_;
 };
 

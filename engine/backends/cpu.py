@@ -4,7 +4,7 @@ import functools
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ import cpp_ext
 from engine.backends.buffers import Buffer
 from engine.backends.cpu_recorder import Recorder
 from engine.backends.drafting import with_next_tokens
-from engine.backends.interface import Capacity, Run
+from engine.backends.interface import Capacity, Chunk
 from engine.decoder import Decoder
 from engine.experts.client import ExpertWorkers
 from engine.model import Model
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 class CpuBackend:
+    """Owns the thread pool and the recorded programs, and through them the weights, buffers and pools."""
+
     def __init__(self, model: Model, capacity: Capacity, settings: Settings, workers: ExpertWorkers | None) -> None:
         threads, instruction_set = settings.cpu_infer or 1, choose_instruction_set(settings)
         logger.info("%s kernels on %d threads", instruction_set, threads)
@@ -39,7 +41,8 @@ class CpuBackend:
         held = {tensor for name, tensor in model.tensors.items() if not (workers and name.endswith("_exps"))}
         with LoadProgress("loading weights", sum(tensor.nbytes for tensor in held)) as progress:
             weights = NativeWeights(device, progress.advance)
-            self._recorder = Recorder(device, capacity, weights, settings.mmap or "none", workers, settings.kv_dtype)
+            groups, mmap = model.description.cache_groups, settings.mmap or "none"
+            self._recorder = Recorder(device, groups, capacity, weights, mmap, workers, settings.kv_dtype)
             decoder = Decoder(model, self._recorder)
             self._step = _Recording(self._recorder.program, decoder.logits())
             self._recordings = [self._step]
@@ -54,15 +57,13 @@ class CpuBackend:
         self.sampler = HostSampler()
         # Workers add up a layer in parts, so their number changes the rounding.
         arithmetic = f"{instruction_set} {settings.kv_dtype} workers={len(workers.sockets) if workers else 0}"
-        self.pages = CpuPages(self._recorder.caches, arithmetic)
-        self.window_pages = CpuPages(self._recorder.window_caches, arithmetic)
-        self.states = CpuPages(self._recorder.delta_nets, arithmetic)
+        self.pools = {spec: CpuPages(layers.values(), arithmetic) for spec, layers in self._recorder.caches.items()}
 
-    def run(self, runs: Sequence[Run], outputs: Sequence[int]) -> Iterator[Floats]:
-        return self._step.run(runs, outputs)
+    def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:
+        return self._step.run(chunks, outputs)
 
-    def finite_runs(self) -> Sequence[bool]:
-        return self._step.program.finite_runs()
+    def finite_chunks(self) -> Sequence[bool]:
+        return self._step.program.finite_chunks()
 
     def take_profile(self) -> Profile:
         costs = [recording.program.take_costs() for recording in self._recordings]
@@ -85,12 +86,12 @@ class _Recording:
 
     def __init__(self, program: cpp_ext.Program, logits: Buffer) -> None:
         self.program = program
-        self.last_runs: Sequence[Run] = []
+        self.last_chunks: Sequence[Chunk] = []
         self._logits = logits
 
-    def run(self, runs: Sequence[Run], outputs: Sequence[int]) -> Iterator[Floats]:
-        self.last_runs = runs
-        self.program.run(cpp_ext.Batch(runs), outputs[: len(self._logits.array)])
+    def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:
+        self.last_chunks = chunks
+        self.program.run(cpp_ext.Batch(chunks), outputs[: len(self._logits.array)])
         return self._read_logits(outputs)
 
     def _read_logits(self, outputs: Sequence[int]) -> Iterator[Floats]:
@@ -109,13 +110,13 @@ class CpuPredictor:
         self._drafting = drafting
 
     def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
-        runs = with_next_tokens(self._step.last_runs, next_tokens)
-        return [int(row.argmax()) for row in self._drafting.run(runs, outputs)]
+        chunks = with_next_tokens(self._step.last_chunks, next_tokens)
+        return [int(row.argmax()) for row in self._drafting.run(chunks, outputs)]
 
 
 class CpuPages:
-    def __init__(self, layers: Sequence[cpp_ext.LayerPages], arithmetic: str) -> None:
-        self._pages = cpp_ext.Pages(layers)
+    def __init__(self, layers: Iterable[cpp_ext.LayerPages], arithmetic: str) -> None:
+        self._pages = cpp_ext.Pages(list(layers))
         self._arithmetic = arithmetic
         self.nbytes = self._pages.nbytes
 

@@ -1,6 +1,6 @@
 """The decoder's operations, as a native program that is recorded once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import numpy as np
@@ -14,7 +14,7 @@ from engine.model import GatedWeights
 from engine.weights.formats import Floats
 from engine.weights.native import NativeWeights
 from engine.weights.tensor import Tensor
-from ktcore.description import CacheShape, GatedDeltaNet, Rope, RoutingRule
+from ktcore.description import CacheSpec, GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSpec
 
 Routing = tuple[Buffer, Buffer]
 
@@ -25,15 +25,14 @@ class Recorder:
     def __init__(
         self,
         device: cpp_ext.Device,
+        groups: Iterable[CacheSpec],
         capacity: Capacity,
         weights: NativeWeights,
         mmap: str = "none",
         workers: ExpertWorkers | None = None,
         kv_dtype: str = "f16",
     ) -> None:
-        self.caches: list[cpp_ext.KvCache] = []
-        self.window_caches: list[cpp_ext.KvCache] = []
-        self.delta_nets: list[cpp_ext.DeltaNet] = []
+        self.caches: dict[CacheSpec, dict[int, cpp_ext.LayerPages]] = {spec: {} for spec in groups}  # by layer
         self.expert_load: dict[int, NDArray[np.int64]] = {}  # by layer; the program counts into these
         self._is_cache_int8 = kv_dtype == "int8"
         self._device = device
@@ -77,32 +76,31 @@ class Recorder:
         self.program.rope(x.array, self._angles[rope].array, head_size, offset, rope.interleaved, out.array)
         return out
 
-    def attention(
-        self,
-        layer: int,
-        shape: CacheShape,
-        queries: Buffer,
-        keys: Buffer,
-        values: Buffer,
-        scale: float,
-        sinks: Tensor | None = None,
-    ) -> Buffer:
-        pages = self._capacity.window_pages if shape.window else self._capacity.pages
-        sizes = shape.heads, shape.key_size, shape.value_size
-        cache = cpp_ext.KvCache(pages, *sizes, shape.latent, self._is_cache_int8, shape.window or 0)
-        (self.window_caches if shape.window else self.caches).append(cache)
-        out = self.new_buffer(queries.width // shape.key_size * shape.value_size)
-        self.program.attention(cache, queries.array, keys.array, values.array, scale, out.array, _listed(sinks))
+    def write_cache(self, layer: int, spec: KvSpec, keys: Buffer, values: Buffer) -> None:
+        sizes = spec.heads, spec.key_size, spec.value_size
+        cache = cpp_ext.KvCache(*self._pool_of(spec), *sizes, spec.latent, self._is_cache_int8, spec.window or 0)
+        self.caches[spec][layer] = cache
+        self.program.write_cache(cache, keys.array, values.array)
+
+    def attend(self, layer: int, spec: KvSpec, queries: Buffer, scale: float, sinks: Tensor | None = None) -> Buffer:
+        cache, out = self.caches[spec][layer], self.new_buffer(queries.width // spec.key_size * spec.value_size)
+        assert isinstance(cache, cpp_ext.KvCache)
+        self.program.attend(cache, queries.array, scale, _listed(sinks), out.array)
         return out
 
-    def delta_net(
+    def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Buffer) -> Buffer:
+        convolution = cpp_ext.Convolution(*self._pool_of(spec), spec.size // x.width + 1, _listed(weights))
+        self.caches[spec][layer], out = convolution, self.new_buffer(x.width)
+        self.program.convolve(convolution, x.array, out.array)
+        return out
+
+    def delta_rule(
         self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Buffer, steps: Buffer, strengths: Buffer
     ) -> Buffer:
-        sizes = net.key_heads, net.value_heads, net.key_size, net.value_size
-        shape = cpp_ext.DeltaShape(*sizes, net.taps, net.heads_are_tiled)
-        self.delta_nets.append(cpp_ext.DeltaNet(self._capacity.states, shape, *map(_listed, weights)))
-        out = self.new_buffer(net.value_heads * net.value_size)
-        self.program.delta_net(self.delta_nets[-1], mixed.array, steps.array, strengths.array, out.array)
+        shape = cpp_ext.DeltaShape(net.key_heads, net.value_heads, net.key_size, net.value_size, net.heads_are_tiled)
+        rule = cpp_ext.DeltaRule(*self._pool_of(net.recurrent_state), shape, *map(_listed, weights))
+        self.caches[net.recurrent_state][layer], out = rule, self.new_buffer(net.value_heads * net.value_size)
+        self.program.delta_rule(rule, mixed.array, steps.array, strengths.array, out.array)
         return out
 
     def gate(self, x: Buffer, gates: Buffer, function: Literal["sigmoid", "silu"]) -> Buffer:
@@ -153,6 +151,10 @@ class Recorder:
         out = self._buffers.take(self._capacity.outputs, x.width)
         self.program.select_outputs(x.array, out.array)
         return out
+
+    def _pool_of(self, spec: CacheSpec) -> tuple[int, int]:
+        """The number of its group, and the size of that group's pool."""
+        return list(self.caches).index(spec), self._capacity.pool_size(spec)
 
     def _expert_layer(self, weights: GatedWeights) -> cpp_ext.ExpertLayer:
         from_file = self._mmap == "all" or (self._mmap == "experts" and weights.gate.count > 1)

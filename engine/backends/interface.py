@@ -1,6 +1,7 @@
 """What the decoder asks of a backend, and what the engine does."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
@@ -9,38 +10,52 @@ from numpy.typing import NDArray
 
 from engine.model import GatedWeights
 from engine.sampler import Sampler
+from engine.speculation.drafters import MAX_DRAFT
 from engine.weights.tensor import Tensor
-from ktcore.description import CacheShape, GatedDeltaNet, Rope, RoutingRule
+from ktcore.description import CacheSpec, GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSpec
 from ktcore.messages import Profile
+from kvpool.table import count_window_pages
 
 PAGE_SIZE = 16
+_SPARE_STATES = 4  # slots for checkpoints and drafts while the batch is full
 
 Rows = TypeVar("Rows")  # a backend's [tokens, width] values
 Logits = TypeVar("Logits")  # one row of them, wherever the backend keeps it
 
 
-class Run(NamedTuple):
-    """One request's share of a step."""
+class Chunk(NamedTuple):
+    """A scheduled chunk as a backend computes it: with its tokens, drafts included, and its whole tables."""
 
     tokens: list[int]
     start: int  # the position of the first
-    pages: list[int]  # cover every position up to the last
-    # For layers with a sliding window, numbered like `pages`. One that holds no position which these tokens attend to
-    # may be another request's by now, and is never read.
-    window_pages: Sequence[int] = ()
-    state: int = 0  # the slot with the recurrent state before the first token; at position 0 the state is zero instead
-    # Pairs (n, slot) in rising n: the state after the first n tokens is written to that slot. No slot is named twice,
-    # and one of them may be `state` itself. Nothing else is written.
+    # One for each cache group. A table of pages covers every position up to the last. In a window's, a page with no
+    # position that these tokens attend to may be another request's by now, and is never read. A state's table is one
+    # slot, the same in every group, with the state before the first token. At position 0 the state is zero instead.
+    tables: Sequence[Sequence[int]]
+    # Pairs (n, slot) in rising n: every state after the first n tokens is written to that slot. No slot is named twice,
+    # and one of them may be the chunk's own. Nothing else is written.
     kept_states: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True)
 class Capacity:
-    pages: int
+    pages: int  # of each paged group
     tokens: int  # in a step
     outputs: int  # rows of logits computed at once
-    window_pages: int = 0
-    states: int = 0  # slots of recurrent state
+    requests: int = 1  # in a step
+
+    def pool_size(self, spec: CacheSpec) -> int:
+        """The pages or slots in the pool of this spec's group."""
+        if isinstance(spec, StateSpec):
+            return self.requests + _SPARE_STATES
+        if spec.window:
+            return count_window_pages(spec.window, PAGE_SIZE, self.requests, self.tokens, MAX_DRAFT)
+        return self.pages
+
+
+def page_size_for(specs: Iterable[CacheSpec]) -> int:
+    """The tokens in a page of the paged groups, which must be a whole number of entries for each."""
+    return math.lcm(PAGE_SIZE, *(spec.tokens_per_entry for spec in specs if isinstance(spec, KvSpec)))
 
 
 class Projection(NamedTuple):
@@ -49,7 +64,6 @@ class Projection(NamedTuple):
 
 
 class DeltaWeights(NamedTuple):
-    convolution: Tensor  # [channels, taps], the oldest input's tap first
     decay_rates: Tensor  # negative, one for each value head
     step_biases: Tensor
 
@@ -69,22 +83,22 @@ class Operations(Protocol[Rows]):
     def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
         """Rotates each head's values from `offset` on by its token's position."""
 
-    def attention(
-        self,
-        layer: int,
-        shape: CacheShape,
-        queries: Rows,
-        keys: Rows,
-        values: Rows,
-        scale: float,
-        sinks: Tensor | None = None,
-    ) -> Rows:
-        """Stores the keys and values in the layer's pages, then attends causally. A latent cache ignores `values`."""
+    def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
+        """Stores each token's key and value in the layer's pages. A latent cache ignores `values`."""
 
-    def delta_net(
+    def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
+        """Causal attention over what has been written to the layer's pages, in this step too."""
+
+    def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Rows) -> Rows:
+        """The SiLU of each channel's causal convolution. The weights are [channels, taps], the oldest tap first."""
+
+    def delta_rule(
         self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Rows, steps: Rows, strengths: Rows
     ) -> Rows:
-        """The convolution and the gated delta rule, token by token from each run's state. `reference` defines them."""
+        """The gated delta rule, token by token from each chunk's state, as `reference` defines it.
+
+        No other operation may read `mixed`, so that a backend can fuse this with the convolution that gives it.
+        """
 
     def gate(self, x: Rows, gates: Rows, function: Literal["sigmoid", "silu"]) -> Rows:
         """x * function(gates)"""
@@ -108,11 +122,11 @@ class Operations(Protocol[Rows]):
 
 
 class Pages(Protocol):
-    """A pool of pages or state slots as bytes. Another thread may call these during a step on other pages."""
+    """A cache group's pages or slots, as bytes. Another thread may call these during a step on other pages."""
 
     @property
     def nbytes(self) -> int:
-        """Of one page, over all layers."""
+        """Of one page, over all the group's layers."""
 
     @property
     def identity(self) -> str:
@@ -142,26 +156,18 @@ class Backend(Protocol[Logits]):
     def sampler(self) -> Sampler[Logits]: ...
 
     @property
-    def pages(self) -> Pages:
-        """Of the layers with full attention."""
-
-    @property
-    def window_pages(self) -> Pages:
-        """Of the layers with a sliding window. With no such layer, a page is zero bytes."""
-
-    @property
-    def states(self) -> Pages:
-        """The slots of the recurrent layers. With no such layer, a slot is zero bytes."""
+    def pools(self) -> Mapping[CacheSpec, Pages]:
+        """One for each cache group, in their order."""
 
     @property
     def predictor(self) -> Predictor | None:
         """There is one exactly with `--speculate mtp`."""
 
-    def run(self, runs: Sequence[Run], outputs: Sequence[int]) -> Iterator[Logits]:
+    def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Logits]:
         """Computes a step, and yields the logits of the given rows. Each is valid until the next is asked for."""
 
-    def finite_runs(self) -> Sequence[bool]:
-        """For each run of the step just run, whether its keys and values are all finite, and so fit to be shared.
+    def finite_chunks(self) -> Sequence[bool]:
+        """For each chunk of the step just run, whether its keys and values are all finite, and so fit to be shared.
 
         The prediction layer's do not count: they can spoil only drafts.
         """

@@ -1,24 +1,25 @@
 """Plain torch in float32: the oracle for the other backends. It favours being obviously right over speed."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import functional
 
 from engine.backends.drafting import with_next_tokens
-from engine.backends.interface import PAGE_SIZE, Capacity, DeltaWeights, Projection, Run
-from engine.backends.reference_delta_net import advance_state
+from engine.backends.interface import PAGE_SIZE, Capacity, Chunk, DeltaWeights, Projection
+from engine.backends.reference_delta_net import advance_state, convolve_token
+from engine.backends.tensor_pages import TensorPages
 from engine.decoder import Decoder
 from engine.model import GatedWeights, Model
 from engine.sampler import HostSampler
 from engine.weights.formats import Floats
 from engine.weights.tensor import Tensor
-from ktcore.description import CacheShape, GatedDeltaNet, Rope, RoutingRule
+from ktcore.description import CacheSpec, GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSpec
 from ktcore.messages import Profile
 
 Rows = torch.Tensor
@@ -30,67 +31,39 @@ _LARGEST_INT8 = 127 * 515.5  # with the next float16 scale, the largest code wou
 class ReferenceBackend:
     def __init__(self, model: Model, capacity: Capacity, threads: int, kv_dtype: str = "f16") -> None:
         torch.set_num_threads(threads)
-        self._operations = ReferenceOperations(capacity.pages, kv_dtype, capacity.window_pages, capacity.states)
+        sizes = {spec: capacity.pool_size(spec) for spec in model.description.cache_groups}
+        self._operations = ReferenceOperations(sizes, kv_dtype)
         self._decoder = Decoder(model, self._operations)
         self.capacity = capacity
         self.sampler = HostSampler()
         self.predictor = self if model.description.prediction_layer else None
-        self._runs: Sequence[Run] = []
-        self._finite_runs: Sequence[bool] = []
-        full: list[torch.Tensor] = []
-        sliding: list[torch.Tensor] = []
-        for index, mixer in model.description.attention_layers.items():
-            stored = self._operations.cache(index, mixer.cache)[: 1 if mixer.cache.latent else 2]
-            (sliding if mixer.cache.window else full).extend(
-                cache.view(-1, PAGE_SIZE, *cache.shape[1:]) for cache in stored
-            )
-        states = [self._operations.states(index, net) for index, net in model.description.recurrent_layers.items()]
-        self.pages, self.window_pages, self.states = (
-            ReferencePages(pool, kv_dtype) for pool in (full, sliding, states)
-        )
+        self._chunks: Sequence[Chunk] = []
+        self._finite_chunks: Sequence[bool] = []
+        identity = f"reference torch={torch.__version__} {kv_dtype}"
+        self.pools = {
+            spec: TensorPages([self._operations.pool(layer, spec) for layer in layers], sizes[spec], identity)
+            for spec, layers in model.description.cache_groups.items()
+        }
 
-    def run(self, runs: Sequence[Run], outputs: Sequence[int]) -> Iterator[Floats]:
-        self._operations.begin_step(runs, outputs)
+    def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:
+        self._operations.begin_step(chunks, outputs)
         with torch.inference_mode():
             logits = self._decoder.logits()
-        self._runs, self._finite_runs = runs, self._operations.finite_runs
+        self._chunks, self._finite_chunks = chunks, self._operations.finite_chunks
         return iter(logits.numpy())
 
     def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
-        self._operations.begin_step(with_next_tokens(self._runs, next_tokens), outputs)
+        self._operations.begin_step(with_next_tokens(self._chunks, next_tokens), outputs)
         with torch.inference_mode():
             return self._decoder.head(self._decoder.draft_hidden()).argmax(-1).tolist()
 
-    def finite_runs(self) -> Sequence[bool]:
-        return self._finite_runs
+    def finite_chunks(self) -> Sequence[bool]:
+        return self._finite_chunks
 
     def take_profile(self) -> Profile:
         costs, self._operations.costs = self._operations.costs, _Costs()
         load = [(layer, counts.tolist()) for layer, counts in costs.expert_load.items()]
         return Profile(costs.attention_seconds, costs.expert_seconds, expert_bytes=costs.expert_bytes, expert_load=load)
-
-
-class ReferencePages:
-    def __init__(self, caches: Sequence[torch.Tensor], kv_dtype: str) -> None:
-        self._parts = [cache.numpy().reshape(len(cache), -1).view(np.uint8) for cache in caches]
-        self._ends = np.cumsum([part.shape[1] for part in self._parts])
-        self.nbytes = sum(part.shape[1] for part in self._parts)
-        self.identity = f"reference torch={torch.__version__} {kv_dtype} bytes={self.nbytes}"
-
-    def read(self, page: int, out: NDArray[np.uint8]) -> None:
-        self._check(page, out)
-        np.concatenate([part[page] for part in self._parts], out=out)
-
-    def write(self, page: int, source: NDArray[np.uint8]) -> None:
-        self._check(page, source)
-        for part, piece in zip(self._parts, np.split(source, self._ends[:-1]), strict=True):
-            part[page] = piece
-
-    def _check(self, page: int, buffer: NDArray[np.uint8]) -> None:
-        if buffer.shape != (self.nbytes,):
-            raise ValueError("the buffer is not the size of a page")
-        if not 0 <= page < len(self._parts[0]):
-            raise ValueError("a page is outside the cache")
 
 
 @dataclass
@@ -112,22 +85,25 @@ def round_to_int8(x: Rows) -> Rows:
 
 
 class ReferenceOperations:
-    def __init__(self, pages: int, kv_dtype: str = "f16", window_pages: int = 0, states: int = 0) -> None:
-        """The cache is float32 either way. With "int8" it holds what that rounding leaves."""
-        self._num_pages, self._num_window_pages, self._num_states = pages, window_pages, states
-        self._states: dict[int, torch.Tensor] = {}
+    def __init__(self, pool_sizes: Mapping[CacheSpec, int] | None = None, kv_dtype: str = "f16") -> None:
+        """The sizes are in the groups' order. A cache is float32, and with "int8" holds what that rounding leaves."""
+        self._pool_sizes = pool_sizes or {}
+        self._groups = {spec: group for group, spec in enumerate(self._pool_sizes)}
         self._round: Callable[[Rows], Rows] = round_to_int8 if kv_dtype == "int8" else lambda x: x
         self._weights: dict[Tensor, torch.Tensor] = {}
-        self._caches: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._pools: dict[tuple[int, CacheSpec], torch.Tensor] = {}
         self.costs = _Costs()
         self.begin_step([], [])
 
-    def begin_step(self, runs: Sequence[Run], outputs: Sequence[int]) -> None:
-        self._runs = runs
+    def begin_step(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> None:
+        self._chunks = chunks
+        self._rows = [
+            slice(*edges) for edges in pairwise(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
+        ]
         self._outputs = list(outputs)
-        self.finite_runs = [True] * len(runs)
-        self._tokens = [token for run in runs for token in run.tokens]
-        self._positions = torch.tensor([run.start + index for run in runs for index in range(len(run.tokens))])
+        self.finite_chunks = [True] * len(chunks)
+        self._tokens = [token for chunk in chunks for token in chunk.tokens]
+        self._positions = torch.tensor([chunk.start + index for chunk in chunks for index in range(len(chunk.tokens))])
 
     def embed(self, table: Tensor, scale: float) -> Rows:
         return self._load(table)[0, self._tokens] * scale
@@ -161,36 +137,40 @@ class ReferenceOperations:
         a[:], b[:] = a * cosines - b * sines, b * cosines + a * sines
         return heads.flatten(1)
 
-    def attention(
-        self,
-        layer: int,
-        shape: CacheShape,
-        queries: Rows,
-        keys: Rows,
-        values: Rows,
-        scale: float,
-        sinks: Tensor | None = None,
-    ) -> Rows:
+    def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
         began = time.perf_counter()
-        key_cache, value_cache = self.cache(layer, shape)
-        stored = [(key_cache, keys)] if shape.latent else [(key_cache, keys), (value_cache, values)]
-        results, first = [], 0
-        for index, run in enumerate(self._runs):
-            rows, end = slice(first, first + len(run.tokens)), run.start + len(run.tokens)
-            window, pages = shape.window or end, run.window_pages if shape.window else run.pages
-            positions = torch.arange(max(run.start + 1 - window, 0), end)
-            slots = torch.tensor(pages)[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        stored = list(zip(self._keys_and_values(layer, spec), (keys, values), strict=True))[: 1 if spec.latent else 2]
+        for index, (chunk, rows) in enumerate(zip(self._chunks, self._rows, strict=True)):
+            places = self._places(spec, chunk, self._positions[rows])
             for cache, fresh in stored:
-                cache[slots[-len(run.tokens) :]] = self._round(torch.unflatten(fresh[rows], 1, (shape.heads, -1)))
-                self.finite_runs[index] &= bool(fresh[rows].isfinite().all())
-            grouped = torch.unflatten(queries[rows], 1, (shape.heads, -1, shape.key_size))
-            scores = torch.einsum("thgd,shd->hgts", grouped, key_cache[slots]) * scale
-            ages = positions[-len(run.tokens) :, None] - positions
+                cache[places] = self._round(torch.unflatten(fresh[rows], 1, (spec.heads, -1)))
+                self.finite_chunks[index] &= bool(fresh[rows].isfinite().all())
+        self.costs.attention_seconds += time.perf_counter() - began
+
+    def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
+        began, (keys, values), results = time.perf_counter(), self._keys_and_values(layer, spec), []
+        for chunk, rows in zip(self._chunks, self._rows, strict=True):
+            end = chunk.start + len(chunk.tokens)
+            window = spec.window or end
+            positions = torch.arange(max(chunk.start + 1 - window, 0), end)
+            places = self._places(spec, chunk, positions)
+            grouped = torch.unflatten(queries[rows], 1, (spec.heads, -1, spec.key_size))
+            scores = torch.einsum("thgd,shd->hgts", grouped, keys[places]) * scale
+            ages = self._positions[rows, None] - positions
             weights = self._softmax(scores.masked_fill((ages < 0) | (ages >= window), -torch.inf), sinks)
-            results.append(torch.einsum("hgts,shd->thgd", weights, value_cache[slots]).flatten(1))
-            first = rows.stop
+            results.append(torch.einsum("hgts,shd->thgd", weights, values[places]).flatten(1))
         self.costs.attention_seconds += time.perf_counter() - began
         return torch.cat(results)
+
+    def _keys_and_values(self, layer: int, spec: KvSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each is [page, offset, head, value]. In a latent cache they overlap."""
+        entries = torch.unflatten(self.pool(layer, spec), 1, (PAGE_SIZE, spec.heads, -1))
+        return entries[..., : spec.key_size], entries[..., 0 if spec.latent else spec.key_size :][
+            ..., : spec.value_size
+        ]
+
+    def _places(self, spec: KvSpec, chunk: Chunk, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.tensor(chunk.tables[self._groups[spec]])[positions // PAGE_SIZE], positions % PAGE_SIZE
 
     def _softmax(self, scores: Rows, sinks: Tensor | None) -> Rows:
         if sinks is None:
@@ -198,16 +178,29 @@ class ReferenceOperations:
         sunk = self._load(sinks).view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
         return torch.cat([scores, sunk], -1).softmax(-1)[..., :-1]
 
-    def delta_net(
+    def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Rows) -> Rows:
+        taps = self._load(weights)[0]
+        return self._scan(layer, spec, lambda state, row: convolve_token(state, taps, x[row]))
+
+    def delta_rule(
         self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Rows, steps: Rows, strengths: Rows
     ) -> Rows:
-        began, slots, results = time.perf_counter(), self.states(layer, net), []
-        convolution, rates, biases = (self._load(tensor)[0] for tensor in weights)
-        inputs = zip(mixed, (rates * functional.softplus(steps + biases)).exp(), strengths.sigmoid(), strict=True)
-        for run in self._runs:
-            state, kept = slots[run.state].clone() if run.start else torch.zeros_like(slots[0]), dict(run.kept_states)
-            for count in range(1, len(run.tokens) + 1):
-                results.append(advance_state(net, state, convolution, *next(inputs)))
+        rates, biases = (self._load(tensor)[0] for tensor in weights)
+        decays, shares = (rates * functional.softplus(steps + biases)).exp(), strengths.sigmoid()
+        return self._scan(
+            layer,
+            net.recurrent_state,
+            lambda state, row: advance_state(net, state, mixed[row], decays[row], shares[row]),
+        )
+
+    def _scan(self, layer: int, spec: StateSpec, advance: Callable[[torch.Tensor, int], torch.Tensor]) -> Rows:
+        """`advance` takes a row of the step into a state, and returns that row's result."""
+        began, slots, results = time.perf_counter(), self.pool(layer, spec), []
+        for chunk, rows in zip(self._chunks, self._rows, strict=True):
+            (source,), kept = chunk.tables[self._groups[spec]], dict(chunk.kept_states)
+            state = slots[source].clone() if chunk.start else torch.zeros_like(slots[0])
+            for count, row in enumerate(range(rows.start, rows.stop), 1):
+                results.append(advance(state, row))
                 if count in kept:
                     slots[kept[count]] = state
         self.costs.attention_seconds += time.perf_counter() - began
@@ -271,16 +264,9 @@ class ReferenceOperations:
             self._weights[tensor] = torch.from_numpy(np.stack([tensor.floats(index) for index in range(tensor.count)]))
         return self._weights[tensor]
 
-    def cache(self, layer: int, shape: CacheShape) -> tuple[torch.Tensor, torch.Tensor]:
-        if layer not in self._caches:
-            keys = torch.empty(
-                PAGE_SIZE * (self._num_window_pages if shape.window else self._num_pages), shape.heads, shape.key_size
-            )
-            values = keys[..., : shape.value_size] if shape.latent else torch.empty(*keys.shape[:2], shape.value_size)
-            self._caches[layer] = keys, values
-        return self._caches[layer]
-
-    def states(self, layer: int, net: GatedDeltaNet) -> torch.Tensor:
-        if layer not in self._states:
-            self._states[layer] = torch.empty(self._num_states, net.state_bytes // torch.float32.itemsize)
-        return self._states[layer]
+    def pool(self, layer: int, spec: CacheSpec) -> torch.Tensor:
+        """A row for each page or slot."""
+        if (layer, spec) not in self._pools:
+            width = spec.size if isinstance(spec, StateSpec) else PAGE_SIZE * spec.values_per_entry
+            self._pools[layer, spec] = torch.empty(self._pool_sizes[spec], width)
+        return self._pools[layer, spec]

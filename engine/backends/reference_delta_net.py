@@ -1,4 +1,4 @@
-"""The gated delta rule for one token, in plain torch."""
+"""The convolution and the gated delta rule for one token, in plain torch."""
 
 import torch
 from torch import Tensor
@@ -9,20 +9,16 @@ from ktcore.description import GatedDeltaNet
 _LENGTH_EPSILON = 1e-6
 
 
-def advance_state(
-    net: GatedDeltaNet, state: Tensor, convolution: Tensor, mixed: Tensor, decays: Tensor, strengths: Tensor
-) -> Tensor:
-    """Writes the token into `state`, and returns what its queries recall.
+def convolve_token(state: Tensor, weights: Tensor, x: Tensor) -> Tensor:
+    """Shifts the token into `state`, which is the earlier inputs, oldest first."""
+    inputs = torch.cat([state, x]).view(-1, len(x))
+    state[:] = inputs[1:].flatten()
+    return functional.silu((inputs * weights.T).sum(0))
 
-    A state is the convolution's earlier inputs, oldest first, and then a [key, value] matrix for each value head.
-    """
-    num_earlier = (net.taps - 1) * net.channels
-    earlier = state[:num_earlier].view(-1, net.channels)
-    memory = state[num_earlier:].view(net.value_heads, net.key_size, net.value_size)
 
-    inputs = torch.cat([earlier, mixed[None]])
-    earlier[:] = inputs[1:]
-    convolved = functional.silu((inputs * convolution.T).sum(0))
+def advance_state(net: GatedDeltaNet, state: Tensor, convolved: Tensor, decays: Tensor, strengths: Tensor) -> Tensor:
+    """Writes the token into `state`, a [key, value] matrix for each value head, and returns what its queries recall."""
+    memory = state.view(net.value_heads, net.key_size, net.value_size)
     width = net.key_heads * net.key_size
     queries, keys = (_for_value_heads(net, convolved[start : start + width]) for start in (0, width))
     values = convolved[2 * width :].view(net.value_heads, -1)

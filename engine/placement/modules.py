@@ -7,7 +7,7 @@ from typing import Literal
 from engine.families.parts import ModuleNames
 from engine.model import Model
 from engine.placement.rules import Module
-from ktcore.description import Experts, GatedDeltaNet, Layer
+from ktcore.description import Experts, Layer
 
 Role = Literal[
     "embedding",
@@ -71,7 +71,7 @@ def owner_of(model: Model, tensor: str) -> Owner:
 
 
 def attention_path(model: Model, layer: int) -> str:
-    is_recurrent = isinstance(model.description.all_layers[layer].mixer, GatedDeltaNet)
+    is_recurrent = model.description.all_layers[layer].is_recurrent
     return f"model.layers.{layer}.{_DELTA_NET if is_recurrent else model.family.modules.attention}"
 
 
@@ -98,13 +98,12 @@ def _within_layer(names: ModuleNames, name: str, layer: Layer) -> tuple[str, Rol
         return _DELTA_NET, "recurrent layers"
     if name in _ATTENTION_OWN:
         return names.attention, "attention"
-    is_recurrent = isinstance(layer.mixer, GatedDeltaNet)
-    if is_recurrent and name in _DELTA_NET_MODULES:
+    if layer.is_recurrent and name in _DELTA_NET_MODULES:
         return f"{_DELTA_NET}.{names.fused_projections.get(name, _DELTA_NET_MODULES[name])}", "recurrent layers"
     if name in _ATTENTION_MODULES:
         return f"{names.attention}.{_ATTENTION_MODULES[name]}", "attention"
     if name == "attn_norm":
-        return "input_layernorm", "recurrent layers" if is_recurrent else "attention"
+        return "input_layernorm", "recurrent layers" if layer.is_recurrent else "attention"
     if name == "ffn_norm":
         return "post_attention_layernorm", "routers" if isinstance(layer.feed_forward, Experts) else "dense layers"
     if name in ("ffn_gate_inp", "exp_probs_b"):

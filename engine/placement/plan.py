@@ -7,16 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from engine.backends.interface import PAGE_SIZE
+from engine.backends.interface import PAGE_SIZE, Capacity
 from engine.model import Model
-from engine.placement.capacity import count_states, count_window_pages
 from engine.placement.devices import CPU, Placement, place
 from engine.placement.modules import Role, owner_of
 from engine.placement.rules import Rules
 from engine.weights.formats import FLOAT8_FORMATS
 from engine.weights.progress import describe_size
 from engine.weights.tensor import Tensor
-from ktcore.description import CacheShape, Experts, GatedDeltaNet, ModelDescription
+from ktcore.description import CacheKind, CacheSpec, Experts, ModelDescription, StateSpec
 from ktcore.errors import UserError
 from ktcore.settings import Settings
 
@@ -160,23 +159,29 @@ class _Planner:
 
     def _device(self, name: str, weights: Mapping[Role, int], chunk_size: int, max_batch_size: int) -> DevicePlan:
         description = self._model.description
-        here = {layer for layer, device in enumerate(self._placement.caches) if device == name}
-        caches = [mixer.cache for layer, mixer in description.attention_layers.items() if layer in here]
-        slot = sum(net.state_bytes for layer, net in description.recurrent_layers.items() if layer in here)
-        window_page = PAGE_SIZE * sum(self._bytes_per_token(cache) for cache in caches if cache.window)
+        capacity, groups = Capacity(0, chunk_size, 0, max_batch_size), description.cache_groups
+        nbytes: Counter[CacheKind] = Counter()  # of a token if paged, and otherwise of the whole pools
+        for spec, layers in groups.items():
+            count = sum(self._placement.caches[layer] == name for layer in layers)
+            nbytes[spec.kind] += count * self._cache_bytes(spec, capacity)
         working = _PROCESS_BYTES + _activation_bytes(description, chunk_size, max_batch_size)
+        has_snapshots = name == CPU and any(spec.kind != "paged" for spec in groups)
         return DevicePlan(
             self._free[name],
             weights,
-            cache_bytes_per_token=sum(self._bytes_per_token(cache) for cache in caches if not cache.window),
+            cache_bytes_per_token=nbytes["paged"],
             working_bytes=working if weights or name == CPU else 0,
-            state_bytes=slot * count_states(description, max_batch_size),
-            window_bytes=window_page * count_window_pages(description, chunk_size, max_batch_size),
-            snapshot_bytes=(self._settings.state_cache or 0) if name == CPU and description.needs_snapshots else 0,
+            state_bytes=nbytes["state"],
+            window_bytes=nbytes["window"],
+            snapshot_bytes=(self._settings.state_cache or 0) if has_snapshots else 0,
         )
 
-    def _bytes_per_token(self, cache: CacheShape) -> int:
-        return 4 * cache.values_per_token if self._is_reference else cache.bytes_per_token(self._settings.kv_dtype)
+    def _cache_bytes(self, spec: CacheSpec, capacity: Capacity) -> int:
+        if isinstance(spec, StateSpec):
+            return 4 * spec.size * capacity.pool_size(spec)
+        entry = 4 * spec.values_per_entry if self._is_reference else spec.bytes_per_entry(self._settings.kv_dtype)
+        tokens = PAGE_SIZE * capacity.pool_size(spec) if spec.window else 1
+        return math.ceil(tokens * entry / spec.tokens_per_entry)
 
     def _ram_remedy(self, mmap: Mmap) -> str:
         if self._is_reference:
@@ -244,8 +249,7 @@ def _activation_bytes(description: ModelDescription, chunk_size: int, max_batch_
     """An estimate from above: a few float32 copies of the widest values that a token has, and the logits."""
     widths = []
     for layer in description.all_layers:
-        mixer, network = layer.mixer, layer.feed_forward
-        mixed = mixer.channels if isinstance(mixer, GatedDeltaNet) else mixer.heads * mixer.cache.key_size
+        network = layer.feed_forward
         inner = network.inner_size * (network.routing.active if isinstance(network, Experts) else 1)
-        widths.append(8 * description.hidden_size + 4 * mixed + inner)
+        widths.append(8 * description.hidden_size + 4 * layer.mixer.channels + inner)
     return 4 * (chunk_size * max(widths) + max_batch_size * description.vocab_size)

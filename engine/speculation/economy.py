@@ -44,11 +44,11 @@ class Economy:
             self._weighted_sum *= 0.998
 
     def choose(self, offers: Sequence[tuple[Drafter | None, int]], most: int | None = None) -> list[list[int]]:
-        """For each request's drafter and spare positions, the drafts that give the step most tokens a second."""
+        """For each request's drafter and lookahead slots, the drafts that give the step most tokens a second."""
         guesses = []
-        for owner, (drafter, num_spare) in enumerate(offers):
+        for owner, (drafter, num_lookahead_slots) in enumerate(offers):
             reach = 1.0
-            for token, chance in islice(drafter.guesses(), num_spare) if drafter else ():
+            for token, chance in islice(drafter.guesses(), num_lookahead_slots) if drafter else ():
                 if (reach := reach * chance) < _HOPELESS:
                     break
                 guesses.append((reach, owner, token))

@@ -6,7 +6,7 @@ import torch
 
 import cpp_ext
 from engine.backends.cpu_recorder import Recorder
-from engine.backends.interface import Capacity, Run
+from engine.backends.interface import Capacity, Chunk
 from engine.backends.reference import ReferenceOperations
 from engine.weights.native import NativeWeights
 
@@ -27,37 +27,56 @@ def exactly_quantisable(tokens, width, seed=0):
     return (groups * 2.0 ** random.integers(-9, -5, (tokens, width // 32, 1))).reshape(tokens, width).astype(np.float32)
 
 
-def one_run(tokens, start=0):
-    return [Run([0] * tokens, start, list(range(PAGES)), list(range(PAGES)))]
+def one_chunk(tokens, start=0):
+    return [Chunk([0] * tokens, start, [list(range(PAGES))])]
+
+
+class FixedCapacity(Capacity):
+    def pool_size(self, spec):
+        return STATES if spec.kind == "state" else PAGES
+
+
+def with_caches(specs, operation):
+    """Says which cache groups an operation has."""
+    operation.specs = specs
+    return operation
+
+
+def attention_over(spec, sinks=None):
+    def operation(ops, queries, keys, values):
+        ops.write_cache(0, spec, keys, values)
+        return ops.attend(0, spec, queries, spec.key_size**-0.5, sinks)
+
+    return with_caches([spec], operation)
 
 
 class Native:
-    """`operation(ops, *inputs)` is recorded on the first call. Its cache, if it has one, lasts between calls."""
+    """`operation(ops, *inputs)` is recorded on the first call. Its caches, if it has any, last between calls."""
 
     def __init__(self, isa, operation, threads=2, mmap="none", capacity=600, kv_dtype="f16"):
         device = cpp_ext.Device(threads, isa)
-        self.recorder = Recorder(
-            device, Capacity(PAGES, capacity, 1, PAGES, STATES), NativeWeights(device), mmap, None, kv_dtype
-        )
+        specs, sizes = getattr(operation, "specs", ()), FixedCapacity(PAGES, capacity, 1)
+        self.recorder = Recorder(device, specs, sizes, NativeWeights(device), mmap, None, kv_dtype)
         self._operation = operation
         self._inputs = None
 
-    def __call__(self, *inputs, runs=None):
+    def __call__(self, *inputs, chunks=None):
         if self._inputs is None:
             self._inputs = [self.recorder.new_buffer(values.shape[1]) for values in inputs]
             self._output = self._operation(self.recorder, *self._inputs)
         for buffer, values in zip(self._inputs, inputs, strict=True):
             buffer.array[: len(values)] = values
-        runs = runs or one_run(len(inputs[0]))
-        self.recorder.program.run(cpp_ext.Batch(runs), [])
-        return self._output.array[: sum(len(run.tokens) for run in runs)].copy()
+        chunks = chunks or one_chunk(len(inputs[0]))
+        self.recorder.program.run(cpp_ext.Batch(chunks), [])
+        return self._output.array[: sum(len(chunk.tokens) for chunk in chunks)].copy()
 
 
 class Reference:
     def __init__(self, operation, kv_dtype="f16"):
-        self._operations = ReferenceOperations(PAGES, kv_dtype, PAGES, STATES)
+        sizes = {spec: FixedCapacity(PAGES, 1, 1).pool_size(spec) for spec in getattr(operation, "specs", ())}
+        self._operations = ReferenceOperations(sizes, kv_dtype)
         self._operation = operation
 
-    def __call__(self, *inputs, runs=None):
-        self._operations.begin_step(runs or one_run(len(inputs[0])), [])
+    def __call__(self, *inputs, chunks=None):
+        self._operations.begin_step(chunks or one_chunk(len(inputs[0])), [])
         return self._operation(self._operations, *map(torch.from_numpy, inputs)).numpy()

@@ -5,39 +5,35 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from engine.backends.interface import PAGE_SIZE, Run
+from engine.backends.interface import PAGE_SIZE, Chunk
 from engine.weights.tensor import from_array
-from ktcore.description import CacheShape
-from tests.cpp_ext.harness import PAGES, Native, Reference, every_instruction_set, normal
+from ktcore.description import KvSpec
+from tests.cpp_ext.harness import PAGES, Native, Reference, attention_over, every_instruction_set, normal
 
 pytestmark = every_instruction_set
 
 LENGTH = 590  # more than two segments
 SHAPES = {
-    "grouped": (CacheShape(2, 64, 64), 6),
-    "odd sizes": (CacheShape(3, 24, 24), 3),
-    "latent": (CacheShape(1, 112, 80, latent=True), 50),
-    "window": (CacheShape(1, 64, 64, window=128), 8),
-    "window of one": (CacheShape(2, 24, 24, window=1), 2),
-    "window within a tile of queries": (CacheShape(2, 24, 24, window=3), 2),
-    "window over three segments": (CacheShape(1, 40, 24, window=301), 5),
+    "grouped": (KvSpec(2, 64, 64), 6),
+    "odd sizes": (KvSpec(3, 24, 24), 3),
+    "latent": (KvSpec(1, 112, 80, latent=True), 50),
+    "window": (KvSpec(1, 64, 64, window=128), 8),
+    "window of one": (KvSpec(2, 24, 24, window=1), 2),
+    "window within a tile of queries": (KvSpec(2, 24, 24, window=3), 2),
+    "window over three segments": (KvSpec(1, 40, 24, window=301), 5),
 }
 every_shape = pytest.mark.parametrize(("shape", "heads"), SHAPES.values(), ids=SHAPES)
 every_cache_type = pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
-
-
-def attention_over(shape, sinks=None):
-    return lambda ops, *inputs: ops.attention(0, shape, *inputs, shape.key_size**-0.5, sinks)
 
 
 def sinks_for(shape, heads):
     return from_array(4 + 3 * normal(heads)) if shape.window else None
 
 
-def run_over(shape, start, stop, pages):
-    """A window's pool has other numbers, and none at all for the pages that are wholly behind the window."""
+def chunk_over(shape, start, stop, pages):
+    """There is no number at all for the pages that are wholly behind the window."""
     dropped = max(start + 1 - (shape.window or stop), 0) // PAGE_SIZE
-    return Run([0] * (stop - start), start, pages, [-(2**30)] * dropped + [page ^ 1 for page in pages[dropped:]])
+    return Chunk([0] * (stop - start), start, [[-(2**30)] * dropped + pages[dropped:]])
 
 
 def inputs_for(shape, heads, seed=0):
@@ -62,12 +58,12 @@ def scattered_pages():
 @every_shape
 @every_cache_type
 def test_matches_the_reference(isa, shape, heads, kv_dtype):
-    inputs, runs = inputs_for(shape, heads), [run_over(shape, 0, LENGTH, scattered_pages()[0])]
+    inputs, chunks = inputs_for(shape, heads), [chunk_over(shape, 0, LENGTH, scattered_pages()[0])]
     if kv_dtype == "int8":  # free of ties between two codes, which the portable kernels may break otherwise
         inputs[1:] = [with_round_peaks(part, shape.heads) for part in inputs[1:]]
     operation = attention_over(shape, sinks_for(shape, heads))
-    got = Native(isa, operation, kv_dtype=kv_dtype)(*inputs, runs=runs)
-    expected = Reference(operation, kv_dtype)(*inputs, runs=runs)
+    got = Native(isa, operation, kv_dtype=kv_dtype)(*inputs, chunks=chunks)
+    expected = Reference(operation, kv_dtype)(*inputs, chunks=chunks)
     np.testing.assert_allclose(got, expected, rtol=0, atol=5e-5)
 
 
@@ -81,14 +77,14 @@ def test_chunks_neighbours_and_stale_pages_change_no_bit(isa, shape, heads, thre
 
     attention = Native(isa, operation, threads, kv_dtype=kv_dtype)
     our_pages, their_pages = scattered_pages()
-    attention(*(np.full_like(part, np.nan) for part in ours), runs=[run_over(shape, 0, LENGTH, our_pages)])
+    attention(*(np.full_like(part, np.nan) for part in ours), chunks=[chunk_over(shape, 0, LENGTH, our_pages)])
     edges = [0, 1, 2, 17, 250, 255, 256, 257, 262, 511, 514, 589, LENGTH]
     for step, (start, stop) in enumerate(pairwise(edges)):
         inputs = [
             np.concatenate([other[step : step + 1], own[start:stop]]) for own, other in zip(ours, theirs, strict=True)
         ]
         got = attention(
-            *inputs, runs=[run_over(shape, step, step + 1, their_pages), run_over(shape, start, stop, our_pages)]
+            *inputs, chunks=[chunk_over(shape, step, step + 1, their_pages), chunk_over(shape, start, stop, our_pages)]
         )
         assert np.array_equal(got[1:], expected[start:stop])
 
@@ -96,7 +92,7 @@ def test_chunks_neighbours_and_stale_pages_change_no_bit(isa, shape, heads, thre
 def test_values_are_rounded_to_float16_and_saturate(isa):
     values = np.float32([[1e-7, 3e-5, 6.1e-5, 0.3, 1 + 2**-11, 1 + 3 * 2**-11, -1234.567, 65504, 1e9, -np.inf] * 2])
     zeros = np.zeros_like(values)
-    got = Native(isa, attention_over(CacheShape(1, 20, 20)))(zeros, zeros, values)
+    got = Native(isa, attention_over(KvSpec(1, 20, 20)))(zeros, zeros, values)
     assert np.array_equal(got, values.clip(-65504, 65504).astype(np.float16))
 
 
@@ -104,7 +100,7 @@ def test_values_are_rounded_to_float16_and_saturate(isa):
 def test_int8_values_are_within_half_a_step_and_saturate(isa, size):
     values = size * normal(1, 80)
     values[0, 32:64] = 0
-    zeros, attention = np.zeros_like(values), attention_over(CacheShape(1, 80, 80))
+    zeros, attention = np.zeros_like(values), attention_over(KvSpec(1, 80, 80))
     got = Native(isa, attention, kv_dtype="int8")(zeros, zeros, values)
     assert np.array_equal(got, Reference(attention, "int8")(zeros, zeros, values))
     for group in (np.s_[0, :32], np.s_[0, 32:64], np.s_[0, 64:]):
@@ -119,7 +115,7 @@ def test_a_nan_reaches_no_earlier_token(isa, kv_dtype):
     """Or a healthy page would be spoiled, and then shared through the prefix cache."""
     queries, keys, values = normal(3, 18, 32)
     keys[16] = values[16] = np.nan
-    got = Native(isa, attention_over(CacheShape(1, 32, 32)), kv_dtype=kv_dtype)(queries, keys, values)
+    got = Native(isa, attention_over(KvSpec(1, 32, 32)), kv_dtype=kv_dtype)(queries, keys, values)
     assert np.isfinite(got[:16]).all() and np.isnan(got[16:]).all()
 
 
@@ -128,12 +124,12 @@ def test_a_nan_reaches_no_earlier_token(isa, kv_dtype):
 def test_a_nan_reaches_no_token_whose_window_has_left_it(isa, kv_dtype, window):
     queries, keys, values = normal(3, 300, 32)
     keys[250] = values[250] = np.nan
-    got = Native(isa, attention_over(CacheShape(1, 32, 32, window=window)), kv_dtype=kv_dtype)(queries, keys, values)
+    got = Native(isa, attention_over(KvSpec(1, 32, 32, window=window)), kv_dtype=kv_dtype)(queries, keys, values)
     assert np.flatnonzero(~np.isfinite(got).all(axis=1)).tolist() == list(range(250, 250 + window))
 
 
 def test_sinks_without_a_window_and_far_from_every_score(isa):
-    shape = CacheShape(2, 24, 24)
+    shape = KvSpec(2, 24, 24)
     operation, inputs = attention_over(shape, from_array(np.float32([-np.inf, -200, 5, 200]))), inputs_for(shape, 4)
     np.testing.assert_allclose(
         Native(isa, operation)(*inputs), Reference(operation)(*inputs), rtol=0, atol=5e-5, equal_nan=False
@@ -142,11 +138,11 @@ def test_sinks_without_a_window_and_far_from_every_score(isa):
 
 def test_a_context_split_over_several_waves_gives_the_same_bits(isa):
     """48 wide queries over 200 segments overflow one wave's scratch. The pages repeat, to save filling them."""
-    shape = CacheShape(1, 1024, 1024, latent=True)
+    shape = KvSpec(1, 1024, 1024, latent=True)
     results = []
     for threads in (1, 3):
         attention = Native(isa, attention_over(shape), threads, capacity=112)
         keys, queries = normal(112, 1024), normal(112, 48 * 1024, seed=1)
         attention(queries, keys, keys)
-        results.append(attention(queries[:1], keys[:1], keys[:1], runs=[Run([0], 51_200, [*range(7)] * 458)]))
+        results.append(attention(queries[:1], keys[:1], keys[:1], chunks=[Chunk([0], 51_200, [[*range(7)] * 458])]))
     assert np.array_equal(*results)

@@ -60,7 +60,7 @@ def test_the_c_functions_compute_the_experts_that_are_not_minus_one():
         submit(channel.call(LAYER, 3))
         wait(channel.call(LAYER, 3))
     routing = torch.from_numpy(experts.clip(0)), torch.from_numpy(shares * (experts >= 0))
-    expected = ReferenceOperations(1).feed_forward(torch.from_numpy(x), WEIGHTS, routing).numpy()
+    expected = ReferenceOperations().feed_forward(torch.from_numpy(x), WEIGHTS, routing).numpy()
     np.testing.assert_allclose(channel.sums[:, :3, :HIDDEN].sum(0), expected, atol=1e-5 * np.abs(expected).max())
     assert not channel.sums[:, 2, :HIDDEN].any() and (channel.sums[:, 3:] == 7).all()
     assert channel.failure is None
@@ -80,7 +80,7 @@ def test_a_lost_worker_fails_every_later_job_without_throwing():
         rows, routing = normal(1, HIDDEN), (np.zeros((1, ACTIVE), np.int32), normal(1, ACTIVE))
         program.submit(channel, LAYER, rows, routing)
         with pytest.raises(cpp_ext.WorkerLost, match="worker 1 has died"):
-            program.run(cpp_ext.Batch([([0], 0, [0])]), [])
+            program.run(cpp_ext.Batch([([0], 0, [], [])]), [])
 
 
 def test_the_arrays_are_separate_parts_of_the_mapping_and_keep_it_alive():

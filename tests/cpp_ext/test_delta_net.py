@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 import cpp_ext
-from engine.backends.interface import DeltaWeights, Run
+from engine.backends.interface import Chunk, DeltaWeights
 from engine.weights.tensor import from_array
 from ktcore.description import GatedDeltaNet
-from tests.cpp_ext.harness import PAGES, STATES, Native, Reference, every_instruction_set, normal
+from tests.cpp_ext.harness import STATES, Native, Reference, every_instruction_set, normal, with_caches
 
 LENGTH = 45
 NETS = {
@@ -22,11 +22,18 @@ ODD = NETS["odd sizes, tiled"]
 every_net = pytest.mark.parametrize("net", NETS.values(), ids=NETS)
 
 
-def delta_net_of(net):
+def delta_net_of(net, fused=True):
     """Its heads range from forgetting almost nothing to forgetting everything."""
     rates = -np.geomspace(0.01, 100, net.value_heads, dtype=np.float32)
-    weights = DeltaWeights(*map(from_array, (normal(net.channels, net.taps) / 2, rates, normal(net.value_heads))))
-    return lambda ops, *inputs: ops.delta_net(0, net, weights, *inputs)
+    taps, *weights = map(from_array, (normal(net.channels, net.taps) / 2, rates, normal(net.value_heads)))
+
+    def operation(ops, mixed, steps, strengths):
+        convolved = ops.convolve(0, net.convolution_state, taps, mixed)
+        if not fused:
+            ops.add(steps, steps, 1.0)  # anything that comes between the two
+        return ops.delta_rule(0, net, DeltaWeights(*weights), convolved, steps, strengths)
+
+    return with_caches(net.caches, operation)
 
 
 def inputs_for(net, seed=1):
@@ -35,16 +42,24 @@ def inputs_for(net, seed=1):
     return normal(LENGTH, net.channels, seed=seed), steps, 2 * normal(LENGTH, net.value_heads, seed=seed + 2)
 
 
-def run_of(start, stop, state=0, kept=()):
-    return Run([0] * (stop - start), start, list(range(PAGES)), (), state, kept)
+def chunk_of(start, stop, state=0, kept=()):
+    return Chunk([0] * (stop - start), start, [[state]] * 2, kept)
 
 
 def advance(layer, inputs, start, stop, state=0, kept=()):
-    return layer(*(part[start:stop] for part in inputs), runs=[run_of(start, stop, state, kept)])
+    return layer(*(part[start:stop] for part in inputs), chunks=[chunk_of(start, stop, state, kept)])
+
+
+def slots_of(layer):
+    return cpp_ext.Pages([layers[0] for layers in layer.recorder.caches.values()])
+
+
+def state_bytes(net):
+    return 4 * sum(spec.size for spec in net.caches)
 
 
 def read_slot(layer, slot):
-    pages = cpp_ext.Pages(layer.recorder.delta_nets)
+    pages = slots_of(layer)
     content = np.empty(pages.nbytes, np.uint8)
     pages.read(slot, content)
     return content
@@ -54,15 +69,15 @@ def with_stale_slots(isa, net, threads=2):
     layer = Native(isa, delta_net_of(net), threads)
     advance(layer, inputs_for(net), 0, 1)
     for slot in range(STATES):
-        cpp_ext.Pages(layer.recorder.delta_nets).write(slot, np.full(net.state_bytes, 0xFF, np.uint8))  # NaN
+        slots_of(layer).write(slot, np.full(state_bytes(net), 0xFF, np.uint8))  # NaN
     return layer
 
 
 @every_instruction_set
 @every_net
 def test_matches_the_reference(isa, net):
-    inputs = inputs_for(net)
-    got, expected = Native(isa, delta_net_of(net))(*inputs), Reference(delta_net_of(net))(*inputs)
+    layers = Native(isa, delta_net_of(net)), Reference(delta_net_of(net))
+    got, expected = (advance(layer, inputs_for(net), 0, LENGTH) for layer in layers)
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max(), equal_nan=False)
 
 
@@ -75,7 +90,9 @@ def test_chunks_neighbours_and_stale_slots_change_no_bit(isa, net, threads):
     expected = advance(whole, ours, 0, LENGTH, kept=[(LENGTH, 0)])
     for step, (start, stop) in enumerate(pairwise([0, 1, 2, 4, 5, 8, 30, 31, LENGTH])):
         inputs = [np.concatenate([other[step, None], own[start:stop]]) for own, other in zip(ours, theirs, strict=True)]
-        got = layer(*inputs, runs=[run_of(step, step + 1, 1, [(1, 1)]), run_of(start, stop, 4, [(stop - start, 4)])])
+        got = layer(
+            *inputs, chunks=[chunk_of(step, step + 1, 1, [(1, 1)]), chunk_of(start, stop, 4, [(stop - start, 4)])]
+        )
         assert np.array_equal(got[1:], expected[start:stop])
     assert np.array_equal(read_slot(layer, 4), read_slot(whole, 0))
 
@@ -94,46 +111,59 @@ def test_every_kept_state_resumes_exactly_whichever_is_the_source(isa, net, slot
     assert all(np.array_equal(read_slot(layer, slot), content) for slot, content in untouched.items())
 
 
-def test_runs_may_share_a_source():
+@every_instruction_set
+def test_fusing_the_convolution_changes_no_bit(isa):
+    net = NETS["real heads"]
+    fused, apart = (Native(isa, delta_net_of(net, fused)) for fused in (True, False))
+    for start, stop in ((0, 30), (30, LENGTH)):
+        outs = [advance(layer, inputs_for(net), start, stop, kept=[(stop - start, 0)]) for layer in (fused, apart)]
+        assert np.array_equal(*outs) and np.array_equal(read_slot(fused, 0), read_slot(apart, 0))
+
+
+def test_chunks_may_share_a_source():
     inputs, layer = inputs_for(ODD), Native("portable", delta_net_of(ODD))
     expected = advance(layer, inputs, 0, 12, kept=[(10, 0)])[10:]
     twice = [np.tile(part[10:12], (2, 1)) for part in inputs]
-    got = layer(*twice, runs=[run_of(10, 12, 0, [(2, 1)]), run_of(10, 12, 0, [(2, 2)])])
+    got = layer(*twice, chunks=[chunk_of(10, 12, 0, [(2, 1)]), chunk_of(10, 12, 0, [(2, 2)])])
     assert np.array_equal(got, np.tile(expected, (2, 1)))
 
 
 @every_instruction_set
 @pytest.mark.parametrize(("part", "column"), [(0, 0), (0, 70), (0, -1), (1, -1), (2, 0)])
-def test_a_nan_spoils_only_its_own_run_from_its_token_on_and_is_reported(isa, part, column):
+def test_a_nan_spoils_only_its_own_chunk_from_its_token_on_and_is_reported(isa, part, column):
     inputs, layer = inputs_for(ODD), Native(isa, delta_net_of(ODD))
     inputs[part][19, column] = np.nan
-    got = layer(*inputs, runs=[run_of(0, 10), run_of(0, 10, kept=[(10, 1)]), run_of(0, LENGTH - 20)])
+    got = layer(*inputs, chunks=[chunk_of(0, 10), chunk_of(0, 10, kept=[(10, 1)]), chunk_of(0, LENGTH - 20)])
     assert np.flatnonzero(~np.isfinite(got).all(axis=1)).tolist() == [19]
-    assert layer.recorder.program.finite_runs() == [True, False, True]
+    assert layer.recorder.program.finite_chunks() == [True, False, True]
 
 
 @pytest.mark.parametrize(
-    ("runs", "complaint"),
+    ("chunks", "complaint"),
     [
-        ([run_of(1, 2, STATES)], "outside the pool"),
-        ([run_of(1, 2, -1)], "outside the pool"),
-        ([run_of(0, 2, 0, [(1, STATES)])], "outside the pool"),
-        ([run_of(0, 2, 0, [(0, 1)])], "outside their run"),
-        ([run_of(0, 2, 0, [(3, 1)])], "outside their run"),
-        ([run_of(0, 2, 0, [(2, 1), (1, 2)])], "out of order"),
-        ([run_of(0, 2, 0, [(1, 1), (2, 1)])], "written twice"),
-        ([run_of(1, 2, 0, [(1, 0)]), run_of(1, 2, 0, [(1, 1)])], "read by another"),
+        ([chunk_of(1, 2, STATES)], "outside the pool"),
+        ([chunk_of(1, 2, -1)], "outside the pool"),
+        ([Chunk([0], 1, [[0]])], "must be one slot"),
+        ([Chunk([0], 1, [[0], []])], "must be one slot"),
+        ([chunk_of(0, 2, 0, [(1, STATES)])], "outside the pool"),
+        ([chunk_of(0, 2, 0, [(0, 1)])], "outside their chunk"),
+        ([chunk_of(0, 2, 0, [(3, 1)])], "outside their chunk"),
+        ([chunk_of(0, 2, 0, [(2, 1), (1, 2)])], "out of order"),
+        ([chunk_of(0, 2, 0, [(1, 1), (2, 1)])], "written twice"),
+        ([chunk_of(1, 2, 0, [(1, 0)]), chunk_of(1, 2, 0, [(1, 1)])], "read by another"),
     ],
 )
-def test_bad_slots_are_refused(runs, complaint):
+def test_bad_slots_are_refused(chunks, complaint):
     with pytest.raises(ValueError, match=complaint):
-        Native("portable", delta_net_of(ODD))(*inputs_for(ODD), runs=runs)
+        Native("portable", delta_net_of(ODD))(*inputs_for(ODD), chunks=chunks)
 
 
 def test_a_slot_is_the_stated_size_and_takes_no_memory_until_it_is_written():
     net, process = GatedDeltaNet(16, 32, 128, 128, 4), psutil.Process()
-    weights = [0.0] * net.channels * net.taps, [-1.0] * 32, [0.0] * 32
+    taps, shape = [0.0] * net.channels * net.taps, cpp_ext.DeltaShape(16, 32, 128, 128, False)
     before = process.memory_info().rss
-    slots = cpp_ext.Pages([cpp_ext.DeltaNet(500, cpp_ext.DeltaShape(16, 32, 128, 128, 4, False), *weights)])
-    slots.write(250, np.ones(net.state_bytes, np.uint8))
-    assert process.memory_info().rss - before < 10 * net.state_bytes
+    slots = cpp_ext.Pages(
+        [cpp_ext.Convolution(0, 500, 4, taps), cpp_ext.DeltaRule(1, 500, shape, [-1.0] * 32, [0.0] * 32)]
+    )
+    slots.write(250, np.ones(state_bytes(net), np.uint8))
+    assert process.memory_info().rss - before < 10 * state_bytes(net)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.random_weights import random_tensor
-from engine.backends.interface import Projection, Run
+from engine.backends.interface import Chunk, Projection
 from engine.model import GatedBiases, GatedWeights
 from engine.weights.formats import FILE_FORMATS, FLOAT8_FORMATS, FLOAT_FORMATS, QUANTISED_FORMATS, block_of
 from engine.weights.tensor import Tensor, from_array
@@ -50,7 +50,7 @@ def test_product_matches_the_dequantised_weights(isa, format):
 def test_embedding_is_the_dequantised_row(isa, format):
     table = random_tensor(format, 1, ROWS, columns_for(format))
     tokens = list(reversed(range(ROWS)))
-    got = Native(isa, lambda ops: ops.embed(table, 2.0))(runs=[Run(tokens, 0, [0] * 5)])
+    got = Native(isa, lambda ops: ops.embed(table, 2.0))(chunks=[Chunk(tokens, 0, [])])
     np.testing.assert_allclose(got, 2 * dequantised(table)[tokens], rtol=0, atol=1e-7)
 
 

@@ -11,47 +11,51 @@ import pytest
 
 import cpp_ext
 from benchmarks.random_weights import random_tensor
-from engine.backends.interface import Projection, Run
+from engine.backends.interface import Chunk, Projection
 from engine.weights.native import NativeWeights, choose_instruction_set
-from ktcore.description import CacheShape
+from ktcore.description import KvSpec
 from ktcore.errors import UserError
 from ktcore.settings import Settings
-from tests.cpp_ext.harness import PAGES, Native, every_instruction_set, normal
+from tests.cpp_ext.harness import PAGES, Native, attention_over, every_instruction_set, normal, with_caches
 
 TABLE = random_tensor("F16", 1, 50, 32)
 
 
+SPEC = KvSpec(1, 32, 32)
+
+
 def embed_and_attend(ops):
     x = ops.embed(TABLE, 1.0)
-    return ops.attention(0, CacheShape(1, 32, 32), x, x, x, 1.0)
+    return attention_over(SPEC)(ops, x, x, x)
 
 
 @pytest.mark.parametrize(
-    ("run", "complaint"),
+    ("chunk", "complaint"),
     [
-        (Run([50], 0, [0]), "vocabulary"),
-        (Run([-1], 0, [0]), "vocabulary"),
-        (Run([0], 0, [PAGES]), "outside the cache"),
-        (Run([0], 0, [-1]), "outside the cache"),
-        (Run([0, 0], 15, [0]), "too few pages"),
-        (Run([0], -1, [0]), "too few pages"),
-        (Run([0] * 9, 0, [0]), "too many tokens"),
-        (Run([], 0, [0]), "no tokens"),
+        (Chunk([50], 0, [[0]]), "vocabulary"),
+        (Chunk([-1], 0, [[0]]), "vocabulary"),
+        (Chunk([0], 0, [[PAGES]]), "outside the cache"),
+        (Chunk([0], 0, [[-1]]), "outside the cache"),
+        (Chunk([0, 0], 15, [[0]]), "too few pages"),
+        (Chunk([0], -1, [[0]]), "before position 0"),
+        (Chunk([0], 0, []), "too few pages"),
+        (Chunk([0] * 9, 0, [[0]]), "too many tokens"),
+        (Chunk([], 0, [[0]]), "no tokens"),
     ],
 )
-def test_a_bad_batch_is_refused(run, complaint):
+def test_a_bad_batch_is_refused(chunk, complaint):
     with pytest.raises(ValueError, match=complaint):
-        Native("portable", embed_and_attend, capacity=8)(runs=[run])
+        Native("portable", with_caches([SPEC], embed_and_attend), capacity=8)(chunks=[chunk])
 
 
 @pytest.mark.parametrize(
     ("window_pages", "complaint"),
-    [([0, 1], "too few window pages"), ([0, -1, 2], "outside the cache"), ([0, 1, PAGES], "outside the cache")],
+    [([0, 1], "too few pages"), ([0, -1, 2], "outside the cache"), ([0, 1, PAGES], "outside the cache")],
 )
 def test_a_bad_window_page_is_refused(window_pages, complaint):
-    attention = Native("portable", lambda ops, x: ops.attention(0, CacheShape(1, 32, 32, window=2), x, x, x, 1.0))
+    attention = Native("portable", attention_over(KvSpec(1, 32, 32, window=2)))
     with pytest.raises(ValueError, match=complaint):
-        attention(normal(1, 32), runs=[Run([0], 32, [0, 1, 2], window_pages)])
+        attention(*normal(3, 1, 32), chunks=[Chunk([0], 32, [window_pages])])
 
 
 def test_weights_that_do_not_fit_the_input_are_refused():
@@ -88,7 +92,7 @@ def test_a_step_releases_the_gil():
         late_worker = threading.Timer(0.2, serve)
         late_worker.start()
         with engine_end:
-            program.run(cpp_ext.Batch([([0], 0, [0])]), [])
+            program.run(cpp_ext.Batch([Chunk([0], 0, [])]), [])
         late_worker.join()
     assert not rows.any()
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from engine.backends.interface import Run
+from engine.backends.interface import Chunk
 from engine.weights.tensor import from_array
 from ktcore.description import Rope, RoutingRule
 from tests.cpp_ext.harness import Native, Reference, every_instruction_set, normal
@@ -31,12 +31,12 @@ def test_rms_norm(isa, size, head_size):
 @pytest.mark.parametrize(("head_size", "offset"), [(12, 0), (24, 0), (20, 8)])
 def test_rope(interleaved, head_size, offset):
     rope = Rope(tuple(np.geomspace(1, 1e-4, 6, dtype=np.float32).tolist()), 1.2, interleaved)
-    x, runs = normal(30, 3 * head_size), [Run([0] * 10, 0, [0]), Run([0] * 20, 160_000, [0] * 10_002)]
+    x, chunks = normal(30, 3 * head_size), [Chunk([0] * 10, 0, []), Chunk([0] * 20, 160_000, [])]
 
     def operation(ops, x):
         return ops.rope(x, rope, head_size, offset)
 
-    got, expected = Native("portable", operation)(x, runs=runs), Reference(operation)(x, runs=runs)
+    got, expected = Native("portable", operation)(x, chunks=chunks), Reference(operation)(x, chunks=chunks)
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-6)
 
 

@@ -1,13 +1,14 @@
 """Runs a model in this process, and says how far rounding may move its logits."""
 
 import json
+from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from engine.backends import load_backend
-from engine.backends.interface import PAGE_SIZE, Capacity, Run
+from engine.backends.interface import PAGE_SIZE, Capacity, Chunk
 from engine.backends.reference import ReferenceOperations
 from engine.model import open_model
 from ktcore.files.locate import locate_model
@@ -40,45 +41,71 @@ def open_path(path, **flags):
 def load(path, backend="cpu", *, pages=8, tokens=64, outputs=16, states=4, threads=1, **flags):
     """Window pages and state slots start out full of NaN."""
     settings, model = Settings(backend=backend, cpu_infer=threads, **flags), open_path(path, **flags)
-    capacity = capacity_for(model.description, pages, tokens, outputs, states)
+    capacity = RigCapacity(pages, tokens, outputs, states=states)
     return poisoned(load_backend(settings, model, capacity, None))
 
 
-def capacity_for(description, pages, tokens, outputs, states=4):
-    """Enough for `run_of`."""
-    window_pages = pages + 1 if description.window else 0
-    return Capacity(pages, tokens, outputs, window_pages, states if description.recurrent_layers else 0)
+@dataclass(frozen=True)
+class RigCapacity(Capacity):
+    """Enough for `chunk_of`."""
+
+    states: int = 4
+
+    def pool_size(self, spec):
+        return {"paged": self.pages, "window": self.pages + 1, "state": self.states}[spec.kind]
 
 
 def poisoned(backend):
-    for name in ("window_pages", "states"):
-        for index in range(getattr(backend.capacity, name)):
-            pool = getattr(backend, name)
+    for spec, pool in backend.pools.items():
+        for index in range(backend.capacity.pool_size(spec)) if spec.kind != "paged" else ():
             pool.write(index, np.full(pool.nbytes, 0xFF, np.uint8))
     return backend
 
 
-def run_of(tokens, start, pages, state=0):
-    """A run for any tiny model. It advances the state in its slot.
+def pools_of(backend, kind):
+    return [pool for spec, pool in backend.pools.items() if spec.kind == kind]
+
+
+def pages_of(backend):
+    (pool,) = pools_of(backend, "paged")
+    return pool
+
+
+def copy_pages(source, target, moves):
+    """`moves` has for each kind of cache the new number of each page."""
+    for spec, pool in source.pools.items():
+        for old, new in moves[spec.kind].items():
+            pool.read(old, contents := np.empty(pool.nbytes, np.uint8))
+            target.pools[spec].write(new, contents)
+
+
+def chunk_of(tokens, start, pages, state=0):
+    """A chunk for any tiny model, once `fitted` has picked its tables. It advances the state in its slot.
 
     Its window pages are its pages plus one, and each that is behind the window is page 0, which nothing writes.
     """
     first_needed = max(start + 1 - WINDOW, 0) // PAGE_SIZE
     window_pages = [0] * first_needed + [page + 1 for page in pages[first_needed:]]
-    return Run(tokens, start, pages, window_pages, state, [(len(tokens), state)])
+    return Chunk(tokens, start, {"paged": pages, "window": window_pages, "state": [state]}, [(len(tokens), state)])
 
 
-def step_logits(backend, runs):
-    """For each run, the logits of all its tokens."""
-    lengths = [len(run.tokens) for run in runs]
-    rows = np.array([row.copy() for row in backend.run(runs, list(range(sum(lengths))))])
+def fitted(backend, chunks):
+    return [chunk._replace(tables=[chunk.tables[spec.kind] for spec in backend.pools]) for chunk in chunks]
+
+
+def step_logits(backend, chunks):
+    """For each chunk, the logits of all its tokens."""
+    lengths = [len(chunk.tokens) for chunk in chunks]
+    rows = np.array([row.copy() for row in backend.run(fitted(backend, chunks), list(range(sum(lengths))))])
     return np.split(rows, np.cumsum(lengths)[:-1])
 
 
 def logits_in_chunks(backend, tokens, starts, pages=None):
     pages = pages or list(range(-(-len(tokens) // PAGE_SIZE)))
     spans = zip(starts, [*starts[1:], len(tokens)], strict=True)
-    return np.concatenate([step_logits(backend, [run_of(tokens[start:end], start, pages)])[0] for start, end in spans])
+    return np.concatenate(
+        [step_logits(backend, [chunk_of(tokens[start:end], start, pages)])[0] for start, end in spans]
+    )
 
 
 def prompt_logits(path, backend="cpu", **flags):

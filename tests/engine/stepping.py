@@ -3,12 +3,9 @@
 from collections import defaultdict, deque
 
 from engine.backends import load_backend
-from engine.backends.interface import PAGE_SIZE, Capacity
-from engine.carry import Carrier
-from engine.fetcher import Fetcher
+from engine.backends.interface import Capacity, page_size_for
 from engine.guide import Guides
-from engine.placement.capacity import count_states, count_window_pages
-from engine.resumption import Resumption
+from engine.pools import describe_groups
 from engine.runner import StepRunner
 from engine.speculation.drafters import MAX_DRAFT
 from ktcore.messages import EngineReady, Sampling, Submit
@@ -28,24 +25,26 @@ class Stepper:
     def __init__(self, folder, speculate="off", *, pages=PAGES, chunk=CHUNK, snapshots=100):
         self.vocabulary = load_vocabulary(None, {}, folder)
         self.guides = Guides(self.vocabulary, VOCAB_SIZE, BATCH)
-        model = open_path(folder, speculate=speculate)
-        description = model.description
-        capacity = Capacity(
-            pages, chunk, 16, count_window_pages(description, chunk, BATCH), count_states(description, BATCH)
-        )
+        model, capacity = open_path(folder, speculate=speculate), Capacity(pages, chunk, 16, BATCH)
         backend = poisoned(load_backend(Settings(backend="cpu", cpu_infer=1), model, capacity, None))
-        resumption = None
-        if description.needs_snapshots:
-            carrier = Carrier(backend, description.window)
-            resumption = Resumption(carrier, SnapshotStore(carrier.snapshot_bytes, snapshots))
-        self.runner = StepRunner(backend, self.guides, speculate, resumption)
-        self._fetcher = Fetcher(None, resumption)
-        max_draft = 0 if speculate == "off" else MAX_DRAFT
-        self.scheduler = Scheduler(
-            EngineReady(
-                pages, PAGE_SIZE, 1024, VOCAB_SIZE, chunk, BATCH, max_draft=max_draft, needs_snapshots=bool(resumption)
-            )
+        self.start(backend, speculate, SnapshotStore(1, snapshots))
+
+    def start(self, backend, speculate, snapshots, tiers=None):
+        self.snapshots, self.tiers = snapshots, tiers
+        self.runner = StepRunner(backend, self.guides, speculate, snapshots)
+        ready = EngineReady(
+            backend.capacity.pages,
+            page_size_for(backend.pools),
+            4096,
+            VOCAB_SIZE,
+            backend.capacity.tokens,
+            BATCH,
+            max_draft=0 if speculate == "off" else MAX_DRAFT,
+            groups=describe_groups(backend),
+            num_snapshots=snapshots.num_slots,
+            has_tiers=tiers is not None,
         )
+        self.scheduler = Scheduler(ready)
         self.replies = defaultdict(Reply)
         self.outcomes = []
         self._in_flight = deque()
@@ -60,11 +59,12 @@ class Stepper:
         while reply.finish_reason is None:
             self._in_flight += iter(self.scheduler.next_step, None)
             step = self._in_flight.popleft()
-            for fetch in step.fetches:
-                self.scheduler.complete_fetch(self._fetcher.start(fetch).result())
+            for fetched in self.tiers.start(step) if self.tiers else ():
+                self.scheduler.complete_fetch(fetched.result())
             self.outcomes.append(self.runner.run(step))
             for update in self.scheduler.complete(self.outcomes[-1]):
                 self.replies[update.request_id].add(update)
+        self.scheduler.audit()
         return reply
 
     def generate(self, *arguments, **options):

@@ -1,4 +1,4 @@
-"""What a backend offers beside logits: its pages, its profile, and whether a run was finite."""
+"""What a backend offers beside logits: its pages, its profile, and whether a chunk was finite."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,18 +6,20 @@ import numpy as np
 import pytest
 
 import cpp_ext
-from engine.backends.interface import PAGE_SIZE, Run
-from ktcore.description import CacheShape
+from engine.backends.interface import PAGE_SIZE, Chunk
+from ktcore.description import KvSpec
 from tests.engine.gguf_files import convert
 from tests.engine.rig import (
     BACKENDS,
     FLOAT32_ERROR,
     PROMPT,
+    chunk_of,
+    copy_pages,
     load,
     logits_in_chunks,
     open_path,
+    pages_of,
     random_tokens,
-    run_of,
     step_logits,
 )
 
@@ -28,8 +30,8 @@ every_cache_type = pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
 
 
 def read_page(backend, number):
-    page = np.empty(backend.pages.nbytes, np.uint8)
-    backend.pages.read(number, page)
+    page = np.empty(pages_of(backend).nbytes, np.uint8)
+    pages_of(backend).read(number, page)
     return page
 
 
@@ -41,29 +43,23 @@ def test_pages_carry_a_prefix_to_other_pages_of_another_backend(tiny, backend, f
     first, second = (load(folder, backend, kv_dtype=kv_dtype) for _ in range(2))
     expected = logits_in_chunks(first, PROMPT, [0, 32])[32:]
     for source, target in ((0, 6), (1, 3)):
-        second.pages.write(target, np.frombuffer(read_page(first, source).tobytes(), np.uint8))  # read-only
-    np.testing.assert_array_equal(step_logits(second, [Run(PROMPT[32:], 32, [6, 3, 0, 1])])[0], expected)
-    assert first.pages.identity == second.pages.identity
+        pages_of(second).write(target, np.frombuffer(read_page(first, source).tobytes(), np.uint8))  # read-only
+    np.testing.assert_array_equal(step_logits(second, [chunk_of(PROMPT[32:], 32, [6, 3, 0, 1])])[0], expected)
+    assert pages_of(first).identity == pages_of(second).identity
 
 
 @every_backend
 @every_cache_type
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
-def test_the_three_pools_carry_a_sequence_to_another_backend(tiny, backend, family, kv_dtype):
+def test_the_pools_carry_a_sequence_to_another_backend(tiny, backend, family, kv_dtype):
     folder = tiny(family).folder
     first, second = (load(folder, backend, kv_dtype=kv_dtype) for _ in range(2))
-    step_logits(first, [run_of(PROMPT[:48], 0, [0, 1, 2])])
+    step_logits(first, [chunk_of(PROMPT[:48], 0, [0, 1, 2])])
     # The first window page is behind the window, and stays behind.
-    moves = {"pages": {0: 6, 1: 3, 2: 5}, "window_pages": {2: 4, 3: 6}, "states": {0: 2}}
-    for name, targets in moves.items():
-        ours, theirs = getattr(first, name), getattr(second, name)
-        content = np.empty(ours.nbytes, np.uint8)
-        for source, target in targets.items() if ours.nbytes else ():
-            ours.read(source, content)
-            theirs.write(target, content)
-    expected = step_logits(first, [run_of(PROMPT[48:], 48, [0, 1, 2, 3])])[0]
+    copy_pages(first, second, {"paged": {0: 6, 1: 3, 2: 5}, "window": {2: 4, 3: 6}, "state": {0: 2}})
+    expected = step_logits(first, [chunk_of(PROMPT[48:], 48, [0, 1, 2, 3])])[0]
     assert np.isfinite(expected).all()
-    np.testing.assert_array_equal(step_logits(second, [run_of(PROMPT[48:], 48, [6, 3, 5, 0], 2)])[0], expected)
+    np.testing.assert_array_equal(step_logits(second, [chunk_of(PROMPT[48:], 48, [6, 3, 5, 0], 2)])[0], expected)
 
 
 @every_cache_type
@@ -71,11 +67,10 @@ def test_the_three_pools_carry_a_sequence_to_another_backend(tiny, backend, fami
 def test_each_pool_is_the_stated_size_of_its_own_layers(tiny, family, kv_dtype):
     folder = tiny(family).folder
     backend, description = load(folder, kv_dtype=kv_dtype), open_path(folder).description
-    caches = [mixer.cache for mixer in description.attention_layers.values()]
-    for pool, slides in ((backend.pages, False), (backend.window_pages, True)):
-        held = [cache for cache in caches if bool(cache.window) == slides]
-        assert pool.nbytes == PAGE_SIZE * sum(cache.bytes_per_token(kv_dtype) for cache in held)
-    assert backend.states.nbytes == sum(net.state_bytes for net in description.recurrent_layers.values())
+    assert list(backend.pools) == list(description.cache_groups)
+    for spec, layers in description.cache_groups.items():
+        each = 4 * spec.size if spec.kind == "state" else PAGE_SIZE * spec.bytes_per_entry(kv_dtype)
+        assert backend.pools[spec].nbytes == len(layers) * each
 
 
 def test_pages_are_copied_while_steps_run_on_others(tiny):
@@ -83,7 +78,7 @@ def test_pages_are_copied_while_steps_run_on_others(tiny):
     expected, page = logits_in_chunks(backend, PROMPT, [0]), read_page(backend, 0)
 
     def copy(_):
-        backend.pages.write(4, page)
+        pages_of(backend).write(4, page)
         return np.array_equal(read_page(backend, 4), page)
 
     with ThreadPoolExecutor(1) as pool:
@@ -95,7 +90,7 @@ def test_pages_are_copied_while_steps_run_on_others(tiny):
 
 @every_backend
 def test_a_bad_page_or_buffer_is_refused(tiny, backend):
-    pages = load(tiny("qwen2_moe").folder, backend).pages
+    pages = pages_of(load(tiny("qwen2_moe").folder, backend))
     for copy in (pages.read, pages.write):
         for number in (-1, 8):
             with pytest.raises(ValueError, match="outside the cache"):
@@ -108,15 +103,17 @@ def test_whatever_changes_the_bits_changes_the_identity(tiny):
     folder = tiny("qwen2_moe").folder
     variants = [{"cpu_isa": isa} for isa in cpp_ext.instruction_sets()]
     variants += [{"kv_dtype": "int8"}, {"backend": "reference"}, {"backend": "reference", "kv_dtype": "int8"}]
-    assert len({load(folder, **flags).pages.identity for flags in variants}) == len(variants)
+    assert len({pages_of(load(folder, **flags)).identity for flags in variants}) == len(variants)
 
 
 @every_cache_type
 def test_the_stated_bytes_per_token_are_those_of_a_page(kv_dtype):
-    for shape in (CacheShape(8, 128, 128), CacheShape(3, 24, 24), CacheShape(1, 576, 512, latent=True)):
-        cache = cpp_ext.KvCache(1, shape.heads, shape.key_size, shape.value_size, shape.latent, kv_dtype == "int8")
-        assert cpp_ext.Pages([cache]).nbytes == PAGE_SIZE * shape.bytes_per_token(kv_dtype)
-    assert shape.bytes_per_token("int8") / shape.bytes_per_token("f16") == 17 / 32
+    for shape in (KvSpec(8, 128, 128), KvSpec(3, 24, 24), KvSpec(1, 576, 512, latent=True)):
+        cache = cpp_ext.KvCache(
+            0, 1, shape.heads, shape.key_size, shape.value_size, shape.latent, kv_dtype == "int8", 0
+        )
+        assert cpp_ext.Pages([cache]).nbytes == PAGE_SIZE * shape.bytes_per_entry(kv_dtype)
+    assert shape.bytes_per_entry("int8") / shape.bytes_per_entry("f16") == 17 / 32
 
 
 @every_attention
@@ -146,7 +143,7 @@ def test_an_int8_cache_gives_the_same_bits_in_any_chunks_and_pages(tiny, family)
 def test_the_profile_counts_each_token_and_each_expert_that_is_read(tiny, backend):
     folder = tiny("qwen2_moe").folder  # whose gated shared expert is no part of this
     loaded = load(folder, backend)
-    list(loaded.run([Run(PROMPT[:5], 0, [0])], [4]))
+    list(loaded.run([Chunk(PROMPT[:5], 0, [[0]])], [4]))
     profile, tensors = loaded.take_profile(), open_path(folder).tensors
     assert [(layer, len(load), sum(load)) for layer, load in profile.expert_load] == [(0, 8, 5 * 2), (1, 8, 2)]
     expert_bytes = sum(tensors[f"blk.0.ffn_{part}_exps"].nbytes for part in ("gate", "up", "down")) // 8
@@ -171,17 +168,17 @@ def test_both_backends_count_the_same_experts(tiny):
 @every_attention
 @every_cache_type
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_only_the_poisoned_run_is_not_finite_though_no_logits_are_wanted(
+def test_only_the_poisoned_chunk_is_not_finite_though_no_logits_are_wanted(
     tiny, tmp_path, backend, family, kv_dtype, poison
 ):
     contents = convert(tiny(family).folder)
     contents.tensors["token_embd.weight"][POISON, 7] = poison
     path = contents.write(tmp_path / "model.gguf", lambda name: "F16" if "token_embd" in name else "Q8_0")
     loaded = load(path, backend, kv_dtype=kv_dtype)
-    loaded.run([Run(PROMPT[:3], 0, [0]), Run([1, 2, POISON], 0, [1]), Run([4], 0, [2])], [])
-    assert list(loaded.finite_runs()) == [True, False, True]
-    loaded.run([Run(PROMPT[:3], 0, [1])], [])
-    assert list(loaded.finite_runs()) == [True]
+    loaded.run([Chunk(PROMPT[:3], 0, [[0]]), Chunk([1, 2, POISON], 0, [[1]]), Chunk([4], 0, [[2]])], [])
+    assert list(loaded.finite_chunks()) == [True, False, True]
+    loaded.run([Chunk(PROMPT[:3], 0, [[1]])], [])
+    assert list(loaded.finite_chunks()) == [True]
 
 
 @every_backend
@@ -195,5 +192,5 @@ def test_poison_survives_int8_activations_routing_and_saturation(tiny, tmp_path,
     contents.tensors[f"blk.{tensor}"][..., 3] = poison
     path = contents.write(tmp_path / "model.gguf", lambda name: "F32" if tensor in name else "Q8_0")
     loaded = load(path, backend)
-    loaded.run([Run(PROMPT[:8], 0, [0])], [])
-    assert list(loaded.finite_runs()) == [False]
+    loaded.run([Chunk(PROMPT[:8], 0, [[0]])], [])
+    assert list(loaded.finite_chunks()) == [False]

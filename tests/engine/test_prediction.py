@@ -7,7 +7,18 @@ import pytest
 
 from ktcore.errors import UserError
 from tests.engine.gguf_files import convert
-from tests.engine.rig import BACKENDS, FLOAT_ERRORS, PROMPT, load, logits_in_chunks, open_path, random_tokens, run_of
+from tests.engine.rig import (
+    BACKENDS,
+    FLOAT_ERRORS,
+    PROMPT,
+    chunk_of,
+    fitted,
+    load,
+    logits_in_chunks,
+    open_path,
+    pages_of,
+    random_tokens,
+)
 from tests.tiny_models import save_tiny_predicting_model
 
 PAGES = [3, 0, 2, 1]
@@ -26,7 +37,9 @@ def step(backend, start, end, outputs=None):
     other, rows = random_tokens(4, seed=start), [3 + row for row in range(end - start)] if outputs is None else outputs
     logits = [
         row.copy()
-        for row in backend.run([run_of(other[:3], 0, [7], state=1), run_of(PROMPT[start:end], start, PAGES)], rows)
+        for row in backend.run(
+            fitted(backend, [chunk_of(other[:3], 0, [7], state=1), chunk_of(PROMPT[start:end], start, PAGES)]), rows
+        )
     ]
     return logits, backend.predictor.predict(other[1:] + PROMPT[start + 1 : end + 1], rows)
 
@@ -50,7 +63,7 @@ def test_drafts_are_the_likeliest_tokens_of_the_plain_layer(saved, tmp_path, bac
 @pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
 def test_drafting_changes_no_bit_of_the_main_logits(saved, kv_dtype):
     plain, drafting = (load(saved[0], speculate=speculate, kv_dtype=kv_dtype) for speculate in ("off", "mtp"))
-    assert plain.predictor is None and drafting.pages.nbytes == plain.pages.nbytes * 3 // 2
+    assert plain.predictor is None and pages_of(drafting).nbytes == pages_of(plain).nbytes * 3 // 2
     logits = [row for start, end in pairwise(EDGES) for row in step(drafting, start, end)[0]]
     np.testing.assert_array_equal(logits, logits_in_chunks(plain, PROMPT[:-1], [0]))
 
@@ -59,10 +72,10 @@ def test_drafting_changes_no_bit_of_the_main_logits(saved, kv_dtype):
 def test_steps_without_drafts_fill_pages_that_carry_the_layer(saved, backend):
     first, second = (load(saved[0], backend, speculate="mtp") for _ in range(2))
     assert step(first, 0, 32, outputs=[]) == ([], [])
-    page = np.empty(first.pages.nbytes, np.uint8)
+    page = np.empty(pages_of(first).nbytes, np.uint8)
     for number in PAGES[:2]:
-        first.pages.read(number, page)
-        second.pages.write(number, page)
+        pages_of(first).read(number, page)
+        pages_of(second).write(number, page)
     assert step(second, 32, 55)[1] == drafts_of(first)[32:]
 
 
@@ -72,7 +85,7 @@ def test_a_damaged_prediction_layer_fails_no_run(saved, tmp_path, backend):
     contents.tensors["blk.2.nextn.enorm.weight"][:] = np.nan
     loaded = load(contents.write(tmp_path / "model.gguf"), backend, speculate="mtp")
     logits, drafts = step(loaded, 0, 5)
-    assert np.isfinite(logits).all() and all(loaded.finite_runs()) and all(0 <= draft < 258 for draft in drafts)
+    assert np.isfinite(logits).all() and all(loaded.finite_chunks()) and all(0 <= draft < 258 for draft in drafts)
     with pytest.raises(ValueError, match="8 rows, and there are 2 next tokens"):
         loaded.predictor.predict([1, 2], [])
 

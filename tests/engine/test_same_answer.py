@@ -8,7 +8,7 @@ import torch
 
 from engine.backends.interface import PAGE_SIZE
 from tests.engine.gguf_files import convert
-from tests.engine.rig import FLOAT_ERRORS, assert_close, load, logits_in_chunks, random_tokens, run_of, step_logits
+from tests.engine.rig import FLOAT_ERRORS, assert_close, chunk_of, load, logits_in_chunks, random_tokens, step_logits
 from tests.tiny_models import save_tiny_model
 
 LENGTH = 35 * PAGE_SIZE  # attention splits its work at 256 and 512
@@ -58,13 +58,13 @@ def test_batch_mates(path, alone):
     mate, start, rows = random_tokens(LENGTH, seed=1), 0, []
     while start < LENGTH:
         end = start + int(random.choice([1, 2, 5, 33, 70]))
-        runs = [
-            run_of([POISON] * int(random.integers(1, 17)), 0, [70], state=0),
-            run_of(TOKENS[start:end], start, list(range(35)), state=3),
-            run_of(mate[start:end], start, list(range(35, 70)), state=1),
+        chunks = [
+            chunk_of([POISON] * int(random.integers(1, 17)), 0, [70], state=0),
+            chunk_of(TOKENS[start:end], start, list(range(35)), state=3),
+            chunk_of(mate[start:end], start, list(range(35, 70)), state=1),
         ]
         shift = int(random.integers(3))
-        rows.append(step_logits(backend, runs[shift:] + runs[:shift])[1 - shift])
+        rows.append(step_logits(backend, chunks[shift:] + chunks[:shift])[1 - shift])
         start = end
     np.testing.assert_array_equal(np.concatenate(rows), alone)
 
@@ -77,9 +77,9 @@ def test_scattered_pages_that_a_failed_request_left_full_of_nan(path, alone):
 
 def test_a_prefix_that_another_request_computed(path, alone):
     backend, shared = load(path, **CAPACITY), 17 * PAGE_SIZE
-    other = run_of(TOKENS[:shared] + random_tokens(40, seed=3), 0, list(range(20)))
+    other = chunk_of(TOKENS[:shared] + random_tokens(40, seed=3), 0, list(range(20)))
     step_logits(backend, [other._replace(kept_states=[(shared, 2), *other.kept_states])])
-    (logits,) = step_logits(backend, [run_of(TOKENS[shared:], shared, [*range(17), *range(50, 68)], state=2)])
+    (logits,) = step_logits(backend, [chunk_of(TOKENS[shared:], shared, [*range(17), *range(50, 68)], state=2)])
     np.testing.assert_array_equal(logits, alone[shared:])
 
 

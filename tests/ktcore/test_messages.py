@@ -16,13 +16,17 @@ EXAMPLES = [
     m.Loading("kt-engine", "loading weights", 0.25),
     m.NotServing("the engine stopped"),
     m.Progress([m.RequestUpdate("a", [5], 16, [SCORE], [SCORE, SCORE], "stop")], 1, 2, 0.25),
-    m.Step(9, ["b"], [m.Admission("a", [1, 2], SAMPLING, 2)], [m.Work("a", 0, 2, [11])]),
+    m.Step(9, ["b"], [m.Admission("a", [1, 2], SAMPLING, 2)], [m.ScheduledChunk("a", 0, 2, [[11], [-1, 3]])]),
+    m.Step(9, [], [], [], [m.Checkpoint("a", 16, 0)], [2], snapshot_saves=[m.SnapshotSave(0, b"\xff", True)]),
+    m.Step(9, [], [], [], fetches=[m.Fetch(m.Transfer([], [], 2), m.SnapshotSearch(1, [None, b"\xff"]))]),
     m.Step(9, [], [], [], saves=[m.Transfer([3], [bytes(range(224, 256))])]),
-    m.Fetched(1, 2),
+    m.Fetched(1, 2, b"\xff"),
     m.Profile(expert_load=[(3, [0, 5])]),
     m.Submit("a", [1], m.Sampling(logit_bias=[(7, -1.5)], thought=m.Thought("<", ">", True, 9)), 1, []),
-    m.EngineReady(256, 16, 131072, 49155, 512, 8),
-    m.StepResult(9, [m.WorkResult("a", [5], [SCORE]), m.WorkResult("b", [], error="NaN logits")]),
+    m.EngineReady(
+        256, 16, 131072, 49155, 512, 8, groups=[m.CacheGroup("window", 9, 16, 128)], snapshot_keys=[None, b"k"]
+    ),
+    m.StepResult(9, [m.ChunkResult("a", [5], [SCORE]), m.ChunkResult("b", [], error="NaN logits")]),
 ]
 
 

@@ -61,7 +61,9 @@ class PoolMachine(RuleBasedStateMachine):
         num_missing = holder.table.count_missing_pages(end)
         if num_missing > self.pool.num_available:
             return
-        assert len(holder.table.grow(end)) == num_missing
+        num_available = self.pool.num_available
+        holder.table.grow(end)
+        assert num_available - self.pool.num_available == num_missing
         for position in range(holder.num_computed, end):
             page = holder.table.pages[position // PAGE_SIZE]
             assert sum(page in other.table.pages for other in self.holders) == 1

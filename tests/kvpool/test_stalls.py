@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ktcore.messages import Fetched, Transfer
+from ktcore.messages import Fetch, Fetched, Transfer
 from kvpool import disk
 from kvpool.folder import CacheFolder
-from kvpool.snapshots import Snapshot, SnapshotStore
+from kvpool.snapshots import SnapshotStore
 from kvpool.tiers import Tiers
 from tests.kvpool.test_disk import PAGE_BYTES, contents, fill, key, tier
 from tests.kvpool.test_tiers_properties import PAGE_SIZE, TieredRig
@@ -68,12 +68,16 @@ def test_a_fetch_ends_at_a_stalled_read_which_writes_nothing_when_it_returns(tmp
     fill(cache, range(3))
     mount.reads_before_stall = 1
     with closing(Tiers(pool, None, cache)) as tiers:
-        assert [tiers.fetch(transfer).result() for _ in range(3)] == [Fetched(0, 1), Fetched(0, 0), Fetched(0, 0)]
+        assert [tiers.fetch(Fetch(transfer)).result() for _ in range(3)] == [
+            Fetched(0, 1),
+            Fetched(0, 0),
+            Fetched(0, 0),
+        ]
         assert [(each.levelno, "cannot read" in each.message) for each in caplog.records] == [(logging.WARNING, True)]
         mount.come_back(cache)
-        tiers.settle()
+        tiers.drain()
         assert pool == {0: contents(0)}
-        assert tiers.fetch(transfer).result() == Fetched(0, 3)
+        assert tiers.fetch(Fetch(transfer)).result() == Fetched(0, 3)
         assert pool == {index: contents(index) for index in range(3)}
 
 
@@ -90,14 +94,14 @@ def test_a_request_computes_what_a_stalled_disk_holds(tmp_path, mount):
 
 
 def test_a_snapshot_in_ram_serves_while_the_disk_stalls(tmp_path, mount):
-    cache, keys = tier(tmp_path), [key(index) for index in range(4)]
+    cache, keys = tier(tmp_path), [None, key(1), key(2), key(3)]
     fill(cache, [2])
     mount.reads_before_stall = 0
     with closing(SnapshotStore(PAGE_BYTES, 4, cache)) as store:
-        store.put(key(0), contents(0))
-        assert store.find(keys) == Snapshot(1, contents(0))
+        store.put(0, contents(0))
+        assert (store.search(1, keys), store.get(0)) == (None, contents(0))
         mount.come_back(cache)
-        assert store.find(keys) == Snapshot(3, contents(2))
+        assert (store.search(1, keys), store.get(1)) == (key(2), contents(2))
 
 
 def test_a_long_search_that_makes_progress_is_no_stall(tmp_path, mount):
@@ -110,7 +114,7 @@ def test_a_long_search_that_makes_progress_is_no_stall(tmp_path, mount):
 def test_a_process_exits_while_all_its_reads_and_writes_hang(tmp_path):
     script = """
 import pathlib, sys, threading, types
-from ktcore.messages import Transfer
+from ktcore.messages import Fetch, SnapshotSave, Transfer
 from kvpool import disk, snapshots, tiers
 from kvpool.folder import CacheFolder
 
@@ -123,11 +127,11 @@ disk.STALL_SECONDS, tiers.FLUSH_SECONDS, snapshots.FLUSH_SECONDS = 10**6, 0, 0
 
 for_pages, for_snapshots = (disk.DiskTier(pathlib.Path(sys.argv[1]), 10**6, "", 8) for _ in range(2))
 pages = tiers.Tiers(types.SimpleNamespace(page_bytes=8), None, for_pages)
-pages.fetch(Transfer([0], [b"page"]))
+pages.fetch(Fetch(Transfer([0], [b"page"])))
 store = snapshots.SnapshotStore(8, 4, for_snapshots)
-store.put(b"kept", memoryview(bytes(8)))
-store.persist(b"kept")
-threading.Thread(target=store.find, args=([b"lost"],)).start()
+store.put(0, memoryview(bytes(8)))
+store.save(SnapshotSave(0, b"kept", to_disk=True))
+threading.Thread(target=store.search, args=(1, [b"lost"])).start()
 for _ in range(4):
     hung.acquire()
 store.close()

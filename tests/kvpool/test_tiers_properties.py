@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ktcore.messages import Fetched, Transfer
+from ktcore.messages import Fetch, Fetched, Transfer
 from kvpool.disk import DiskTier
 from kvpool.folder import CacheFolder
 from kvpool.host import HostTier
@@ -38,11 +38,11 @@ class TieredEngine(ModelEngine):
     def write(self, page, contents):
         self._slots[self._span(page)] = array("i", bytes(contents))
 
+    def written_pages(self, chunk):
+        return chunk.new_pages[0]
+
     def start_transfers(self, step):
-        for save in step.saves:
-            self.real_tiers.save(save)
-        self._futures += [self.real_tiers.fetch(fetch.transfer) for fetch in step.fetches]
-        self.real_tiers.wait_for_saves(page for work in step.work for page in work.new_pages)
+        self._futures += self.real_tiers.start(step)
 
     def fetch_pages(self, transfer):
         return self._futures.popleft().result()
@@ -136,7 +136,7 @@ def test_a_stuck_disk_holds_up_no_step_and_loses_no_page(tmp_path, monkeypatch):
     engine = TieredRig(0, 8, tmp_path).engine
     engine.real_tiers.save(Transfer([0], [bytes(32)]))
     engine.real_tiers.wait_for_saves([0])
-    assert engine.real_tiers.fetch(Transfer([1], [bytes(32)])).result() == Fetched(0, 1)
+    assert engine.real_tiers.fetch(Fetch(Transfer([1], [bytes(32)]))).result() == Fetched(0, 1)
     assert not CacheFolder(tmp_path).entries()
     is_free.set()
     engine.real_tiers.flush()

@@ -152,11 +152,11 @@ Batch batch_at(int step, int window) {
   std::vector<int32_t> pages(kPages - 1), tokens(kFirstCount);
   std::iota(pages.begin(), pages.end(), 0);
   for (int32_t& token : tokens) token = random_bits() % kVocabulary;
-  Sequence first{step * kFirstCount, pages, pages, 0, {{2, 1}, {kFirstCount, 0}}};
-  std::fill_n(first.window_pages.begin(), window_start(first.start, window) / kPageSize, INT32_MIN);
+  Chunk first{step * kFirstCount, {pages, {0}}, {{2, 1}, {kFirstCount, 0}}};
+  std::fill_n(first.tables[0].begin(), window_start(first.start, window) / kPageSize, INT32_MIN);
   Batch batch;
   batch.append(tokens, first);
-  batch.append(std::vector{step}, {step, {kPages - 1}, {kPages - 1}, 2, {{1, 2}}});
+  batch.append(std::vector{step}, {step, {{kPages - 1}, {2}}, {{1, 2}}});
   return batch;
 }
 
@@ -182,14 +182,17 @@ std::vector<float> run_layer(int threads, const Kernels& kernels, bool latent, b
   program.rope_angles({1, 0.1f}, 1, angles);
   program.rope(normed, angles, kHeadSize, 20, latent, queries);
   const Rows keys = project(normed, 1, kHeadSize);
-  const auto cache = std::make_shared<KvCache>(kPages, 1, kHeadSize, value_size, latent, quantised, window);
-  program.attention(cache, queries, keys, keys, 0.1f, random_floats(kHeads), attended);
-  const DeltaShape shape{1, 2, 13, 35, 4, false};
-  const auto net = std::make_shared<DeltaNet>(3, shape, random_floats(shape.channels() * shape.taps),
-                                              std::vector{-0.1f, -3.0f}, random_floats(2));
-  const Rows recalled = fresh(2 * 35), gated = fresh(2 * 35);
-  program.delta_net(net, {project(attended, 1, shape.channels()), project(normed, 1, 2), project(normed, 2, 1)},
-                    recalled);
+  const auto cache = std::make_shared<KvCache>(0, kPages, 1, kHeadSize, value_size, latent, quantised, window);
+  program.write_cache(cache, keys, keys);
+  program.attend(cache, queries, 0.1f, random_floats(kHeads), attended);
+  // With heads of 128 values, the convolution and the delta rule are fused.
+  const DeltaShape shape = quantised ? DeltaShape{1, 2, 128, 128, false} : DeltaShape{1, 2, 13, 35, false};
+  const Rows convolved = fresh(shape.channels()), steps = project(normed, 1, 2), strengths = project(normed, 2, 1);
+  const Rows recalled = fresh(2 * shape.value_size), gated = fresh(recalled.width);
+  program.convolve(std::make_shared<Convolution>(1, 3, 4, random_floats(shape.channels() * 4)),
+                   project(attended, 1, shape.channels()), convolved);
+  program.delta_rule(std::make_shared<DeltaRule>(1, 3, shape, std::vector{-0.1f, -3.0f}, random_floats(2)),
+                     {convolved, steps, strengths}, recalled);
   program.gate(recalled, project(normed, 1, gated.width), latent, gated);
   const Rows mixed = project(gated, 2, kHidden / 2);
   std::vector<int32_t> chosen(kTokens * kActive);

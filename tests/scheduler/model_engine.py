@@ -8,15 +8,44 @@ import random
 import zlib
 from collections import deque
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
-from ktcore.messages import Admission, EngineReady, Fetched, Sampling, StepResult, Submit, TokenScore, WorkResult
-from kvpool.keys import extend_chain, root_key
+from ktcore.messages import (
+    Admission,
+    CacheGroup,
+    ChunkResult,
+    EngineReady,
+    Fetched,
+    Sampling,
+    StepResult,
+    Submit,
+    TokenScore,
+)
+from kvpool.table import count_window_pages
 
 VOCAB_SIZE = 50
 GARBAGE = -1
 
 
-def engine_ready(num_pages=32, page_size=4, chunk_size=16, max_batch_size=4, context_length=10_000, **features):
+def engine_ready(
+    num_pages=32,
+    page_size=4,
+    chunk_size=16,
+    max_batch_size=4,
+    context_length=10_000,
+    *,
+    windows=(),
+    states=0,
+    **features,
+):
+    """It has a paged group, a group for each of `windows`, and a state group if `states` counts any spare slots."""
+    groups = [CacheGroup("paged", num_pages, page_size)]
+    for window in windows:
+        count = count_window_pages(window, page_size, max_batch_size, chunk_size, features.get("max_draft", 0))
+        groups.append(CacheGroup("window", count, page_size, window))
+    if states:
+        groups.append(CacheGroup("state", max_batch_size + states, page_size))
+    features = {"num_snapshots": 100, "groups": groups} | features
     return EngineReady(num_pages, page_size, context_length, VOCAB_SIZE, chunk_size, max_batch_size, **features)
 
 
@@ -77,21 +106,29 @@ def solo_reply(submit):
 class Sequence:
     admission: Admission
     tokens: list[int]
-    pages: list[int] = field(default_factory=list)
+    tables: list[list[int]]
+    checkpoints: dict[int, int] = field(default_factory=dict)
     num_computed: int | None = None
     has_failed: bool = False
 
+    @property
+    def pages(self):
+        return self.tables[0]
+
 
 class ModelEngine:
-    """With spare positions it accepts a random number of drafts, and scribbles on the rest."""
+    """With lookahead slots it accepts a random number of drafts, and scribbles on the rest.
+
+    An entry of a window, a state and a snapshot each hold all the tokens so far, which are checked at every use.
+    """
 
     def __init__(self, ready, tiers=None, late_masks=0.0):
         self.ready = ready
         self.sequences = {}
-        self.tiers = {} if tiers is None else tiers
+        self.tiers = {} if tiers is None else tiers  # pages by their keys, and snapshots by ("snapshot", key)
         self.fetches = deque()
-        self.snapshots = set()
-        self.tickets = {}
+        self.snapshots = {}  # by slot
+        self._private = {}  # by group, page and offset
         self._slots = [GARBAGE] * (ready.num_pages * ready.page_size)
         self._late_masks = late_masks
         self._random = random.Random(0)
@@ -99,43 +136,82 @@ class ModelEngine:
     def run(self, step):
         for request_id in step.released:
             del self.sequences[request_id]
-        for ticket in step.dropped_tickets:
-            del self.tickets[ticket]
         for admission in step.admitted:
             assert admission.request_id not in self.sequences
-            sequence = self.sequences[admission.request_id] = Sequence(admission, list(admission.tokens))
-            if self.ready.needs_snapshots:
-                first_work = next(work for work in step.work if work.request_id == admission.request_id)
-                resumed = None if admission.ticket is None else self.tickets.pop(admission.ticket)
-                assert resumed == (self._key(sequence, first_work.start) if first_work.start else None)
+            tables = [[] for _ in self.ready.groups]
+            self.sequences[admission.request_id] = Sequence(admission, list(admission.tokens), tables)
         self.start_transfers(step)
         self.fetches += step.fetches
-        assert sum(work.count + work.num_spare for work in step.work) <= self.ready.chunk_size
-        assert len({work.request_id for work in step.work}) == len(step.work) <= self.ready.max_batch_size
-        for work in step.work:
-            self.sequences[work.request_id].pages += work.new_pages
-        return StepResult(step.step_id, [self._compute(work) for work in step.work])
+        assert sum(chunk.count + chunk.num_lookahead_slots for chunk in step.chunks) <= self.ready.chunk_size
+        assert len({chunk.request_id for chunk in step.chunks}) == len(step.chunks) <= self.ready.max_batch_size
+        for checkpoint in step.checkpoints:
+            assert 0 <= checkpoint.slot < self.ready.num_snapshots
+            self.sequences[checkpoint.request_id].checkpoints[checkpoint.position] = checkpoint.slot
+        for chunk in step.chunks:
+            self._take_tables(self.sequences[chunk.request_id], chunk)
+        self._spare_states = list(step.spare_states)
+        for index, group in enumerate(self.ready.groups):
+            for slot in step.spare_states if group.kind == "state" else ():
+                self._private[index, slot, 0] = GARBAGE
+        return StepResult(step.step_id, [self._compute(chunk) for chunk in step.chunks])
 
     def start_transfers(self, step):
         for save in step.saves:
             for page, key in zip(save.pages, save.keys, strict=True):
                 assert self.tiers.setdefault(key, self._slots[self._span(page)]) == self._slots[self._span(page)]
+        for save in step.snapshot_saves:
+            if save.to_disk:
+                contents = self.snapshots[save.slot]
+                assert self.tiers.setdefault(("snapshot", save.key), contents) == contents
+        for fetch in step.fetches:
+            if fetch.search:
+                self.snapshots.pop(fetch.search.slot, None)  # it may be overwritten from now on
 
     def fetch(self):
         fetch = self.fetches.popleft()
         fetched = self.fetch_pages(fetch.transfer)
-        if fetch.ticket is None:
-            return fetched
-        keys = fetch.earlier_keys + fetch.transfer.keys[: fetched.num_host_pages + fetched.num_disk_pages]
-        count = max((index + 1 for index, key in enumerate(keys) if key in self.snapshots), default=0)
-        self.tickets[fetch.ticket] = keys[count - 1] if count else None
-        return replace(fetched, num_resumable_pages=count)
+        num_pages = fetch.transfer.first + fetched.num_host_pages + fetched.num_disk_pages
+        for key in takewhile(bool, reversed(fetch.search.keys[:num_pages])) if fetch.search else ():
+            if ("snapshot", key) in self.tiers:
+                self.snapshots[fetch.search.slot] = self.tiers["snapshot", key]
+                return replace(fetched, snapshot_key=key)
+        return fetched
 
-    def _key(self, sequence, position):
-        keys, size = [], self.ready.page_size
-        assert position % size == 0
-        extend_chain(keys, root_key(sequence.admission.cache_salt), sequence.tokens, position // size, size)
-        return keys[-1]
+    def _take_tables(self, sequence, chunk):
+        for table, pages in zip(sequence.tables, chunk.new_pages, strict=bool(chunk.new_pages)):
+            table += pages
+        if sequence.num_computed is None and chunk.start and self.ready.groups[1:]:
+            assert self.snapshots[sequence.admission.snapshot] == sequence.tokens[: chunk.start]
+            for place, length in self._needs(sequence, chunk.start):
+                self._private[place] = sequence.tokens[:length]
+
+    def _places(self, sequence, position):
+        """Where each window and state keeps the token at this position."""
+        for index, (group, table) in enumerate(zip(self.ready.groups, sequence.tables, strict=True)):
+            if group.kind != "paged":
+                entry, offset = divmod(position, group.page_size) if group.window else (0, 0)
+                yield group, (index, table[entry], offset)
+
+    def _needs(self, sequence, position):
+        """What computing this position reads of the windows and states, and how many tokens each place must hold."""
+        widest = max(group.window for group in self.ready.groups)
+        for earlier in range(max(position - widest - 1, 0), position):
+            for group, place in self._places(sequence, earlier):
+                if position - earlier < (group.window or 2):
+                    assert 0 <= place[1] < group.num_pages
+                    yield place, earlier + 1
+
+    def _advance_private(self, sequence, position, end):
+        assert all(
+            self._private[place] == sequence.tokens[:length] for place, length in self._needs(sequence, position)
+        )
+        written = [place for _, place in self._places(sequence, position)]
+        assert len(written) == len(self.ready.groups) - 1
+        self._private |= dict.fromkeys(written, sequence.tokens[: position + 1])
+        if position + 1 in sequence.checkpoints:
+            if self.ready.groups[-1].kind == "state" and position + 1 < end:
+                self._spare_states.pop()
+            self.snapshots[sequence.checkpoints.pop(position + 1)] = sequence.tokens[: position + 1]
 
     def fetch_pages(self, transfer):
         count = 0
@@ -149,16 +225,18 @@ class ModelEngine:
     def _span(self, page):
         return slice(page * self.ready.page_size, (page + 1) * self.ready.page_size)
 
-    def _compute(self, work):
-        sequence = self.sequences[work.request_id]
-        start = work.start if sequence.num_computed is None else sequence.num_computed
-        slots = self._find_slots(sequence, work, start)
+    def _compute(self, chunk):
+        sequence = self.sequences[chunk.request_id]
+        start = chunk.start if sequence.num_computed is None else sequence.num_computed
+        slots = self._find_slots(sequence, chunk, start)
         for slot in slots[start:]:
             self._slots[slot] = GARBAGE
         if sequence.has_failed:
-            return WorkResult(work.request_id, [], error="NaN logits")
-        result, admission = WorkResult(work.request_id, [], [], []), sequence.admission
-        end = start + work.count + self._random.randint(0, work.num_spare)
+            return ChunkResult(chunk.request_id, [], error="NaN logits")
+        for position in range(start, start + chunk.count + chunk.num_lookahead_slots):
+            self._private |= {place: GARBAGE for group, place in self._places(sequence, position) if group.window}
+        result, admission = ChunkResult(chunk.request_id, [], [], []), sequence.admission
+        end = start + chunk.count + self._random.randint(0, chunk.num_lookahead_slots)
         for position in range(start, end):
             self._slots[slots[position]] = sequence.tokens[position]
             context = [self._slots[slot] for slot in slots[: position + 1]]
@@ -172,16 +250,16 @@ class ModelEngine:
                 result.tokens.append(sequence.tokens[-1])
                 if admission.sampling.num_logprobs is not None:
                     result.scores.append(score(context, sequence.tokens[-1]))
+            self._advance_private(sequence, position, start + chunk.count)
         sequence.num_computed = end
-        self.snapshots |= {self._key(sequence, mark) for mark in admission.marks if start < mark <= end}
-        result.num_unused = work.count + work.num_spare - (end - start)
+        result.num_unused = chunk.count + chunk.num_lookahead_slots - (end - start)
         return result
 
-    def _find_slots(self, sequence, work, start):
-        size, end = self.ready.page_size, work.start + work.count + work.num_spare
-        assert work.count > 0 and start <= work.start and end <= self.ready.context_length
+    def _find_slots(self, sequence, chunk, start):
+        size, end = self.ready.page_size, chunk.start + chunk.count + chunk.num_lookahead_slots
+        assert chunk.count > 0 and start <= chunk.start and end <= self.ready.context_length
         if not (self.ready.max_draft or self._late_masks or sequence.has_failed):
-            assert start == work.start, "a gap or an overlap"
+            assert start == chunk.start, "a gap or an overlap"
             assert len(sequence.pages) == -(-end // size), "pages come as tokens do, and no sooner"
         written = set(sequence.pages[start // size :])
         others = (other for other in self.sequences.values() if other is not sequence)

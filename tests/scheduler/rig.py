@@ -2,14 +2,14 @@
 
 from collections import deque
 
-from scheduler.continuity import Continuity
+from scheduler.failover import EngineFailover
 from scheduler.request import Request
 from tests.scheduler.model_engine import ModelEngine, Reply, engine_ready, solo_reply, submission
 
 
 class Rig:
     def __init__(self, late_masks=0.0, **limits):
-        self.requests = Continuity()
+        self.requests = EngineFailover()
         self.tiers = {}
         self.steps = []
         self.submits = {}
@@ -81,12 +81,12 @@ class Rig:
                 break
             self.advance(1)
         assert (self.scheduler.num_running, self.scheduler.num_waiting, self.scheduler.kv_usage) == (0, 0, 0)
-        assert not self.is_busy and not self.engine.sequences and not self.engine.tickets
+        assert not self.is_busy and not self.engine.sequences
         for request_id, reply in self.replies.items():
             assert reply.error or reply == solo_reply(self.submits[request_id])
 
-    def work_of(self, request_id):
-        return [work for step in self.steps for work in step.work if work.request_id == request_id]
+    def chunks_of(self, request_id):
+        return [chunk for step in self.steps for chunk in step.chunks if chunk.request_id == request_id]
 
     def admissions_of(self, request_id):
         return [entry for step in self.steps for entry in step.admitted if entry.request_id == request_id]

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from ktcore.messages import StepResult, WorkResult
+from ktcore.messages import ChunkResult, StepResult
 from scheduler.policy import Scheduler
 from scheduler.request import Request
 from tests.scheduler.model_engine import engine_ready, submission
@@ -61,13 +61,15 @@ class Simulation:
     def advance(self):
         self.in_flight += iter(self.scheduler.next_step, None)
         step = self.in_flight.popleft()
-        seconds = self.costs.of([(work.start, work.count) for work in step.work])
+        seconds = self.costs.of([(chunk.start, chunk.count) for chunk in step.chunks])
         seconds *= 1 + self.random.uniform(-self.noise, self.noise)
         self.now += seconds
         self.steps.append(step)
         results = [
-            WorkResult(work.request_id, [0] if work.start + work.count >= self.prompt_lengths[work.request_id] else [])
-            for work in step.work
+            ChunkResult(
+                chunk.request_id, [0] if chunk.start + chunk.count >= self.prompt_lengths[chunk.request_id] else []
+            )
+            for chunk in step.chunks
         ]
         for update in self.scheduler.complete(StepResult(step.step_id, results, seconds)):
             self.token_times[update.request_id].append(self.now)
@@ -89,7 +91,7 @@ class Simulation:
         return [later - earlier for earlier, later in pairwise(times)]
 
     def chunks(self, name="long"):
-        return [work.count for step in self.steps for work in step.work if work.request_id == name]
+        return [chunk.count for step in self.steps for chunk in step.chunks if chunk.request_id == name]
 
 
 @pytest.mark.parametrize("costs", [SMALL, STEEP, SPARSE])

@@ -12,27 +12,27 @@ from tests.scheduler.model_engine import VOCAB_SIZE, solo_reply, submission
 from tests.scheduler.rig import Rig
 
 
-def spans(works):
-    return [(work.start, work.count) for work in works]
+def spans(chunks):
+    return [(chunk.start, chunk.count) for chunk in chunks]
 
 
 def counts(step):
-    return {work.request_id: work.count for work in step.work}
+    return {chunk.request_id: chunk.count for chunk in step.chunks}
 
 
 def test_a_prompt_is_chunked_and_nothing_runs_beyond_max_tokens():
     rig = Rig(chunk_size=16)
     rig.submit("a", range(40), max_tokens=3, num_logprobs=0)
     rig.finish()
-    assert spans(rig.work_of("a")) == [(0, 16), (16, 16), (32, 8), (40, 1), (41, 1)]
-    assert (rig.steps[-1].released, rig.steps[-1].work) == (["a"], [])
+    assert spans(rig.chunks_of("a")) == [(0, 16), (16, 16), (32, 8), (40, 1), (41, 1)]
+    assert (rig.steps[-1].released, rig.steps[-1].chunks) == (["a"], [])
 
 
 def test_the_next_step_is_sent_before_this_one_returns():
     rig = Rig()
     rig.submit("a", [1, 2, 3], max_tokens=9)
     rig.send()
-    assert spans(rig.work_of("a")) == [(0, 3), (3, 1)]
+    assert spans(rig.chunks_of("a")) == [(0, 3), (3, 1)]
 
 
 def test_decoders_come_before_a_prompt():
@@ -81,7 +81,7 @@ def test_what_is_computed_after_a_stop_token_is_discarded():
     reply = rig.submit("a", [1, 2, 3], max_tokens=50, stop_tokens=[expected[-1]])
     rig.finish()
     assert (reply.tokens, reply.finish_reason) == (expected, "stop")
-    assert len(rig.work_of("a")) == len(expected) + 1
+    assert len(rig.chunks_of("a")) == len(expected) + 1
 
 
 @pytest.mark.parametrize(("length", "num_cached"), [(4, 0), (12, 8), (13, 12)])
@@ -116,7 +116,7 @@ def test_one_request_may_use_the_whole_pool(length, max_tokens):
     rig = Rig(num_pages=8, page_size=4)
     rig.submit("a", range(length), max_tokens)
     rig.finish()
-    assert sum(len(work.new_pages) for work in rig.work_of("a")) == 8
+    assert sum(len(pages) for chunk in rig.chunks_of("a") for pages in chunk.new_pages) == 8
 
 
 def test_the_youngest_is_preempted_once_and_resumes_from_its_own_pages():
@@ -125,7 +125,7 @@ def test_the_youngest_is_preempted_once_and_resumes_from_its_own_pages():
     young = rig.submit("young", [2] * 8, max_tokens=30)
     rig.finish()
     assert (len(rig.admissions_of("old")), len(rig.admissions_of("young"))) == (1, 2)
-    resumption = [work for work in rig.work_of("young") if work.count > 1][-1]
+    resumption = [chunk for chunk in rig.chunks_of("young") if chunk.count > 1][-1]
     assert resumption.start == 16  # it had six pages, and the older request took two
     assert young.num_cached_tokens == 0
 
@@ -146,7 +146,7 @@ def test_a_crowd_that_overflows_the_pool_does_not_thrash():
         rig.submit(str(index), [index] * 45, max_tokens=30)
     rig.finish()
     assert 12 < sum(len(step.admitted) for step in rig.steps) <= 18
-    assert sum(work.count for step in rig.steps for work in step.work) < 1.2 * 12 * 75
+    assert sum(chunk.count for step in rig.steps for chunk in step.chunks) < 1.2 * 12 * 75
 
 
 def test_a_cancelled_request_keeps_its_pages_until_its_steps_return_and_leaves_them_cached():
@@ -160,7 +160,7 @@ def test_a_cancelled_request_keeps_its_pages_until_its_steps_return_and_leaves_t
     assert rig.scheduler.kv_usage == 0
     retry = rig.submit("retry", range(40), max_tokens=5)
     rig.finish()
-    assert (len(rig.work_of("a")), retry.num_cached_tokens) == (3, 24)
+    assert (len(rig.chunks_of("a")), retry.num_cached_tokens) == (3, 24)
 
 
 def test_an_id_may_be_reused_as_soon_as_it_is_cancelled():
@@ -200,7 +200,7 @@ def test_prompt_scores_survive_a_preemption_in_mid_prompt():
     rig.finish()
     assert [admission.num_scored_tokens for admission in rig.admissions_of("scored")] == [38, 38]
     assert len(reply.prompt_scores) == 37
-    assert [work.start for work in rig.work_of("scored")].count(0) == 1
+    assert [chunk.start for chunk in rig.chunks_of("scored")].count(0) == 1
 
 
 def test_an_error_ends_one_request_and_caches_none_of_its_failed_pages():

@@ -1,5 +1,7 @@
 """Random traffic on a small pool. The model engine and the rig check pages and replies at every step."""
 
+from unittest import mock
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -29,6 +31,7 @@ requests = st.fixed_dictionaries(
 
 class SchedulerMachine(RuleBasedStateMachine):
     rig = None
+    short_period = mock.patch("kvpool.checkpoints.REPLY_PERIOD", 4)  # so that these replies have checkpoints
 
     @initialize(
         page_size=st.sampled_from([1, 2, 4]),
@@ -40,11 +43,14 @@ class SchedulerMachine(RuleBasedStateMachine):
                 "has_tiers": st.just(True),
                 "max_draft": st.just(3),
                 "late_masks": st.just(0.3),
-                "needs_snapshots": st.just(True),
+                "windows": st.sampled_from([(5,), (1, 9)]),
+                "states": st.sampled_from([1, 4]),
+                "num_snapshots": st.sampled_from([0, 1, 5]),
             },
         ),
     )
     def start(self, page_size, batch, spare, features):
+        self.short_period.start()
         sizes = {"num_pages": POOL_TOKENS // page_size, "max_batch_size": batch, "chunk_size": batch + spare}
         self.rig = Rig(page_size=page_size, **sizes, **features)
         self.is_plain = not features  # otherwise the oldest may wait for a fetch, unused positions or suspects
@@ -92,14 +98,8 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.rig.tiers)
     @rule(choice=st.integers(0, 9))
-    def lose_a_saved_page(self, choice):
+    def lose_a_saved_page_or_snapshot(self, choice):
         del self.rig.tiers[list(self.rig.tiers)[choice % len(self.rig.tiers)]]
-
-    @precondition(lambda self: self.rig.engine.snapshots)
-    @rule(choice=st.integers(0, 9))
-    def lose_a_snapshot(self, choice):
-        snapshots = self.rig.engine.snapshots
-        snapshots.remove(sorted(snapshots)[choice % len(snapshots)])
 
     @precondition(lambda self: not self.is_plain)
     @rule()
@@ -112,7 +112,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         open_requests = self.open_requests()
         assert self.rig.is_busy or not open_requests, "the engine is idle while a request waits"
         for step in self.rig.steps[num_sent:]:
-            served = [work.request_id for work in step.work]
+            served = [chunk.request_id for chunk in step.chunks]
             assert set(served) <= set(open_requests), "work was scheduled for nobody"
             if open_requests and self.is_plain:
                 assert open_requests[0] not in step.released, "the oldest request was preempted"
@@ -134,11 +134,15 @@ class SchedulerMachine(RuleBasedStateMachine):
     def teardown(self):
         if self.rig is None:
             return
-        self.rig.finish()
+        try:
+            self.rig.finish()
+        finally:
+            self.short_period.stop()
         for request_id, submit in self.rig.submits.items():
             last_position = len(submit.prompt) + max(submit.max_tokens - 1, 0)
             assert all(
-                work.start + work.count + work.num_spare <= last_position for work in self.rig.work_of(request_id)
+                chunk.start + chunk.count + chunk.num_lookahead_slots <= last_position
+                for chunk in self.rig.chunks_of(request_id)
             )
         for request_id, reply in self.rig.replies.items():
             assert reply.tokens == solo_reply(self.rig.submits[request_id]).tokens[: len(reply.tokens)]

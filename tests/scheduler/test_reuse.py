@@ -7,7 +7,7 @@ from tests.scheduler.rig import Rig
 
 
 def positions_computed(rig):
-    return sum(work.count for step in rig.steps for work in step.work)
+    return sum(chunk.count for step in rig.steps for chunk in step.chunks)
 
 
 @pytest.mark.parametrize("chunk_size", [8, 512])
@@ -71,7 +71,7 @@ def test_accepted_drafts_save_steps():
     rig = Rig(max_draft=7)
     rig.submit("a", [1, 2, 3], max_tokens=100, num_logprobs=0)
     rig.finish()
-    assert len(rig.work_of("a")) < 50
+    assert len(rig.chunks_of("a")) < 50
 
 
 @pytest.mark.parametrize("place", range(1, 12))
@@ -89,13 +89,13 @@ def test_drafts_take_nothing_from_a_prompt():
     rig.advance(2)
     rig.submit("long", [2] * 100, max_tokens=1)
     rig.finish()
-    mixed = [step for step in rig.steps if any(work.count > 1 for work in step.work)]
-    assert len(mixed) == 7 and not any(work.num_spare for step in mixed for work in step.work)
+    mixed = [step for step in rig.steps if any(chunk.count > 1 for chunk in step.chunks)]
+    assert len(mixed) == 7 and not any(chunk.num_lookahead_slots for step in mixed for chunk in step.chunks)
 
 
 @pytest.mark.parametrize("has_tiers", [False, True])
 def test_choices_that_resume_behind_their_cached_pages_still_compute_the_rest_once(has_tiers):
-    rig = Rig(num_pages=200, has_tiers=has_tiers, needs_snapshots=True)
+    rig = Rig(num_pages=200, has_tiers=has_tiers, states=4)
     rig.submit("first", [1] * 60, max_tokens=1)
     rig.finish()
     before = positions_computed(rig)
@@ -118,14 +118,14 @@ def finish_with_quick_fetches(rig):
 
 @pytest.mark.parametrize("has_tiers", [False, True])
 def test_requests_that_fork_where_there_is_no_snapshot_wait_for_one_of_them_to_take_it(has_tiers):
-    rig = Rig(num_pages=400, has_tiers=has_tiers, needs_snapshots=True)
+    rig = Rig(num_pages=400, has_tiers=has_tiers, states=4)
     replies = [rig.submit(str(question), [1] * 80 + [question] * 21, max_tokens=1) for question in range(2, 6)]
     finish_with_quick_fetches(rig)
     assert [reply.num_cached_tokens for reply in replies] == [0, 0, 80, 80]
 
 
 def test_a_request_with_no_snapshot_in_its_shared_pages_waits_for_room_to_compute_them():
-    rig = Rig(num_pages=50, needs_snapshots=True)
+    rig = Rig(num_pages=50, states=4)
     rig.submit("stream", [1] * 100 + [2] * 21, max_tokens=70)
     rig.advance(10)
     rig.submit("fork", [1] * 100 + [3], max_tokens=1)

@@ -86,6 +86,17 @@ def test_snapshots_outlast_a_restart_and_a_crash_in_mid_reply(family, tmp_path):
     assert cached_tokens(last) == 192
 
 
+def test_snapshots_in_ram_outlast_the_scheduler(tmp_path):
+    save_tiny_model("qwen3_next", tmp_path)
+    with serving("run", tmp_path, *POOL, "--host-cache", "16MB") as server:
+        cold = complete(server, PROMPT)
+        scheduler = server.daemon("kt-scheduler")
+        scheduler.kill()
+        wait_until(lambda: has_ended(scheduler))
+        warm = complete(server, PROMPT)
+    assert (cached_tokens(warm), warm.choices) == (192, cold.choices)
+
+
 @pytest.mark.slow
 def test_pages_are_kept_apart_by_all_that_changes_them(tmp_path):
     model, cache = tmp_path / "model", tmp_path / "cache"

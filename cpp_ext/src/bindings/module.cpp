@@ -109,11 +109,10 @@ void bind_channel(nb::module_& module) {
 
 void bind_cache(nb::module_& module) {
   nb::class_<LayerPages>(module, "LayerPages");
-  nb::class_<KvCache, LayerPages>(module, "KvCache")
-      .def(nb::init<int, int, int, int, bool, bool, int>(), "pages"_a, "heads"_a, "key_size"_a, "value_size"_a,
-           "latent"_a, "quantised"_a = false, "window"_a = 0);
-  nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int, bool>());
-  nb::class_<DeltaNet, LayerPages>(module, "DeltaNet").def(nb::init<int, DeltaShape, Floats, Floats, Floats>());
+  nb::class_<KvCache, LayerPages>(module, "KvCache").def(nb::init<int, int, int, int, int, bool, bool, int>());
+  nb::class_<Convolution, LayerPages>(module, "Convolution").def(nb::init<int, int, int, Floats>());
+  nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, bool>());
+  nb::class_<DeltaRule, LayerPages>(module, "DeltaRule").def(nb::init<int, int, DeltaShape, Floats, Floats>());
   nb::class_<Pages>(module, "Pages")
       .def(nb::init<std::vector<std::shared_ptr<LayerPages>>>())
       .def_prop_ro("nbytes", &Pages::page_bytes)

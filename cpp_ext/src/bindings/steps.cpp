@@ -5,9 +5,7 @@
 namespace kt {
 namespace {
 
-using PlainRun = std::tuple<Indices, int, Indices>;
-using FullRun = std::tuple<Indices, int, Indices, Indices, int, decltype(Sequence::kept_states)>;
-using Run = std::variant<FullRun, PlainRun>;
+using ChunkFields = std::tuple<Indices, int, decltype(Chunk::tables), decltype(Chunk::kept_states)>;
 
 Rows rows(const Program& program, nb::handle buffer) { return view<float>(buffer, program.capacity()); }
 
@@ -15,10 +13,9 @@ Routing routing(const Program& program, const std::pair<nb::handle, nb::handle>&
   return {view<int32_t>(buffers.first, program.capacity()), rows(program, buffers.second)};
 }
 
-Batch make_batch(std::vector<Run> runs) {
+Batch make_batch(std::vector<ChunkFields> chunks) {
   Batch batch;
-  const auto append = [&](const Indices& tokens, auto&... rest) { batch.append(tokens, {std::move(rest)...}); };
-  for (Run& run : runs) std::visit([&](auto& fields) { std::apply(append, fields); }, run);
+  for (auto& [tokens, start, tables, kept] : chunks) batch.append(tokens, {start, std::move(tables), std::move(kept)});
   return batch;
 }
 
@@ -33,8 +30,8 @@ void bind_program(nb::module_& module) {
       .def_ro("hand_off_seconds", &Costs::hand_off_seconds)
       .def_ro("expert_bytes", &Costs::expert_bytes);
   nb::class_<RoutingRule>(module, "RoutingRule").def(nb::init<bool, bool, float, int, int, int, Floats>());
-  nb::class_<Batch>(module, "Batch").def("__init__", [](Batch* self, std::vector<Run> runs) {
-    new (self) Batch(make_batch(std::move(runs)));
+  nb::class_<Batch>(module, "Batch").def("__init__", [](Batch* self, std::vector<ChunkFields> chunks) {
+    new (self) Batch(make_batch(std::move(chunks)));
   });
 
   nb::class_<Program>(module, "Program")
@@ -56,16 +53,15 @@ void bind_program(nb::module_& module) {
            [](Program& p, Buffer x, Buffer angles, int head_size, int offset, bool interleaved, Buffer out) {
              p.rope(rows(p, x), rows(p, angles), head_size, offset, interleaved, rows(p, out));
            })
-      .def(
-          "attention",
-          [](Program& p, std::shared_ptr<KvCache> cache, Buffer queries, Buffer keys, Buffer values, float scale,
-             Buffer out, Floats sinks) {
-            p.attention(cache, rows(p, queries), rows(p, keys), rows(p, values), scale, sinks, rows(p, out));
-          },
-          "cache"_a, "queries"_a, "keys"_a, "values"_a, "scale"_a, "out"_a, "sinks"_a = nb::tuple())
-      .def("delta_net",
-           [](Program& p, std::shared_ptr<DeltaNet> net, Buffer mixed, Buffer steps, Buffer strengths, Buffer out) {
-             p.delta_net(net, {rows(p, mixed), rows(p, steps), rows(p, strengths)}, rows(p, out));
+      .def("write_cache", [](Program& p, std::shared_ptr<KvCache> cache, Buffer keys,
+                             Buffer values) { p.write_cache(cache, rows(p, keys), rows(p, values)); })
+      .def("attend", [](Program& p, std::shared_ptr<KvCache> cache, Buffer queries, float scale, Floats sinks,
+                        Buffer out) { p.attend(cache, rows(p, queries), scale, sinks, rows(p, out)); })
+      .def("convolve", [](Program& p, std::shared_ptr<Convolution> convolution, Buffer x,
+                          Buffer out) { p.convolve(convolution, rows(p, x), rows(p, out)); })
+      .def("delta_rule",
+           [](Program& p, std::shared_ptr<DeltaRule> rule, Buffer mixed, Buffer steps, Buffer strengths, Buffer out) {
+             p.delta_rule(rule, {rows(p, mixed), rows(p, steps), rows(p, strengths)}, rows(p, out));
            })
       .def("gate", [](Program& p, Buffer x, Buffer gates, bool is_silu,
                       Buffer out) { p.gate(rows(p, x), rows(p, gates), is_silu, rows(p, out)); })
@@ -90,7 +86,7 @@ void bind_program(nb::module_& module) {
           "run", [](Program& p, const Batch& batch, const Indices& outputs) { p.run(batch, outputs); }, Unlocked())
       .def(
           "rerun_outputs", [](Program& p, const Indices& outputs) { p.rerun_outputs(outputs); }, Unlocked())
-      .def("finite_runs", &Program::finite_sequences)
+      .def("finite_chunks", &Program::finite_chunks)
       .def("take_costs", &Program::take_costs);
 }
 

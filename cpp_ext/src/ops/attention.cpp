@@ -19,7 +19,7 @@ struct Softmax {
 
 // Some of the queries that share a cache head. They are numbered by token, then by head within the group.
 struct QueryBlock {
-  const Sequence* sequence;
+  const Chunk* chunk;
   int head;
   int first;
   int count;
@@ -42,10 +42,10 @@ class AttentionRun {
   std::vector<QueryBlock> divide(const Batch& batch) const {
     std::vector<QueryBlock> blocks;
     for (int head = 0; head < cache_.heads; ++head) {
-      for (const Sequence& sequence : batch.sequences) {
-        for (int first = 0; first < sequence.count * group_; first += kQueryBlock) {
-          const int count = std::min(kQueryBlock, sequence.count * group_ - first);
-          QueryBlock& block = blocks.emplace_back(QueryBlock{&sequence, head, first, count});
+      for (const Chunk& chunk : batch.chunks) {
+        for (int first = 0; first < chunk.count * group_; first += kQueryBlock) {
+          const int count = std::min(kQueryBlock, chunk.count * group_ - first);
+          QueryBlock& block = blocks.emplace_back(QueryBlock{&chunk, head, first, count});
           block.first_segment = oldest(block, first) / kSegmentSize;
           block.segments = position(block, first + count - 1) / kSegmentSize + 1 - block.first_segment;
         }
@@ -92,16 +92,16 @@ class AttentionRun {
   }
 
  private:
-  int position(const QueryBlock& block, int query) const { return block.sequence->start + query / group_; }
+  int position(const QueryBlock& block, int query) const { return block.chunk->start + query / group_; }
   int oldest(const QueryBlock& block, int query) const { return window_start(position(block, query), cache_.window); }
   int query_head(const QueryBlock& block, int query) const { return block.head * group_ + query % group_; }
 
   float* locate(Rows rows, const QueryBlock& block, int query, int head_size) const {
-    return rows[block.sequence->first_row + query / group_] + query_head(block, query) * head_size;
+    return rows[block.chunk->first_row + query / group_] + query_head(block, query) * head_size;
   }
 
   Segment gather_pages(const QueryBlock& block, int index, int begin, int end) const {
-    const auto pages = cache_.page_table(*block.sequence).subspan(index * kSegmentPages, ceil_div(end, kPageSize));
+    const auto pages = cache_.table(*block.chunk).subspan(index * kSegmentPages, ceil_div(end, kPageSize));
     Segment segment = cache_.gather(kernels_, pages, begin / kPageSize, block.head);
     segment.scale = scale_;
     return segment;

@@ -7,50 +7,47 @@
 
 namespace kt {
 
-void Batch::append(std::span<const int32_t> run, Sequence sequence) {
-  require(!run.empty(), "a run has no tokens");
-  require(sequence.start >= 0 && sequence.start + run.size() <= sequence.pages.size() * kPageSize, "too few pages");
-  sequence.first_row = tokens.size();
-  sequence.count = run.size();
-  tokens.insert(tokens.end(), run.begin(), run.end());
-  owners.resize(tokens.size(), sequences.size());
-  for (int index = 0; index < sequence.count; ++index) positions.push_back(sequence.start + index);
-  sequences.push_back(std::move(sequence));
+void Batch::append(std::span<const int32_t> chunk_tokens, Chunk chunk) {
+  require(!chunk_tokens.empty() && chunk.start >= 0, "a chunk has no tokens, or starts before position 0");
+  chunk.first_row = tokens.size();
+  chunk.count = chunk_tokens.size();
+  tokens.insert(tokens.end(), chunk_tokens.begin(), chunk_tokens.end());
+  owners.resize(tokens.size(), chunks.size());
+  for (int index = 0; index < chunk.count; ++index) positions.push_back(chunk.start + index);
+  chunks.push_back(std::move(chunk));
 }
 
-void Batch::check_pages(int pages) const {
-  for (const Sequence& sequence : sequences) require(all_below(sequence.pages, pages), "a page is outside the cache");
-}
-
-void Batch::check_window_pages(int pages, int window) const {
-  for (const Sequence& sequence : sequences) {
-    const size_t first = window_start(sequence.start, window) / kPageSize;
-    const size_t last = (sequence.start + sequence.count - 1) / kPageSize;
-    require(last < sequence.window_pages.size(), "too few window pages");
-    require(all_below(std::span(sequence.window_pages).subspan(first, last + 1 - first), pages),
-            "a window page is outside the cache");
+void Batch::check_pages(size_t group, int pages, int window) const {
+  for (const Chunk& chunk : chunks) {
+    const size_t first = window_start(chunk.start, window) / kPageSize;
+    const size_t last = (size_t(chunk.start) + chunk.count - 1) / kPageSize;
+    require(group < chunk.tables.size() && last < chunk.tables[group].size(), "too few pages");
+    require(all_below(std::span(chunk.tables[group]).subspan(first, last + 1 - first), pages),
+            "a page is outside the cache");
   }
 }
 
-void Batch::check_states(int slots) const {
+void Batch::check_states(size_t group, int slots) const {
   std::vector<int32_t> written, only_read;
-  for (const Sequence& sequence : sequences) {
+  for (const Chunk& chunk : chunks) {
+    require(group < chunk.tables.size() && chunk.tables[group].size() == 1, "a state's table must be one slot");
     int previous = 0;
-    for (const auto& [count, slot] : sequence.kept_states) {
-      require(previous < count && count <= sequence.count, "kept states are out of order, or outside their run");
+    for (const auto& [count, slot] : chunk.kept_states) {
+      require(previous < count && count <= chunk.count, "kept states are out of order, or outside their chunk");
       previous = count;
       written.push_back(slot);
     }
-    if (sequence.start > 0 && !std::ranges::count(sequence.kept_states, sequence.state, &std::pair<int, int>::second)) {
-      only_read.push_back(sequence.state);
+    const int source = chunk.tables[group][0];
+    if (chunk.start > 0 && !std::ranges::count(chunk.kept_states, source, &std::pair<int, int>::second)) {
+      only_read.push_back(source);
     }
   }
   require(all_below(written, slots) && all_below(only_read, slots), "a state slot is outside the pool");
-  // Sequences run at the same time, so one must not write what another uses.
+  // Chunks run at the same time, so one must not write what another uses.
   std::ranges::sort(written);
   require(std::ranges::adjacent_find(written) == written.end() &&
               std::ranges::none_of(only_read, [&](int slot) { return std::ranges::binary_search(written, slot); }),
-          "a state slot is written twice, or written by one run and read by another");
+          "a state slot is written twice, or written by one chunk and read by another");
 }
 
 }  // namespace kt

@@ -1,4 +1,4 @@
-// The requests of one step, and where each keeps what it remembers.
+// The chunks of one step, and where each finds its caches.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +8,12 @@
 
 namespace kt {
 
-// A run of one request's tokens, which are rows [first_row, first_row + count) of the step.
-struct Sequence {
+// Consecutive tokens of one request, which are rows [first_row, first_row + count) of the step.
+struct Chunk {
   int start;  // the position of the first
-  std::vector<int32_t> pages;
-  std::vector<int32_t> window_pages;  // numbered like `pages`; those wholly behind the window may be any number
-  int state = 0;                      // the slot with the recurrent state before it, unless it starts at position 0
+  // One for each cache group. A window's pages that are wholly behind it may be any number. A state group has one
+  // entry, the slot with the state before the chunk, which is not read if the chunk starts at position 0.
+  std::vector<std::vector<int32_t>> tables;
   std::vector<std::pair<int, int>> kept_states;  // after this many of its tokens, the state is written to this slot
   int first_row = 0;
   int count = 0;
@@ -25,18 +25,17 @@ constexpr int window_start(int position, int window) {
 }
 
 struct Batch {
-  // Sets the sequence's rows.
-  void append(std::span<const int32_t> run, Sequence sequence);
+  // Sets the chunk's rows.
+  void append(std::span<const int32_t> chunk_tokens, Chunk chunk);
 
-  // Each throws unless everything that a layer of its kind would touch is among this many pages or slots.
-  void check_pages(int pages) const;
-  void check_window_pages(int pages, int window) const;
-  void check_states(int slots) const;
+  // Each throws unless everything that the group's layers would touch is among this many pages or slots.
+  void check_pages(size_t group, int pages, int window) const;
+  void check_states(size_t group, int slots) const;
 
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
-  std::vector<int32_t> owners;  // each row's sequence
-  std::vector<Sequence> sequences;
+  std::vector<int32_t> owners;  // each row's chunk
+  std::vector<Chunk> chunks;
 };
 
 }  // namespace kt

@@ -26,15 +26,16 @@ void store_quantised(const Kernels& kernels, const float* x, int count, int8_t* 
 
 }  // namespace
 
-KvCache::KvCache(int pages, int heads, int key_size, int value_size, bool latent, bool quantised, int window)
-    : heads(heads),
+KvCache::KvCache(int group, int pages, int heads, int key_size, int value_size, bool latent, bool quantised, int window)
+    : LayerPages(group),
+      heads(heads),
       key_size(key_size),
       value_size(value_size),
       value_stride(round_up(value_size, 16)),
       latent(latent),
       quantised(quantised),
       window(window) {
-  if (std::min({pages, heads, key_size, value_size}) < 1) throw std::invalid_argument("a cache cannot be empty");
+  if (std::min({heads, key_size, value_size}) < 1) throw std::invalid_argument("a cache cannot be empty");
   if (window < 0) throw std::invalid_argument("a window cannot be negative");
   if (std::max(key_size, value_size) > kMaxHeadSize) {
     throw std::invalid_argument("attention heads are limited to 1024 values");
@@ -108,7 +109,7 @@ void store_keys_and_values(Device& device, const KvCache& cache, const Batch& ba
       is_finite[token] = false;
     }
     const int position = batch.positions[token];
-    const int page = cache.page_table(batch.sequences[batch.owners[token]])[position / kPageSize];
+    const int page = cache.table(batch.chunks[batch.owners[token]])[position / kPageSize];
     for (int head = 0; head < cache.heads; ++head) {
       cache.store(device.kernels, page, position % kPageSize, head, keys[token] + head * cache.key_size,
                   cache.latent ? nullptr : values[token] + head * cache.value_size);

@@ -2,7 +2,6 @@
 
 #include <span>
 
-#include "ops/batch.h"
 #include "ops/pages.h"
 #include "ops/rows.h"
 
@@ -15,15 +14,11 @@ namespace kt {
 // [group][kPageSize]. A group is kGroupSize values of one token, so no token's rounding depends on another.
 class KvCache : public LayerPages {
  public:
-  KvCache(int pages, int heads, int key_size, int value_size, bool latent, bool quantised = false, int window = 0);
+  KvCache(int group, int pages, int heads, int key_size, int value_size, bool latent, bool quantised, int window);
 
   const int heads, key_size, value_size, value_stride;
   const bool latent, quantised;
   const int window;  // a token attends to this many positions, its own included; 0 is all of them
-
-  std::span<const int32_t> page_table(const Sequence& sequence) const {
-    return window ? sequence.window_pages : sequence.pages;
-  }
 
   // Saturates what is too large. A latent cache ignores `value`.
   void store(const Kernels& kernels, int number, int offset, int head, const float* key, const float* value) const;

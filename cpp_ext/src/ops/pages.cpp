@@ -8,6 +8,7 @@
 namespace kt {
 
 void LayerPages::allocate(int pages, size_t page_bytes) {
+  if (pages < 1) throw std::invalid_argument("a cache cannot be empty");
   pages_ = pages;
   page_bytes_ = page_bytes;
   data_ = map_huge_pages(pages * page_bytes);

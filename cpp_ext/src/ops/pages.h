@@ -5,17 +5,23 @@
 #include <span>
 #include <vector>
 
+#include "ops/batch.h"
+
 namespace kt {
 
-// What one layer remembers, in equal numbered parts: pages of keys and values, or slots of recurrent state.
+// One cache of one layer, in equal numbered parts: pages of keys and values, or slots of recurrent state.
 // A page takes memory only once it is written.
 class LayerPages {
  public:
+  const int group;  // which of a chunk's tables numbers its pages
+
+  std::span<const int32_t> table(const Chunk& chunk) const { return chunk.tables[group]; }
   int pages() const { return pages_; }
   size_t page_bytes() const { return page_bytes_; }
   std::byte* page(int number) const { return data_.get() + number * page_bytes_; }
 
  protected:
+  explicit LayerPages(int group) : group(group) {}
   void allocate(int pages, size_t page_bytes);
 
  private:

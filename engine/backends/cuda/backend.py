@@ -9,40 +9,42 @@ from typing import NamedTuple
 from engine.backends.cuda.cards import Rows
 from engine.backends.cuda.graphs import Graph
 from engine.backends.cuda.sampler import DeviceRow, DeviceSampler
-from engine.backends.cuda.step import Step
+from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.stepper import Outcome, Stepper
 from engine.backends.drafting import check_next_tokens
-from engine.backends.interface import Capacity, Run
+from engine.backends.interface import Capacity, Chunk
 from ktcore.messages import Profile
 
 
 class _LastStep(NamedTuple):
-    run_lengths: list[int]
-    step: Step
+    chunk_lengths: list[int]
+    step: StepInputs
     graph: Graph | None
     outcome: Outcome
 
 
 class CudaBackend:
+    """Keeps the last step's inputs and rows until the next, for `finite_chunks` and the prediction layer."""
+
     def __init__(self, stepper: Stepper, graphs: Sequence[Graph], capacity: Capacity) -> None:
         self.stepper = stepper
         self.graphs = graphs
         self.capacity = capacity
         self.sampler = DeviceSampler()
-        self.pages, self.window_pages, self.states = stepper.pools.as_bytes()
+        self.pools = stepper.pools.as_bytes()
         self._last: _LastStep | None = None
 
     @property
     def predictor(self) -> "CudaBackend | None":
         return self if self.stepper.description.prediction_layer else None
 
-    def run(self, runs: Sequence[Run], outputs: Sequence[int]) -> Iterator[DeviceRow]:
-        stepper, lengths = self.stepper, [len(run.tokens) for run in runs]
+    def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[DeviceRow]:
+        stepper, lengths = self.stepper, [len(chunk.tokens) for chunk in chunks]
         tokens, self._last = sum(lengths), None  # which frees its rows for this step
         graph = next((graph for graph in self.graphs if graph.rows >= tokens), None)
         with self._finishing():
-            step = graph.step if graph else stepper.exact_step(runs, outputs)
-            outcome = graph.replay(stepper, runs) if graph else stepper.hidden(step)
+            step = graph.step if graph else stepper.exact_step(chunks, outputs)
+            outcome = graph.replay(stepper, chunks) if graph else stepper.hidden(step)
         stepper.count_step()
         self._last = _LastStep(lengths, step, graph, outcome)
         if graph is None:
@@ -78,10 +80,10 @@ class CudaBackend:
             some = Rows(hidden.values[first : first + self.capacity.outputs], hidden.card)
             yield from self.sampler.rows(self.stepper.decoder.head(some).values)
 
-    def finite_runs(self) -> list[bool]:
+    def finite_chunks(self) -> list[bool]:
         assert self._last
         is_finite = self._last.outcome.is_finite.tolist()
-        edges = itertools.accumulate(self._last.run_lengths, initial=0)
+        edges = itertools.accumulate(self._last.chunk_lengths, initial=0)
         return [all(is_finite[start:stop]) for start, stop in itertools.pairwise(edges)]
 
     def take_profile(self) -> Profile:

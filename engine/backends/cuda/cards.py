@@ -86,19 +86,19 @@ class SampledTimer:
 
     def __init__(self, card: Card, layer: int, layers: int) -> None:
         self._layer, self._layers = layer, layers
-        self._start, self._stop = card.new_timestamp(), card.new_timestamp()
+        self.started, self.stopped = card.new_timestamp(), card.new_timestamp()
         self._seconds = 0.0
 
     @contextlib.contextmanager
     def timing(self, layer: int) -> Iterator[None]:
         if layer == self._layer:
-            self._start.record()
+            self.started.record()
         yield
         if layer == self._layer:
-            self._stop.record()
+            self.stopped.record()
 
     def count_step(self) -> None:
-        self._seconds += self._start.elapsed_time(self._stop) / 1000 * self._layers
+        self._seconds += self.started.elapsed_time(self.stopped) / 1000 * self._layers
 
     def take_seconds(self) -> float:
         seconds, self._seconds = self._seconds, 0.0
@@ -114,8 +114,13 @@ class MixerTimer:
             first: SampledTimer(homes[first], first, mixers.count(mixer)) for mixer, first in firsts.items()
         }
 
-    def timing(self, layer: int) -> contextlib.AbstractContextManager[None]:
-        return self._timers[layer].timing(layer) if layer in self._timers else contextlib.nullcontext()
+    def start(self, layer: int) -> None:
+        if layer in self._timers:
+            self._timers[layer].started.record()
+
+    def stop(self, layer: int) -> None:
+        if layer in self._timers:
+            self._timers[layer].stopped.record()
 
     def count_step(self) -> None:
         for timer in self._timers.values():

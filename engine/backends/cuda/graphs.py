@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.backends.cuda.cards import Recording, Rows
-from engine.backends.cuda.step import Step
+from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.stepper import Drafts, Outcome, Stepper
-from engine.backends.interface import PAGE_SIZE, Run
+from engine.backends.interface import PAGE_SIZE, Chunk
 from ktcore import notify
 from ktcore.settings import Settings
 
@@ -33,13 +33,13 @@ def bucket_sizes(settings: Settings, chunk_size: int) -> list[int]:
 @dataclass(frozen=True)
 class Graph:
     rows: int
-    step: Step
+    step: StepInputs
     recording: Recording
     outcome: Outcome  # where a replay leaves the logits
     drafting: tuple[Recording, Drafts] | None  # the same for the prediction layer
 
-    def replay(self, stepper: Stepper, runs: Sequence[Run]) -> Outcome:
-        stepper.refill(self.step, runs)
+    def replay(self, stepper: Stepper, chunks: Sequence[Chunk]) -> Outcome:
+        stepper.refill(self.step, chunks)
         for piece in self.recording:
             piece()
         return self.outcome
@@ -82,13 +82,13 @@ def _checked_graph(stepper: Stepper, rows: int) -> Graph | None:
     except RuntimeError as error:
         logger.warning("no CUDA graph for %d tokens, as its capture failed: %s", rows, error)
         return None
-    if not all(_agrees(stepper, graph, run) for run in _trial_runs(stepper, rows, context)):
+    if not all(_agrees(stepper, graph, chunk) for chunk in _trial_chunks(stepper, rows, context)):
         logger.warning("no CUDA graph for %d tokens, as it disagrees with an eager step; please report this", rows)
         return None
     return graph
 
 
-def _capture(stepper: Stepper, step: Step, rows: int) -> Graph:
+def _capture(stepper: Stepper, step: StepInputs, rows: int) -> Graph:
     with stepper.cards.capturing() as recording:
         outcome = stepper.logits(step)
     if outcome.final_rows is None:
@@ -98,34 +98,35 @@ def _capture(stepper: Stepper, step: Step, rows: int) -> Graph:
     return Graph(rows, step, recording, outcome, (draft_recording, drafts))
 
 
-def _trial_runs(stepper: Stepper, rows: int, context: int) -> list[Run]:
+def _trial_chunks(stepper: Stepper, rows: int, context: int) -> list[Chunk]:
     """Unlike the captured step, and each other: a graph that has kept a token, a length or a page disagrees.
 
     Neither overwrites the state that it starts from, since each is run twice.
     """
     random, end = np.random.default_rng(rows), min(context, _CHECKED_CONTEXT)
-    pools, vocab_size, pages = stepper.pools, stepper.description.vocab_size, list(range(-(-end // PAGE_SIZE)))
-    window_pages = [page % max(1, pools.window_pages) for page in pages]
-    kept = [(min(rows, end), pools.slots - 1)]
+    pools, vocab_size, pages = stepper.pools, stepper.description.vocab_size, range(-(-end // PAGE_SIZE))
+
+    def tables(slot: int) -> list[list[int]]:
+        return [
+            [slot] if spec.kind == "state" else [page % pools.size(spec) for page in pages] for spec in pools.groups
+        ]
+
     full, padded = (random.integers(vocab_size, size=min(size, end)).tolist() for size in (rows, (rows + 1) // 2))
-    return [
-        Run(full, 0, pages, window_pages, 0, kept),
-        Run(padded, end - len(padded), pages, window_pages, pools.slots - 1),
-    ]
+    return [Chunk(full, 0, tables(0), [(len(full), 1)]), Chunk(padded, end - len(padded), tables(1))]
 
 
-def _agrees(stepper: Stepper, graph: Graph, run: Run) -> bool:
+def _agrees(stepper: Stepper, graph: Graph, chunk: Chunk) -> bool:
     """The replay is first, so that it cannot pass on what the eager step left in the pool or the channel."""
-    replayed = graph.replay(stepper, [run])
+    replayed = graph.replay(stepper, [chunk])
     stepper.finish()
-    if not _are_close(stepper, replayed.rows, stepper.logits(graph.step).rows, len(run.tokens)):
+    if not _are_close(stepper, replayed.rows, stepper.logits(graph.step).rows, len(chunk.tokens)):
         return False
     if graph.drafting is None:
         return True
-    stepper.replace_tokens(graph.step, run.tokens[::-1])
+    stepper.replace_tokens(graph.step, chunk.tokens[::-1])
     drafts = graph.replay_drafts()
     stepper.finish()
-    return _are_close(stepper, drafts.hidden, stepper.drafts(graph.step, replayed.final_rows).hidden, len(run.tokens))
+    return _are_close(stepper, drafts.hidden, stepper.drafts(graph.step, replayed.final_rows).hidden, len(chunk.tokens))
 
 
 def _are_close(stepper: Stepper, replayed_rows: Rows, eager_rows: Rows, count: int) -> bool:

@@ -9,7 +9,7 @@ import torch
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.stepper import Stepper
 from engine.backends.cuda.streaming import BreakEven, expert_bytes
-from engine.backends.interface import PAGE_SIZE, Capacity, Run
+from engine.backends.interface import PAGE_SIZE, Capacity, Chunk
 from engine.weights.progress import describe_size
 
 logger = logging.getLogger(__name__)
@@ -22,10 +22,10 @@ def rehearse_largest_step(stepper: Stepper, capacity: Capacity) -> None:
     stepper.allocate_pool(1)
     tokens = [index % stepper.description.vocab_size for index in range(capacity.tokens)]
     pages = [0] * -(-len(tokens) // PAGE_SIZE)
-    run = Run(tokens, 0, pages, pages)
+    chunk = Chunk(tokens, 0, [[0] if spec.kind == "state" else pages for spec in stepper.pools.groups])
     stepper.experts.is_rehearsing = True
     backend = CudaBackend(stepper, [], capacity)
-    next(backend.run([run], range(len(tokens))))
+    next(backend.run([chunk], range(len(tokens))))
     if backend.predictor:
         backend.predict(tokens, range(capacity.outputs))
     stepper.experts.is_rehearsing = False

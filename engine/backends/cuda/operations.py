@@ -11,12 +11,12 @@ from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import RoutedExperts
 from engine.backends.cuda.pools import Pools
 from engine.backends.cuda.recurrence import DeltaVectors
-from engine.backends.cuda.step import Step
+from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.weights import CardWeights
 from engine.backends.interface import DeltaWeights, Projection
 from engine.model import GatedWeights
 from engine.weights.tensor import Tensor
-from ktcore.description import CacheShape, GatedDeltaNet, Rope, RoutingRule
+from ktcore.description import GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSpec
 
 
 class CudaOperations:
@@ -30,9 +30,9 @@ class CudaOperations:
         self._experts = experts
         self._pools = pools
         self._timer = timer
-        self.begin(Step())
+        self.begin(StepInputs())
 
-    def begin(self, step: Step) -> None:
+    def begin(self, step: StepInputs) -> None:
         self._step = step
         self._real_rows: dict[Card, torch.Tensor | None] = {}
         # By row. A key or value that is not finite spoils its own token's attention, and so shows here.
@@ -63,40 +63,40 @@ class CudaOperations:
         frequencies = self._weights.vector(rope, x.card)
         return Rows(rowwise.rope(x.values, positions, frequencies, rope, head_size, offset), x.card)
 
-    def attention(
-        self,
-        layer: int,
-        shape: CacheShape,
-        queries: Rows,
-        keys: Rows,
-        values: Rows,
-        scale: float,
-        sinks: Tensor | None = None,
-    ) -> Rows:
+    def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
         card = self._weights.cache_cards[layer]
-        queries_here, keys_here, values_here = (self._cards.bring(rows, card) for rows in (queries, keys, values))
-        heads = Heads(shape, queries.values.shape[1] // shape.key_size, scale, sinks is not None)
-        kernel, layout = self._cards.use(card).attention[heads], self._step.layout(card, shape.window)
-        with self._timer.timing(layer):
-            out = kernel.attend(
-                layout,
-                self._pools.caches[layer],
-                queries_here,
-                keys_here,
-                values_here,
-                self._weights.optional(sinks, card),
-            )
+        rows = self._cards.bring(keys, card), self._cards.bring(values, card)
+        kernel = next(kernel for heads, kernel in self._cards.use(card).attention.items() if heads.cache == spec)
+        self._timer.start(layer)
+        kernel.store(self._step.layout(card, spec), self._pools.caches[layer, spec], *rows)
+
+    def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
+        card = self._weights.cache_cards[layer]
+        inputs = self._cards.bring(queries, card), self._weights.optional(sinks, card)
+        heads = Heads(spec, queries.values.shape[1] // spec.key_size, scale, sinks is not None)
+        kernel = self._cards.use(card).attention[heads]
+        out = kernel.attend(self._step.layout(card, spec), self._pools.caches[layer, spec], *inputs)
+        self._timer.stop(layer)
         return Rows(out, card)
 
-    def delta_net(
+    def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Rows) -> Rows:
+        card = self._weights.cache_cards[layer]
+        inputs = self._cards.bring(x, card)
+        kernel, layout = self._cards.use(card).recurrence, self._step.state_layouts[card]
+        taps = self._weights.vector(weights, card)
+        self._timer.start(layer)
+        return Rows(kernel.convolve(layout, self._pools.states[layer, spec], taps, inputs), card)
+
+    def delta_rule(
         self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Rows, steps: Rows, strengths: Rows
     ) -> Rows:
         card = self._weights.cache_cards[layer]
         inputs = [self._cards.bring(rows, card) for rows in (mixed, steps, strengths)]
         kernel, layout = self._cards.use(card).recurrence, self._step.state_layouts[card]
         vectors = DeltaVectors(*(self._weights.vector(tensor, card) for tensor in weights))
-        with self._timer.timing(layer):
-            return Rows(kernel.delta_net(layout, self._pools.states[layer], net, vectors, *inputs), card)
+        out = kernel.delta_rule(layout, self._pools.states[layer, net.recurrent_state], net, vectors, *inputs)
+        self._timer.stop(layer)
+        return Rows(out, card)
 
     def gate(self, x: Rows, gates: Rows, function: Literal["sigmoid", "silu"]) -> Rows:
         logits = self._cards.bring(gates, x.card)

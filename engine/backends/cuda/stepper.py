@@ -7,16 +7,18 @@ import torch
 
 from engine.backends.cuda.attention import Heads, Layout
 from engine.backends.cuda.cards import Cards, MixerTimer, Rows
+from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import RoutedExperts
 from engine.backends.cuda.operations import CudaOperations
 from engine.backends.cuda.pools import Pools
 from engine.backends.cuda.recurrence import StateLayout
-from engine.backends.cuda.step import Step
+from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.weights import CardWeights
-from engine.backends.interface import Capacity, Run
+from engine.backends.interface import Capacity, Chunk
 from engine.decoder import Decoder
 from engine.model import Model
 from engine.weights.formats import to_floats
+from ktcore.description import KvSpec
 
 
 class Outcome(NamedTuple):
@@ -31,6 +33,8 @@ class Drafts(NamedTuple):
 
 
 class Stepper:
+    """Owns the pools and the decoder, and makes the inputs that a step's operations read."""
+
     def __init__(
         self, model: Model, cards: Cards, weights: CardWeights, experts: RoutedExperts, capacity: Capacity
     ) -> None:
@@ -45,56 +49,69 @@ class Stepper:
         self._embedding_format = model.tensors["token_embd"].format
         attention_layers = model.description.attention_layers
         self._attentions = {(homes[index], Heads.of(mixer)) for index, mixer in attention_layers.items()}
-        self._windows = {(card, heads.cache.window) for card, heads in self._attentions}
-        self._windows |= {(card, None) for card in cards}  # for the tokens and their positions
-        self._recurrent_cards = {homes[index] for index in model.description.recurrent_layers}
+        groups = {spec: group for group, spec in enumerate(self.pools.groups)}
+        self._main = next((spec for spec in groups if isinstance(spec, KvSpec) and spec.kind == "paged"), None)
+        # Which of a chunk's tables each layout reads. All states have the same slots, so they share a layout.
+        self._kv_groups: dict[tuple[Card, KvSpec | None], int | None] = {
+            (card, self._main): groups[self._main] if self._main else None for card in cards
+        }
+        self._state_groups: dict[Card, int] = {}
+        for spec, layers in self.pools.groups.items():
+            for card in {homes[layer] for layer in layers}:
+                if isinstance(spec, KvSpec):
+                    self._kv_groups[card, spec] = groups[spec]
+                else:
+                    self._state_groups[card] = groups[spec]
 
     @property
     def suits_graphs(self) -> bool:
         return all(self.cards.kernels[card].attention[heads].suits_graphs for card, heads in self._attentions)
 
     def allocate_pool(self, pages: int) -> None:
-        self.pools.allocate(pages)
+        self.pools.allocate_paged(pages)
         self.cards.synchronize()
 
-    def exact_step(self, runs: Sequence[Run], outputs: Sequence[int]) -> Step:
-        layouts = {(card, window): Layout.for_step(runs, card.device, window) for card, window in self._windows}
-        states = {card: StateLayout.for_step(runs, card.device) for card in self._recurrent_cards}
-        step = Step(layouts, states, self._embedding_buffer(sum(len(run.tokens) for run in runs)), outputs)
+    def exact_step(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> StepInputs:
+        layouts = {
+            (card, spec): Layout.for_step(chunks, card.device, spec.window if spec else None, group)
+            for (card, spec), group in self._kv_groups.items()
+        }
+        states = {card: StateLayout.for_step(chunks, card.device, group) for card, group in self._state_groups.items()}
+        embedded = self._embedding_buffer(sum(len(chunk.tokens) for chunk in chunks))
+        step = StepInputs(layouts, self._main, states, embedded, outputs)
         self._prepare(step)
         return step
 
-    def bucket_step(self, rows: int, context: int) -> Step:
-        pools = self.pools
+    def bucket_step(self, rows: int, context: int) -> StepInputs:
         layouts = {
-            (card, window): Layout.for_bucket(
-                rows, context, pools.window_pages if window else pools.pages, card.device, window
+            (card, spec): Layout.for_bucket(
+                rows, context, self.pools.size(spec), card.device, spec.window if spec else None, group
             )
-            for card, window in self._windows
+            for (card, spec), group in self._kv_groups.items()
         }
-        states = {card: StateLayout.for_bucket(rows, card.device) for card in self._recurrent_cards}
-        return Step(layouts, states, self._embedding_buffer(rows), spare_page=pools.pages)
+        states = {card: StateLayout.for_bucket(rows, card.device, group) for card, group in self._state_groups.items()}
+        return StepInputs(layouts, self._main, states, self._embedding_buffer(rows), spare_page=self.pools.pages)
 
-    def refill(self, step: Step, runs: Sequence[Run]) -> None:
+    def refill(self, step: StepInputs, chunks: Sequence[Chunk]) -> None:
         for layout in step.layouts.values():
-            layout.fill(runs)
+            layout.fill(chunks)
         for states in step.state_layouts.values():
-            states.fill(runs)
+            states.fill(chunks)
         self._prepare(step)
 
-    def hidden(self, step: Step) -> Outcome:
+    def hidden(self, step: StepInputs) -> Outcome:
         self.operations.begin(step)
         return Outcome(self.decoder.hidden(), self.operations.is_finite, self.decoder.final_rows)
 
-    def logits(self, step: Step) -> Outcome:
+    def logits(self, step: StepInputs) -> Outcome:
         outcome = self.hidden(step)
         return outcome._replace(rows=self.decoder.head(outcome.rows))
 
-    def replace_tokens(self, step: Step, tokens: Sequence[int]) -> None:
+    def replace_tokens(self, step: StepInputs, tokens: Sequence[int]) -> None:
         step.layout(self._weights.embedding_card).replace_tokens(tokens)
         self._embed_on_host(step)
 
-    def drafts(self, step: Step, final_rows: Rows | None) -> Drafts:
+    def drafts(self, step: StepInputs, final_rows: Rows | None) -> Drafts:
         """Follows the step that left these rows, once each of its tokens has been replaced by the next."""
         self.operations.begin(step)
         self.decoder.final_rows = final_rows
@@ -116,13 +133,13 @@ class Stepper:
             return None
         return torch.zeros(rows, self.description.hidden_size, device=self._weights.embedding_card.device)
 
-    def _prepare(self, step: Step) -> None:
+    def _prepare(self, step: StepInputs) -> None:
         """The part of a step that is the host's, and so never in a graph."""
         self._embed_on_host(step)
         for card, heads in self._attentions:
-            self.cards.use(card).attention[heads].plan(step.layout(card, heads.cache.window))
+            self.cards.use(card).attention[heads].plan(step.layout(card, heads.cache))
 
-    def _embed_on_host(self, step: Step) -> None:
+    def _embed_on_host(self, step: StepInputs) -> None:
         if step.embedded is not None and (table := self._weights.host_embedding) is not None:
             rows = to_floats(self._embedding_format, table[step.layout(self._weights.embedding_card).host.tokens])
             step.embedded.copy_(torch.from_numpy(rows), non_blocking=True)

@@ -83,19 +83,28 @@ class HasAWiderWindow(TorchAttention):
 
 
 class SharesKeysAmongNeighbours(TorchRecurrence):
-    def delta_net(self, layout, states, net, *rest):
-        return super().delta_net(layout, states, replace(net, heads_are_tiled=False), *rest)
+    def delta_rule(self, layout, states, net, *rest):
+        return super().delta_rule(layout, states, replace(net, heads_are_tiled=False), *rest)
 
 
-class ReadsTheSlotOfAFreshRun(TorchRecurrence):
-    def delta_net(self, layout, *rest):
+class ReadsTheSlotOfAFreshChunk(TorchRecurrence):
+    def delta_rule(self, layout, *rest):
         layout.device.sources.clamp_(min=0)
-        return super().delta_net(layout, *rest)
+        return super().delta_rule(layout, *rest)
+
+
+class ConvolvesWithTheSlotOfAFreshChunk(TorchRecurrence):
+    def convolve(self, layout, *rest):
+        sources = layout.device.sources.clone()
+        layout.device.sources.clamp_(min=0)
+        out = super().convolve(layout, *rest)
+        layout.device.sources.copy_(sources)
+        return out
 
 
 class KeepsPaddingInTheLastSlot(TorchRecurrence):
-    def delta_net(self, layout, states, *rest):
-        return super().delta_net(layout, states[:-1], *rest)
+    def delta_rule(self, layout, states, *rest):
+        return super().delta_rule(layout, states[:-1], *rest)
 
 
 class IgnoresTheLimit(TorchProducts):
@@ -169,8 +178,9 @@ FAULTS = [
     ("attention", ForgetsTheSinks, "off by"),
     ("attention", HasAWiderWindow, "off by"),
     ("delta_net", SharesKeysAmongNeighbours, "off by"),
-    ("delta_net", ReadsTheSlotOfAFreshRun, "not finite"),
-    ("delta_net", KeepsPaddingInTheLastSlot, "no run named"),
+    ("delta_net", ReadsTheSlotOfAFreshChunk, "not finite"),
+    ("delta_net", KeepsPaddingInTheLastSlot, "no chunk named"),
+    ("delta_net", ConvolvesWithTheSlotOfAFreshChunk, "not finite"),
     ("experts", IgnoresTheLimit, "off by"),
     ("experts", ForgetsTheLastBias, "off by"),
     ("gate", GatesBySigmoid, "off by"),

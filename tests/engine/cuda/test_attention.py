@@ -9,19 +9,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.backends.cuda.attention import Heads, LayerCache, Layout, TorchAttention
-from engine.backends.cuda.pools import DevicePages
 from engine.backends.cuda.self_check.attention_check import AttentionTrial
-from engine.backends.interface import PAGE_SIZE, Run
-from ktcore.description import CacheShape
+from engine.backends.interface import PAGE_SIZE, Chunk
+from engine.backends.tensor_pages import TensorPages
+from ktcore.description import KvSpec
 
 CPU = torch.device("cpu")
-GROUPED = Heads(CacheShape(2, 24, 24), 6, 0.2)  # neither the size nor the group is a power of two
-LATENT = Heads(CacheShape(1, 80, 64, latent=True), 4, 0.15)
-SLIDING = Heads(CacheShape(1, 24, 24, window=21), 3, 0.2, has_sinks=True)
-DEEPSEEK = Heads(CacheShape(1, 576, 512, latent=True), 128, 0.135)
-GLM = Heads(CacheShape(8, 128, 128), 96, 128**-0.5)
-QWEN = Heads(CacheShape(2, 256, 256), 16, 256**-0.5)
-GPT_OSS = Heads(CacheShape(8, 64, 64, window=128), 64, 64**-0.5, has_sinks=True)
+GROUPED = Heads(KvSpec(2, 24, 24), 6, 0.2)  # neither the size nor the group is a power of two
+LATENT = Heads(KvSpec(1, 80, 64, latent=True), 4, 0.15)
+SLIDING = Heads(KvSpec(1, 24, 24, window=21), 3, 0.2, has_sinks=True)
+DEEPSEEK = Heads(KvSpec(1, 576, 512, latent=True), 128, 0.135)
+GLM = Heads(KvSpec(8, 128, 128), 96, 128**-0.5)
+QWEN = Heads(KvSpec(2, 256, 256), 16, 256**-0.5)
+GPT_OSS = Heads(KvSpec(8, 64, 64, window=128), 64, 64**-0.5, has_sinks=True)
 
 # Of the largest result. Scores of up to about 8 become exponents, so a rounding error counts about 8 times.
 ERRORS = {torch.float32: 64 * 2.0**-24, torch.float16: 8 * 2.0**-11}
@@ -39,10 +39,10 @@ def build(library, heads, processors=4, shared_memory=64 << 10):
 
 
 def assert_step_agrees(trial, attention, counts, device, dtype=torch.float32, bucket=None):
-    runs = trial.advance(counts)
+    chunks = trial.advance(counts)
     if bucket:
-        bucket.fill(runs)
-    actual, expected = trial.step(attention, runs, bucket or trial.layout(runs), dtype)
+        bucket.fill(chunks)
+    actual, expected = trial.step(attention, chunks, bucket or trial.layout(chunks), dtype)
     assert actual.dtype == dtype
     error = ERRORS[trial.cache.data.dtype] * float(expected.abs().max())
     torch.testing.assert_close(actual.cpu().float(), expected, rtol=0, atol=error)
@@ -86,15 +86,15 @@ def test_a_window_reads_nothing_behind_it_and_a_sink_counts_once_however_keys_ar
 
 @both_libraries
 def test_a_chunk_longer_than_its_window_is_split_where_its_last_rows_see_nothing(device, library):
-    heads = Heads(CacheShape(1, 16, 16, window=60), 1, 0.2)
+    heads = Heads(KvSpec(1, 16, 16, window=60), 1, 0.2)
     trial = AttentionTrial(heads, device, (50,), 160)
     assert_step_agrees(trial, build(library, heads, 64, 99 << 10), (100,), device)
 
 
 def test_a_windows_layout_names_no_page_behind_it():
-    run, bucket = Run([7, 8], 51, [], [9, 9, 4, 2]), Layout.for_bucket(3, 1 << 20, 5, CPU, window=20)
-    assert Layout.for_step([run], CPU, window=20).host.pages.tolist() == [4, 2]
-    bucket.fill([run])
+    chunk, bucket = Chunk([7, 8], 51, [[9, 9, 4, 2]]), Layout.for_bucket(3, 1 << 20, 5, CPU, window=20)
+    assert Layout.for_step([chunk], CPU, window=20).host.pages.tolist() == [4, 2]
+    bucket.fill([chunk])
     assert (bucket.width, bucket.host.pages[: bucket.host.page_starts[-1]].tolist()) == (3, [4, 2, 4, 2, 5])
 
 
@@ -110,10 +110,9 @@ def test_real_head_sizes(device, library, heads):
 @both_libraries
 def test_a_key_beyond_float16_saturates_and_a_nan_is_kept(device, library):
     cache, attention = LayerCache(GROUPED.cache, 1, device), build(library, GROUPED)
-    layout = Layout.for_step([Run([0], 0, [0])], device)
+    layout = Layout.for_step([Chunk([0], 0, [[0]])], device)
     keys = torch.tensor([[1e6, -1e6, torch.nan, 1.0] * 12], device=device)
-    attention.plan(layout)
-    attention.attend(layout, cache, keys.new_ones(1, 6 * 24), keys, keys)
+    attention.store(layout, cache, keys, keys)
     for stored in (cache.keys, cache.values):
         np.testing.assert_array_equal(stored[0, 0, 0, :4].cpu(), [65504, -65504, np.nan, 1])
 
@@ -133,6 +132,11 @@ class Operators(TorchDispatchMode):
         return result
 
 
+def store_and_attend(attention, layout, cache, queries, keys, values):
+    attention.store(layout, cache, keys, values)
+    attention.attend(layout, cache, queries)
+
+
 def empty_inputs(heads, rows, device):
     widths = heads.count * heads.cache.key_size, *(heads.cache.heads * heads.cache.key_size,) * 2
     return [torch.empty(rows, width, device=device) for width in widths]
@@ -141,10 +145,10 @@ def empty_inputs(heads, rows, device):
 def test_torch_scratch_is_bounded_on_a_long_context():
     meta, pages, rows = torch.device("meta"), 4096, 3
     cache = LayerCache(DEEPSEEK.cache, pages, meta)
-    layout = Layout.for_step([Run([0] * rows, pages * PAGE_SIZE - rows, list(range(pages)))], meta)
+    layout = Layout.for_step([Chunk([0] * rows, pages * PAGE_SIZE - rows, [range(pages)])], meta)
     inputs = empty_inputs(DEEPSEEK, rows, meta)
     with Operators() as operators:
-        TorchAttention(DEEPSEEK).attend(layout, cache, *inputs)
+        store_and_attend(TorchAttention(DEEPSEEK), layout, cache, *inputs)
     assert operators.most_new_values <= 1 << 23 < pages * PAGE_SIZE * rows * DEEPSEEK.count
 
 
@@ -152,10 +156,10 @@ def test_torch_scratch_is_bounded_on_a_long_context():
 def test_a_torch_bucket_does_the_same_whatever_its_runs_and_reads_nothing_back(heads):
     cache, bucket = LayerCache(heads.cache, 8, CPU), Layout.for_bucket(2, 128, 8, CPU)
     inputs, traces = empty_inputs(heads, 2, CPU), []
-    for runs in ([], [Run([1, 2], 100, list(range(8)))]):
-        bucket.fill(runs)
+    for chunks in ([], [Chunk([1, 2], 100, [range(8)])]):
+        bucket.fill(chunks)
         with FakeTensorMode(allow_non_fake_inputs=True) as fake, Operators() as operators:
-            build("torch", heads).attend(bucket, cache, *map(fake.from_tensor, inputs))
+            store_and_attend(build("torch", heads), bucket, cache, *map(fake.from_tensor, inputs))
         traces.append(operators.calls)
     assert traces[0] == traces[1]
     assert not any("_local_scalar_dense" in str(operator) for operator, _ in traces[0])
@@ -175,17 +179,17 @@ def test_a_triton_bucket_launches_the_same_whatever_its_runs(monkeypatch):
         monkeypatch.setattr(kernel, "run", note)
     cache, bucket = LayerCache(LATENT.cache, 64, CPU), Layout.for_bucket(2, 1024, 64, CPU)
     attention = build("triton", LATENT)
-    for runs in ([], [Run([1, 2], 1000, list(range(64)))]):
-        bucket.fill(runs)
+    for chunks in ([], [Chunk([1, 2], 1000, [range(64)])]):
+        bucket.fill(chunks)
         attention.plan(bucket)
         launches.append([])
-        attention.attend(bucket, cache, *empty_inputs(LATENT, 2, CPU))
+        store_and_attend(attention, bucket, cache, *empty_inputs(LATENT, 2, CPU))
     assert launches[0] == launches[1]
     assert [grid for grid, *_ in launches[0]] == [(2,), (2, 1, 4), (2, 1, 2)]  # even an empty bucket is split
 
 
 def test_a_layout_says_where_each_token_is():
-    layout = Layout.for_step([Run([7, 8, 9], 15, [4, 2, 6]), Run([5], 0, [3])], CPU)
+    layout = Layout.for_step([Chunk([7, 8, 9], 15, [[4, 2, 6]]), Chunk([5], 0, [[3]])], CPU)
     assert {name: table.tolist() for name, table in layout.device._asdict().items()} == {
         "tokens": [7, 8, 9, 5],
         "positions": [15, 16, 17, 0],
@@ -198,16 +202,16 @@ def test_a_layout_says_where_each_token_is():
     }
 
 
-@pytest.mark.parametrize("run", [Run([1, 2, 3], 0, [0]), Run([1], 32, [0, 1, 2])], ids=["rows", "context"])
-def test_a_bucket_refuses_a_step_that_is_too_large(run):
+@pytest.mark.parametrize("chunk", [Chunk([1, 2, 3], 0, [[0]]), Chunk([1], 32, [[0, 1, 2]])], ids=["rows", "context"])
+def test_a_bucket_refuses_a_step_that_is_too_large(chunk):
     with pytest.raises(ValueError, match="does not fit"):
-        Layout.for_bucket(2, 32, 4, CPU).fill([run])
+        Layout.for_bucket(2, 32, 4, CPU).fill([chunk])
 
 
 def test_a_page_moves_as_bytes_over_all_layers(device):
     caches = [LayerCache(heads.cache, 3, device) for heads in (GROUPED, LATENT)]
     before = [cache.data.normal_().clone() for cache in caches]
-    pages = DevicePages([cache.data for cache in caches], 3)
+    pages = TensorPages([cache.data for cache in caches], 3, "")
     assert pages.nbytes == 2 * PAGE_SIZE * (2 * 48 + 80)
     page = np.empty(pages.nbytes, np.uint8)
     pages.read(2, page)

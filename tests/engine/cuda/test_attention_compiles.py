@@ -5,15 +5,15 @@ import torch
 
 from engine.backends.cuda.attention import Heads, LayerCache, Layout
 from engine.backends.cuda.recurrence import DeltaVectors, StateLayout, new_states
-from engine.backends.interface import Run
-from ktcore.description import CacheShape, GatedDeltaNet
+from engine.backends.interface import Chunk
+from ktcore.description import GatedDeltaNet, KvSpec
 from tests.engine.cuda.ahead_of_time import SHARED_BYTES, compile_launches
 
 HEADS = {
-    "deepseek-v3": Heads(CacheShape(1, 576, 512, latent=True), 128, 0.135),
-    "qwen3-235b": Heads(CacheShape(4, 128, 128), 64, 0.088),
-    "gpt-oss": Heads(CacheShape(8, 64, 64, window=128), 64, 0.125, has_sinks=True),
-    "qwen3.5": Heads(CacheShape(2, 256, 256), 16, 0.0625),
+    "deepseek-v3": Heads(KvSpec(1, 576, 512, latent=True), 128, 0.135),
+    "qwen3-235b": Heads(KvSpec(4, 128, 128), 64, 0.088),
+    "gpt-oss": Heads(KvSpec(8, 64, 64, window=128), 64, 0.125, has_sinks=True),
+    "qwen3.5": Heads(KvSpec(2, 256, 256), 16, 0.0625),
 }
 STEPS = (1,), (1, 1, 1), (1, 2), (16,), (1, 700)  # the tokens of each run
 
@@ -25,24 +25,24 @@ def attend(capability, names):
     for heads in map(HEADS.get, names):
         attention, cache = TritonAttention(heads, SHARED_BYTES[capability], 80), LayerCache(heads.cache, 64, device)
         for counts in STEPS:
-            layout = Layout.for_step(
-                [Run([0] * count, 300, pages, pages) for count in counts], device, heads.cache.window
-            )
+            layout = Layout.for_step([Chunk([0] * count, 300, [pages]) for count in counts], device, heads.cache.window)
             widths = heads.count, heads.cache.heads, heads.cache.heads
             attention.plan(layout)
-            inputs = (torch.empty(layout.rows, n * heads.cache.key_size) for n in widths)
-            attention.attend(layout, cache, *inputs, torch.empty(heads.count) if heads.has_sinks else None)
+            queries, *stored = (torch.empty(layout.rows, n * heads.cache.key_size) for n in widths)
+            attention.store(layout, cache, *stored)
+            attention.attend(layout, cache, queries, torch.empty(heads.count) if heads.has_sinks else None)
 
 
 def recur():
     from engine.backends.cuda.recurrence.triton_recurrence import TritonRecurrence
 
     net, device = GatedDeltaNet(16, 32, 128, 128, taps=4), torch.device("cpu")  # Qwen3.5-35B's
-    vectors = DeltaVectors(torch.empty(net.channels * net.taps), *torch.empty(2, net.value_heads))
+    taps, vectors = torch.empty(net.channels * net.taps), DeltaVectors(*torch.empty(2, net.value_heads))
     for counts in STEPS:
-        layout = StateLayout.for_step([Run([0] * count, 1, []) for count in counts], device)
-        inputs = (torch.empty(layout.rows, width) for width in (net.channels, net.value_heads, net.value_heads))
-        TritonRecurrence().delta_net(layout, new_states(net, 1, device), net, vectors, *inputs)
+        layout = StateLayout.for_step([Chunk([0] * count, 1, [[0]]) for count in counts], device)
+        mixed, *gates = (torch.empty(layout.rows, width) for width in (net.channels, net.value_heads, net.value_heads))
+        mixed = TritonRecurrence().convolve(layout, new_states(net.convolution_state, 1, device), taps, mixed)
+        TritonRecurrence().delta_rule(layout, new_states(net.recurrent_state, 1, device), net, vectors, mixed, *gates)
 
 
 def launch(capability, names):

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 import cpp_ext
 from engine.backends.cuda import driver, startup
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
-from engine.backends.interface import Run
+from engine.backends.interface import Chunk
 from engine.startup import loading
 from ktcore import hardware
 from ktcore.errors import UserError
@@ -34,7 +34,16 @@ from tests.engine.cuda.whole import (
     two_cards,
     workers_for,
 )
-from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, load, logits_in_chunks, random_tokens
+from tests.engine.rig import (
+    FLOAT16_CACHE_ERROR,
+    PROMPT,
+    assert_close,
+    chunk_of,
+    load,
+    logits_in_chunks,
+    pages_of,
+    random_tokens,
+)
 from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("small_slots")
@@ -144,26 +153,28 @@ def test_without_graphs_held_experts_or_streaming(latent):
 def test_requests_and_drafts_share_a_graph_and_a_chunk_may_want_no_logits(latent):
     other = random_tokens(20, seed=1)
     with started(latent.settings, gpu_experts=2, speculate="ngram", max_batch_size=1) as backend:
-        alone = logits_of(backend, [Run(other, 0, [0, 3])])
+        alone = logits_of(backend, [chunk_of(other, 0, [0, 3])])
         backend.take_profile()
-        assert len(logits_of(backend, [Run(PROMPT[:30], 0, PAGES)], outputs=[])) == 0
+        assert len(logits_of(backend, [chunk_of(PROMPT[:30], 0, PAGES)], outputs=[])) == 0
         assert backend.take_profile().expert_load == [(1, [0] * 8)]
-        together = logits_of(backend, [Run(other[18:], 18, [0, 3]), Run(PROMPT[30:35], 30, PAGES)], [1, 2, 3, 4, 5, 6])
+        together = logits_of(
+            backend, [chunk_of(other[18:], 18, [0, 3]), chunk_of(PROMPT[30:35], 30, PAGES)], [1, 2, 3, 4, 5, 6]
+        )
         assert backend.graphs[-1].rows == 8
     assert_close(together, np.concatenate([alone[19:], latent.expected[30:35]]), FLOAT16_CACHE_ERROR)
 
 
 def test_a_page_can_be_read_and_written_elsewhere_and_a_spoilt_run_is_named(latent):
     with started(latent.settings, two_cards(), max_batch_size=2) as backend:
-        logits_of(backend, [Run(PROMPT[:16], 0, [3])], outputs=[])
-        page = np.empty(backend.pages.nbytes, np.uint8)
-        backend.pages.read(3, page)
-        backend.pages.write(0, page)
-        backend.pages.write(3, np.full_like(page, 0xFF))  # NaN
+        logits_of(backend, [chunk_of(PROMPT[:16], 0, [3])], outputs=[])
+        page = np.empty(pages_of(backend).nbytes, np.uint8)
+        pages_of(backend).read(3, page)
+        pages_of(backend).write(0, page)
+        pages_of(backend).write(3, np.full_like(page, 0xFF))  # NaN
         for count in (1, 9):
-            runs = [Run(PROMPT[16 : 16 + count], 16, pages) for pages in ([3, 2], [0, 1])]
-            assert_close(logits_of(backend, runs)[count:], latent.expected[16 : 16 + count], FLOAT16_CACHE_ERROR)
-            assert backend.finite_runs() == [False, True]
+            chunks = [chunk_of(PROMPT[16 : 16 + count], 16, pages) for pages in ([3, 2], [0, 1])]
+            assert_close(logits_of(backend, chunks)[count:], latent.expected[16 : 16 + count], FLOAT16_CACHE_ERROR)
+            assert backend.finite_chunks() == [False, True]
 
 
 def test_rules_place_the_embedding_the_experts_and_each_module(grouped, tmp_path):
@@ -234,4 +245,4 @@ def test_a_dead_worker_fails_a_graph_an_eager_step_and_a_streamed_one(latent):
         threading.Timer(0.2, worker.kill).start()
         for tokens in (1, 8, 24):
             with pytest.raises(cpp_ext.WorkerLost, match="worker 0 has died"):
-                backend.run([Run(PROMPT[:tokens], 0, PAGES)], list(range(tokens)))
+                backend.run([Chunk(PROMPT[:tokens], 0, [PAGES])], list(range(tokens)))

@@ -6,7 +6,7 @@ import torch
 from engine.backends.cuda.attention import Heads
 from engine.backends.cuda.choice import Card, Chooser, require_code_for, require_cuda_build
 from engine.families import FAMILIES
-from ktcore.description import CacheShape
+from ktcore.description import KvSpec
 from ktcore.errors import UserError
 
 CARDS = {
@@ -28,11 +28,11 @@ CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 
 
 def grouped(heads, kv_heads, size, window=None, has_sinks=False):
-    return Heads(CacheShape(kv_heads, size, size, window=window), heads, 1.0, has_sinks)
+    return Heads(KvSpec(kv_heads, size, size, window=window), heads, 1.0, has_sinks)
 
 
 def latent(heads, size=512, rotated=64):
-    return Heads(CacheShape(1, size + rotated, size, latent=True), heads, 1.0)
+    return Heads(KvSpec(1, size + rotated, size, latent=True), heads, 1.0)
 
 
 # A letter for each of CARDS: FlashInfer or Triton.

@@ -2,7 +2,6 @@
 
 import logging
 
-import numpy as np
 import pytest
 
 from engine.backends.cuda import driver, graphs, startup
@@ -22,7 +21,7 @@ from tests.engine.cuda.whole import (
     two_cards,
     workers_for,
 )
-from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, run_of
+from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, chunk_of, copy_pages, pages_of
 from tests.tiny_models import FAMILIES
 
 UNUSUAL = ["qwen3_next", "qwen3_5_moe_text", "gpt_oss", "minimax_m2"]  # in their mixers or their experts
@@ -61,7 +60,7 @@ def test_on_two_cards_with_experts_held_streamed_and_left_to_workers(tiny, famil
 def test_every_kind_of_layer_through_the_interpreter(tiny, family, changes, monkeypatch):
     """A streamed step, and then a graph with a padded row."""
     monkeypatch.setattr(graphs, "_BUCKETS", (2,))
-    monkeypatch.setattr(graphs, "_trial_runs", lambda *_: [])  # four more steps; transformers checks the graph here
+    monkeypatch.setattr(graphs, "_trial_chunks", lambda *_: [])  # four more steps; transformers checks the graph here
     model = tiny(family, **changes)
     with (
         workers_for(model.folder) as (settings, _),
@@ -87,39 +86,41 @@ def test_on_real_cards(tiny, family, caplog):
     assert caplog.messages == []
 
 
+def test_a_model_with_no_paged_group(tiny):
+    model = tiny("gpt_oss", layer_types=["sliding_attention"] * 3)
+    with started(settings_for(model.folder), two_cards()) as backend:
+        assert [graph.rows for graph in backend.graphs] == [1, 2, 4]
+        assert_close(prompt_logits(backend), model.expected, FLOAT16_CACHE_ERROR)
+
+
 def test_in_a_graph_drafts_keep_a_state_each_beside_another_request(tiny):
     model, card = tiny("qwen3_next"), StandInCard()
     with started(settings_for(model.folder, speculate="ngram", max_batch_size=1), [card]) as backend:
-        logits_of(backend, [run_of(PROMPT[:20], 0, PAGES, 0), run_of(PROMPT[:9], 0, [0], 3)], [])
+        logits_of(backend, [chunk_of(PROMPT[:20], 0, PAGES, 0), chunk_of(PROMPT[:9], 0, [0], 3)], [])
         replays = card.graphs_replayed
-        drafted = run_of([*PROMPT[20:22], 7], 20, PAGES)._replace(kept_states=[(1, 0), (2, 1), (3, 2)])
-        logits_of(backend, [drafted, run_of(PROMPT[9:11], 9, [0], 3)])
-        logits = logits_of(backend, [run_of(PROMPT[11:12], 11, [0], 3), run_of(PROMPT[22:24], 22, PAGES, 1)])
+        drafted = chunk_of([*PROMPT[20:22], 7], 20, PAGES)._replace(kept_states=[(1, 0), (2, 1), (3, 2)])
+        logits_of(backend, [drafted, chunk_of(PROMPT[9:11], 9, [0], 3)])
+        logits = logits_of(backend, [chunk_of(PROMPT[11:12], 11, [0], 3), chunk_of(PROMPT[22:24], 22, PAGES, 1)])
         assert card.graphs_replayed == replays + 2
     assert_close(logits, model.expected[[11, 22, 23]], FLOAT16_CACHE_ERROR)
 
 
-@pytest.mark.parametrize(("family", "unused"), [("qwen3_next", "window_pages"), ("gpt_oss", "states")])
-def test_a_sequence_goes_on_in_another_backend_from_its_bytes(tiny, family, unused):
+@pytest.mark.parametrize(("family", "kinds"), [("qwen3_next", "state state paged"), ("gpt_oss", "window paged")])
+def test_a_sequence_goes_on_in_another_backend_from_its_bytes(tiny, family, kinds):
     model = tiny(family)
     settings = settings_for(model.folder, use_cuda_graph=False)
     with started(settings, two_cards()) as first, started(settings) as second:
-        logits_of(first, [run_of(PROMPT[:32], 0, [0, 1], 2)], [])
-        moves = {"pages": [(0, 3), (1, 2)], "window_pages": [(1, 4), (2, 3)], "states": [(2, 1)]}
-        for name, pairs in moves.items():
-            source, target = getattr(first, name), getattr(second, name)
-            assert (source.nbytes == 0) == (name == unused)
-            for old, new in pairs:
-                source.read(old, contents := np.empty(source.nbytes, np.uint8))
-                target.write(new, contents)
-        logits = logits_of(second, [run_of(PROMPT[32:40], 32, [3, 2, 0], 1)])
+        logits_of(first, [chunk_of(PROMPT[:32], 0, [0, 1], 2)], [])
+        assert [spec.kind for spec in first.pools] == kinds.split()
+        copy_pages(first, second, {"paged": {0: 3, 1: 2}, "window": {1: 4, 2: 3}, "state": {2: 1}})
+        logits = logits_of(second, [chunk_of(PROMPT[32:40], 32, [3, 2, 0], 1)])
     assert_close(logits, model.expected[32:40], FLOAT16_CACHE_ERROR)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
 def test_only_layers_with_full_attention_count_towards_a_page(tiny, family):
     with started(settings_for(tiny(family).folder, use_cuda_graph=False), [card := StandInCard()]) as backend:
-        assert backend.stepper.pools.page_bytes(card) == backend.pages.nbytes == 16 * 2 * (2 * 2 * 32)
+        assert backend.stepper.pools.page_bytes(card) == pages_of(backend).nbytes == 16 * 2 * (2 * 2 * 32)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])

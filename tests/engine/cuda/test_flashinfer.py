@@ -14,14 +14,14 @@ import torch
 from engine.backends.cuda.attention import Heads, Layout
 from engine.backends.cuda.self_check.attention_check import AttentionTrial, check_attention
 from engine.backends.cuda.self_check.comparison import compare
-from engine.backends.interface import PAGE_SIZE, Run
-from ktcore.description import CacheShape
+from engine.backends.interface import PAGE_SIZE, Chunk
+from ktcore.description import KvSpec
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(MLA|Batch).*:DeprecationWarning")]
 
 CPU = torch.device("cpu")
-GROUPED = Heads(CacheShape(2, 64, 64), 6, 0.2)
-LATENT = Heads(CacheShape(1, 576, 512, latent=True), 16, 0.135)
+GROUPED = Heads(KvSpec(2, 64, 64), 6, 0.2)
+LATENT = Heads(KvSpec(1, 576, 512, latent=True), 16, 0.135)
 RTX_4090 = SimpleNamespace(
     major=8,
     minor=9,
@@ -38,8 +38,8 @@ def documented_attention(out, queries, keys, values, row_starts, page_starts, pa
     assert {queries.dtype, keys.dtype, values.dtype, out.dtype} == {torch.float16}
     assert {table.dtype for table in (row_starts, page_starts, pages)} == {torch.int32}
     assert (row_starts[0], row_starts[-1]) == (0, len(queries))
-    for run, length in enumerate(lengths.tolist()):
-        rows, own = slice(*row_starts[run : run + 2]), pages[page_starts[run] : page_starts[run + 1]]
+    for chunk, length in enumerate(lengths.tolist()):
+        rows, own = slice(*row_starts[chunk : chunk + 2]), pages[page_starts[chunk] : page_starts[chunk + 1]]
         assert len(own) == -(-length // PAGE_SIZE)
         query, key, value = queries[rows], *(cache[own].flatten(0, 1)[:length] for cache in (keys, values))
         is_seen = torch.ones(len(query), length, dtype=torch.bool).tril(length - len(query) if is_causal else length)
@@ -130,19 +130,19 @@ def test_a_long_latent_step_is_cut_anywhere_and_still_agrees(request, monkeypatc
         request.getfixturevalue("modules")
     monkeypatch.setattr("engine.backends.cuda.attention.flashinfer_attention._MOST_LATENT_HEADS", 8 * LATENT.count)
     trial = AttentionTrial(LATENT, device, (40, 3, 17, 0), 64)
-    runs = trial.advance((1, 21, 2, 9))
-    compare(*trial.step(build(LATENT, device), runs, Layout.for_step(runs, device)))
+    chunks = trial.advance((1, 21, 2, 9))
+    compare(*trial.step(build(LATENT, device), chunks, Layout.for_step(chunks, device)))
 
 
 def test_its_planner_accepts_a_chunk_beyond_its_own_limit(modules):
     tokens = 20_000  # with 128 heads each is a tile, and it has room for 16,384
-    layout = Layout.for_step([Run([0] * tokens, 0, list(range(tokens // PAGE_SIZE)))], CPU)
+    layout = Layout.for_step([Chunk([0] * tokens, 0, [range(tokens // PAGE_SIZE)])], CPU)
     build(Heads(LATENT.cache, 128, LATENT.scale), CPU).plan(layout)
     assert sum(int(row_starts[-1]) for row_starts, *_ in modules._plans.values()) == tokens
 
 
 def test_its_planner_does_refuse_the_head_counts_that_we_keep_from_it(modules):
-    layout = Layout.for_step([Run([0] * 20, 10, [0, 1])], CPU)
+    layout = Layout.for_step([Chunk([0] * 20, 10, [[0, 1]])], CPU)
     with pytest.raises(Exception, match="causal tile boundary"):
         build(Heads(LATENT.cache, 20, LATENT.scale), CPU).plan(layout)
 
@@ -153,15 +153,17 @@ def test_a_captured_launch_follows_later_plans_whatever_ran_between(modules, hea
     bucket, rows = Layout.for_bucket(2, 64, trial.pages, CPU), torch.ones(2, heads.cache.heads * heads.cache.key_size)
     queries = torch.randn(2, heads.count * heads.cache.key_size, generator=torch.Generator().manual_seed(0))
     attention.plan(bucket)
-    attention.attend(bucket, trial.cache, queries, rows, rows)
+    attention.store(bucket, trial.cache, rows, rows)
+    attention.attend(bucket, trial.cache, queries)
 
     between = trial.advance((1, 1))
     trial.step(attention, between, Layout.for_step(between, CPU))
-    runs = trial.advance((1, 1))
-    eager = Layout.for_step(runs, CPU)
+    chunks = trial.advance((1, 1))
+    eager = Layout.for_step(chunks, CPU)
     attention.plan(eager)
-    expected = attention.attend(eager, trial.cache, queries, rows, rows)
-    bucket.fill(runs)
+    attention.store(eager, trial.cache, rows, rows)
+    expected = attention.attend(eager, trial.cache, queries)
+    bucket.fill(chunks)
     attention.plan(bucket)
     torch.testing.assert_close(modules.replay(0).float(), expected, rtol=0, atol=0)
 

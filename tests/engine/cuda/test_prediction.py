@@ -11,7 +11,7 @@ from engine.backends.cuda import driver
 from engine.backends.cuda.stepper import Stepper
 from tests.engine.cuda.stand_in import StandInCard
 from tests.engine.cuda.whole import PAGES, logits_of, settings_for, started, two_cards, workers_for
-from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, run_of
+from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, chunk_of
 from tests.tiny_models import save_tiny_predicting_model
 
 FLAGS = {"speculate": "mtp", "max_batch_size": 1}
@@ -31,9 +31,9 @@ def shortfalls(backend, saved):
     logits, drafts = [], []
     for start, end in pairwise([0, 3, 13, 43, 51, 54, 55]):
         rows = list(range(end - start)) if start >= 13 else []
-        logits.extend(logits_of(backend, [run_of(PROMPT[start:end], start, PAGES)], rows))
+        logits.extend(logits_of(backend, [chunk_of(PROMPT[start:end], start, PAGES)], rows))
         drafts += backend.predictor.predict(PROMPT[start + 1 : end + 1], rows[::-1])[::-1]
-        assert backend.finite_runs() == [True]
+        assert backend.finite_chunks() == [True]
     assert len(set(drafts)) > 20, "or agreeing would be easy"
     wanted = draft_logits[13:]
     return logits, expected[13:55], (wanted.max(1) - wanted[np.arange(len(wanted)), drafts]) / np.abs(wanted).max()

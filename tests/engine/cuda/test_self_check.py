@@ -15,7 +15,7 @@ from engine.backends.cuda.self_check.random_weights import RandomWeights
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model
 from engine.backends.cuda.self_check.shapes import Gate, Linear, Network, Norm, Rotation, Routing, Stack
 from engine.weights.formats import FILE_FORMATS, FLOAT8_FORMATS
-from ktcore.description import CacheShape, Clamp, GatedDeltaNet, Rope, RoutingRule
+from ktcore.description import Clamp, GatedDeltaNet, KvSpec, Rope, RoutingRule
 from ktcore.errors import UserError
 from tests.engine.cuda.faults import (
     FAULTS,
@@ -32,7 +32,7 @@ from tests.tiny_models import FAMILIES
 
 CPU = torch.device("cpu")
 CHOOSER = Chooser(Card("4090", (8, 9), 99 << 10, 128), frozenset({"flashinfer", "triton"}))
-HEADS = Heads(CacheShape(2, 64, 64), 4, 0.1)
+HEADS = Heads(KvSpec(2, 64, 64), 4, 0.1)
 SLIDING = Heads(replace(HEADS.cache, window=40), 4, 0.1, has_sinks=True)
 STACK = Stack("Q4_K", 1, 256, 256)
 EXPERTS = STACK._replace(count=6)
@@ -119,6 +119,7 @@ def test_every_kernel_that_a_step_calls_has_been_checked(tiny, family):
     folder = tiny(family).folder
     with started(settings_for(folder, use_cuda_graph=False), kernels=noting):
         names = {name for spy in spies.values() for name, *_ in spy.method_calls}
+    names = {"delta_net" if name in ("convolve", "delta_rule") else name for name in names}  # one check has both
     assert names | {"attention"} == {name for name, shapes in vars(Shapes.of(open_path(folder))).items() if shapes}
 
 

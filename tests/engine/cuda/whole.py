@@ -26,7 +26,7 @@ from engine.placement.routing_counts import RoutingCounts
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
 from tests.engine.cuda.stand_in import StandInCard, intercepting_triton
-from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, capacity_for, poisoned, run_of
+from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, RigCapacity, chunk_of, fitted, poisoned
 
 EXPERT_BYTES = 3 * 64 * 64 * 4
 PAGES = [4, 1, 5, 2]
@@ -79,7 +79,7 @@ def started(settings, cards=None, *, kernels=torch_kernels, load=(), **flags):
     """With `kernels=None` the backend chooses and checks its own."""
     settings = Settings(**settings.model_dump() | flags)
     model = open_model(settings, locate_model(settings))
-    capacity = capacity_for(model.description, pages=6, tokens=32, outputs=8)
+    capacity = RigCapacity(pages=6, tokens=32, outputs=8)
     counts = RoutingCounts(model.description)
     counts.add(load)
     with ExitStack() as stack:
@@ -91,15 +91,15 @@ def started(settings, cards=None, *, kernels=torch_kernels, load=(), **flags):
         yield poisoned(backend)
 
 
-def logits_of(backend, runs, outputs=None):
-    outputs = range(sum(len(run.tokens) for run in runs)) if outputs is None else outputs
-    return np.array([row.logits.cpu().numpy().copy() for row in backend.run(runs, list(outputs))])
+def logits_of(backend, chunks, outputs=None):
+    outputs = range(sum(len(chunk.tokens) for chunk in chunks)) if outputs is None else outputs
+    return np.array([row.logits.cpu().numpy().copy() for row in backend.run(fitted(backend, chunks), list(outputs))])
 
 
 def prompt_logits(backend, starts=STARTS, end=None):
     spans = zip(starts, [*starts[1:], end or len(PROMPT)], strict=True)
-    runs = [run_of(PROMPT[start:end], start, PAGES, 1) for start, end in spans]
-    return np.concatenate([logits_of(backend, [run]) for run in runs])
+    chunks = [chunk_of(PROMPT[start:end], start, PAGES, 1) for start, end in spans]
+    return np.concatenate([logits_of(backend, [chunk]) for chunk in chunks])
 
 
 def two_cards():

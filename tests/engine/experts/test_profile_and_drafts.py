@@ -3,17 +3,17 @@
 from contextlib import closing
 
 from engine.backends import load_backend
-from engine.backends.interface import Capacity, Run
+from engine.backends.interface import Capacity, Chunk
 from engine.experts.client import ExpertWorkers
 from tests.engine.experts.test_workers import running_workers
-from tests.engine.rig import PROMPT, load, open_path
+from tests.engine.rig import PROMPT, load, open_path, pages_of
 from tests.tiny_models import save_tiny_predicting_model
 
 ROWS = list(range(12))
 
 
 def draft_and_profile(backend):
-    list(backend.run([Run(PROMPT[:12], 0, [0])], ROWS))
+    list(backend.run([Chunk(PROMPT[:12], 0, [[0]])], ROWS))
     return backend.predictor.predict(PROMPT[1:13], ROWS), backend.take_profile()
 
 
@@ -32,4 +32,4 @@ def test_workers_serve_the_prediction_layer_and_report_their_costs(tmp_path, mon
     assert (profile.expert_load, profile.expert_bytes) == (expected.expert_load, expected.expert_bytes)
     assert profile.attention_seconds > 0 and profile.expert_seconds > 0 and profile.hand_off_seconds > 0
     assert backend.take_profile().expert_seconds == 0
-    assert backend.pages.identity != alone.pages.identity
+    assert pages_of(backend).identity != pages_of(alone).identity

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import cpp_ext
 from engine.backends import load_backend
-from engine.backends.interface import Capacity, Run
+from engine.backends.interface import Capacity, Chunk
 from engine.experts import daemon, handshake
 from engine.experts.client import ExpertWorkers
 from engine.model import open_model
@@ -28,7 +28,7 @@ from tests.engine.rig import FLOAT16_CACHE_ERROR, assert_close
 from tests.ktcore.machines import ONE_SOCKET, XEON, install
 from tests.tiny_models import save_tiny_model
 
-CAPACITY = Capacity(1, 16, 16, window_pages=1)
+CAPACITY = Capacity(1, 16, 16)
 PROMPT = list(range(40, 52))
 SHAPE = {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size": 64}  # two blocks and two experts
 
@@ -73,7 +73,10 @@ def engine(settings, capacity=CAPACITY):
             workers.connect()
         backend = load_backend(settings, model, capacity, workers)
         yield lambda: np.array(
-            [row.copy() for row in backend.run([Run(PROMPT, 0, [0], [0])], list(range(len(PROMPT))))]
+            [
+                row.copy()
+                for row in backend.run([Chunk(PROMPT, 0, [[0]] * len(backend.pools))], list(range(len(PROMPT))))
+            ]
         )
 
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from engine.backends.interface import PAGE_SIZE
-from engine.placement.capacity import count_states, count_window_pages
+from engine.backends.interface import PAGE_SIZE, Capacity
 from engine.placement.devices import CPU, place
 from engine.placement.modules import module_tree
 from engine.placement.plan import Machine, make_plan
@@ -24,9 +23,10 @@ def assert_plan_matches_backend(folder, backend, **flags):
     model, loaded = open_path(folder, **flags), load(folder, backend, **flags)
     settings = Settings(backend=backend, chunk_size=64, max_batch_size=3, **flags)
     ram = make_plan(model, settings, Machine(4 * GB)).devices[CPU]
-    assert ram.cache_bytes_per_token * PAGE_SIZE == loaded.pages.nbytes
-    assert ram.window_bytes == loaded.window_pages.nbytes * count_window_pages(model.description, 64, 3)
-    assert ram.state_bytes == loaded.states.nbytes * count_states(model.description, 3)
+    capacity, nbytes = Capacity(1, 64, 1, requests=3), dict.fromkeys(["paged", "window", "state"], 0)
+    for spec, pool in loaded.pools.items():
+        nbytes[spec.kind] += pool.nbytes * capacity.pool_size(spec)
+    assert [ram.cache_bytes_per_token * PAGE_SIZE, ram.window_bytes, ram.state_bytes] == list(nbytes.values())
     return ram
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from engine.backends.interface import Chunk
 from engine.placement import routing_counts
 from engine.placement.routing_counts import RoutingCounts
 from engine.startup import loading
@@ -30,7 +31,7 @@ def test_each_run_of_an_engine_adds_to_the_file(folder, tmp_path):
     for runs in (1, 2):
         with loading(settings, locate_model(settings)) as loaded:
             loaded.backend.take_profile()
-            loaded.backend.run([([1, 2, 3], 0, [0])], [0, 1, 2])
+            loaded.backend.run([Chunk([1, 2, 3], 0, [[0]])], [0, 1, 2])
             loaded.record(loaded.backend.take_profile())
         saved = json.loads(path.read_text())
         assert saved["version"] == 1

@@ -25,9 +25,9 @@ def read_switch(name):
         return None
 
 
-def is_triggered(name, run, once):
+def is_triggered(name, chunk, once):
     marker = read_switch(name)
-    if marker is None or bytes(marker) not in bytes(token % 256 for token in run.tokens):
+    if marker is None or bytes(marker) not in bytes(token % 256 for token in chunk.tokens):
         return False
     if once:
         (SWITCHES / name).unlink()
@@ -40,18 +40,20 @@ def plant_in_engine():
 
     sound_run = CpuBackend.run
 
-    def with_faults(run):
-        while (position := read_switch("hold-step")) is not None and run.start >= position:
+    def with_faults(chunk):
+        while (position := read_switch("hold-step")) is not None and chunk.start >= position:
             notify.alive()
             (SWITCHES / f"held-at-{position}").touch()
             time.sleep(0.01)
-        if is_triggered("die", run, once=False):
+        if is_triggered("die", chunk, once=False):
             os.kill(os.getpid(), signal.SIGKILL)
-        if is_triggered("hang", run, once=True):
+        if is_triggered("hang", chunk, once=True):
             time.sleep(3600)
-        return run._replace(tokens=[NAN_TOKEN] * len(run.tokens)) if is_triggered("nan", run, once=True) else run
+        return (
+            chunk._replace(tokens=[NAN_TOKEN] * len(chunk.tokens)) if is_triggered("nan", chunk, once=True) else chunk
+        )
 
-    CpuBackend.run = lambda self, runs, *rest: sound_run(self, [with_faults(run) for run in runs], *rest)
+    CpuBackend.run = lambda self, chunks, *rest: sound_run(self, [with_faults(chunk) for chunk in chunks], *rest)
 
 
 while (SWITCHES / "hold-start").exists():

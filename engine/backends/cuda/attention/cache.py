@@ -4,7 +4,7 @@ import torch
 
 from engine.backends.cuda.attention.layout import Layout
 from engine.backends.interface import PAGE_SIZE
-from ktcore.description import CacheShape
+from ktcore.description import KvSpec
 
 
 class LayerCache:
@@ -13,9 +13,9 @@ class LayerCache:
     A slot that its request has not reached holds whatever the page's last owner left, which may be NaN.
     """
 
-    def __init__(self, shape: CacheShape, pages: int, device: torch.device, dtype: torch.dtype = torch.float16) -> None:
+    def __init__(self, shape: KvSpec, pages: int, device: torch.device, dtype: torch.dtype = torch.float16) -> None:
         self.shape = shape
-        self.data = torch.zeros(pages + 1, PAGE_SIZE * shape.values_per_token, dtype=dtype, device=device)
+        self.data = torch.zeros(pages + 1, PAGE_SIZE * shape.values_per_entry, dtype=dtype, device=device)
         # Both are [page, slot, head, value]. A page holds all its keys and then all its values.
         key_width = PAGE_SIZE * shape.heads * shape.key_size
         self.keys = torch.unflatten(self.data[:, :key_width], 1, (PAGE_SIZE, shape.heads, -1))

@@ -66,17 +66,13 @@ class FlashInferAttention:
             else:
                 self._plan_grouped(wrapper, _host_tables(layout, rows), layout.is_decode)
 
+    def store(self, layout: Layout, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self._store(cache, layout, keys, values)
+
     def attend(
-        self,
-        layout: Layout,
-        cache: LayerCache,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        sinks: torch.Tensor | None = None,
+        self, layout: Layout, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> torch.Tensor:
         assert sinks is None and not cache.shape.window
-        self._store(cache, layout, keys, values)
         heads = saturate(queries, _DTYPE).contiguous().view(layout.rows, self._heads.count, -1)
         out = heads.new_empty(layout.rows, self._heads.count, cache.shape.value_size)
         for rows, wrapper in self._pieces[layout]:
@@ -157,7 +153,7 @@ class FlashInferAttention:
 
 
 def _host_tables(layout: Layout, rows: slice) -> _HostTables:
-    """As if the step had only these rows. Only the last of their runs can end sooner than it really does."""
+    """As if the step had only these rows. Only the last of their chunks can end sooner than it really does."""
     host = layout.host
     first, end = (
         int(host.row_starts.searchsorted(rows.start, "right")) - 1,

@@ -8,14 +8,14 @@ import torch
 from engine.backends.cuda.attention.cache import LayerCache
 from engine.backends.cuda.attention.layout import Layout
 from ktcore.description import Attention as Mixer
-from ktcore.description import CacheShape, GroupedQueryAttention
+from ktcore.description import GroupedQueryAttention, KvSpec
 
 
 @dataclass(frozen=True)
 class Heads:
     """All that a kernel knows of a layer. Layers with equal `Heads` share a kernel and its plans."""
 
-    cache: CacheShape
+    cache: KvSpec
     count: int  # of query heads
     scale: float
     has_sinks: bool = False
@@ -41,16 +41,13 @@ class Attention(Protocol):
         The device must have finished the step before: FlashInfer reuses the pinned memory that it copies plans from.
         """
 
-    def attend(
-        self,
-        layout: Layout,
-        cache: LayerCache,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        sinks: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """`Operations.attention` for the layout's rows, in the queries' dtype. It never waits for the device.
+    def store(self, layout: Layout, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """`Operations.write_cache` for the layout's rows. It needs no plan, and never waits for the device."""
 
-        The layout is one for the cache's window. Sinks are float32, one for each query head.
+    def attend(
+        self, layout: Layout, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """`Operations.attend` for the layout's rows, in the queries' dtype. It never waits for the device.
+
+        The layout is one for the cache's group. Sinks are float32, one for each query head.
         """

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.backends.interface import PAGE_SIZE, Run
+from engine.backends.interface import PAGE_SIZE, Chunk
 
 Array = TypeVar("Array")
 Integers = NDArray[np.int32]
@@ -16,33 +16,55 @@ _ALIGNMENT = 4  # entries: Triton compiles a kernel again for a pointer that is 
 
 
 class Tables(NamedTuple, Generic[Array]):
-    """All int32. Run r has rows [row_starts[r], row_starts[r + 1]) and pages[page_starts[r] : page_starts[r + 1]]."""
+    """All int32. Chunk r has rows [row_starts[r], row_starts[r + 1]) and pages[page_starts[r] : page_starts[r + 1]]."""
 
     tokens: Array  # for each row
     positions: Array
     row_pages: Array  # where each row's key and value go
     row_slots: Array
-    row_starts: Array  # for each run, and one more
+    row_starts: Array  # for each chunk, and one more
     page_starts: Array
-    lengths: Array  # of each run's context, its own rows included
+    lengths: Array  # of each chunk's context, its own rows included
     pages: Array
+
+
+class _Context(NamedTuple):
+    tokens: list[int]
+    length: int  # from the start of the first page to the last of the tokens
+    pages: Sequence[int]
+
+
+class _Source(NamedTuple):
+    """Which of a chunk's tables a layout reads. With no group it is only for the tokens and their positions."""
+
+    group: int | None
+    window: int | None
+
+    def context(self, tokens: list[int], start: int, tables: Sequence[Sequence[int]]) -> _Context:
+        """Leaves out the pages that are wholly behind the window, so that no kernel can read them."""
+        end = start + len(tokens)
+        first, stop = max(0, start + 1 - (self.window or end)) // PAGE_SIZE, -(-end // PAGE_SIZE)
+        pages = [0] * stop if self.group is None else tables[self.group][first:stop]
+        if len(pages) < stop - first:
+            raise ValueError("a chunk has too few pages")
+        return _Context(tokens, end - first * PAGE_SIZE, pages)
 
 
 class Layout:
     """The same tables on the host and on a device, where they keep their addresses from one `fill` to the next.
 
-    A layout for a sliding window has the window's pages, and counts a run's positions from the first that it can see.
+    A layout for a sliding window has the window's pages, and counts a chunk's positions from the first that it can see.
     """
 
     def __init__(
-        self, rows: int, runs: int, pages: int, width: int, device: torch.device, spare: int | None, window: int | None
+        self, rows: int, chunks: int, pages: int, width: int, device: torch.device, spare: int | None, source: _Source
     ) -> None:
         self.rows = rows
-        self.runs = runs
-        self.width = width  # no run has more pages
+        self.chunks = chunks
+        self.width = width  # no chunk has more pages
         self._spare_page = spare
-        self._window = window
-        sizes = [rows] * 4 + [runs + 1] * 2 + [runs, pages]
+        self._source = source
+        sizes = [rows] * 4 + [chunks + 1] * 2 + [chunks, pages]
         starts = np.cumsum([0] + [aligned(size) for size in sizes[:-1]]).tolist()
         self._pages_start = starts[-1]
         self._host = np.zeros(starts[-1] + pages, np.int32)
@@ -52,20 +74,29 @@ class Layout:
         self.device: Tables[torch.Tensor] = Tables(*(self._device[part] for part in parts))
 
     @classmethod
-    def for_step(cls, runs: Sequence[Run], device: torch.device, window: int | None = None) -> "Layout":
-        """Fits these runs exactly, and is filled."""
-        counts = [_page_count(_within_window(run, window)) for run in runs]
-        layout = cls(sum(len(run.tokens) for run in runs), len(runs), sum(counts), max(counts), device, None, window)
-        layout.fill(runs)
+    def for_step(
+        cls, chunks: Sequence[Chunk], device: torch.device, window: int | None = None, group: int | None = 0
+    ) -> "Layout":
+        """Fits these chunks exactly, and is filled."""
+        source, rows = _Source(group, window), sum(len(chunk.tokens) for chunk in chunks)
+        counts = [len(source.context(chunk.tokens, chunk.start, chunk.tables).pages) for chunk in chunks]
+        layout = cls(rows, len(chunks), sum(counts), max(counts), device, None, source)
+        layout.fill(chunks)
         return layout
 
     @classmethod
     def for_bucket(
-        cls, rows: int, context: int, spare_page: int, device: torch.device, window: int | None = None
+        cls,
+        rows: int,
+        context: int,
+        spare_page: int,
+        device: torch.device,
+        window: int | None = None,
+        group: int | None = 0,
     ) -> "Layout":
-        """For a graph: takes any runs with at most `rows` tokens in all, drafts included. It starts as all padding."""
+        """For a graph: takes any chunks of at most `rows` tokens in all, drafts included. It starts as all padding."""
         width = -(-min(context, window + PAGE_SIZE - 1 if window else context) // PAGE_SIZE)
-        layout = cls(rows, rows, rows * width, width, device, spare_page, window)
+        layout = cls(rows, rows, rows * width, width, device, spare_page, _Source(group, window))
         layout.fill([])
         return layout
 
@@ -75,29 +106,31 @@ class Layout:
 
     @property
     def is_decode(self) -> bool:
-        """Whether every run has one row."""
-        return self.rows == self.runs
+        """Whether every chunk has one row."""
+        return self.rows == self.chunks
 
-    def fill(self, runs: Sequence[Run]) -> None:
-        if self._spare_page is not None:
-            # All keys are stored before any is read, so each token can be a run of its own.
-            runs = [
-                Run([token], run.start + at, run.pages, run.window_pages)
-                for run in runs
-                for at, token in enumerate(run.tokens)
+    def fill(self, chunks: Sequence[Chunk]) -> None:
+        if self._spare_page is None:
+            contexts = [self._source.context(tokens, start, tables) for tokens, start, tables, _ in chunks]
+        else:
+            # All keys are stored before any is read, so each token can be a chunk of its own.
+            contexts = [
+                self._source.context([token], position, tables)
+                for tokens, start, tables, _ in chunks
+                for position, token in enumerate(tokens, start)
             ]
-            runs += [Run([0], 0, [self._spare_page], [self._spare_page])] * (self.rows - len(runs))
-        runs = [_within_window(run, self._window) for run in runs]
-        host, row_counts, page_counts = self.host, [len(run.tokens) for run in runs], list(map(_page_count, runs))
-        if (len(runs), sum(row_counts)) != (self.runs, self.rows) or max(page_counts) > self.width:
-            raise ValueError(f"the step does not fit a layout of {self.rows} rows and {self.width} pages a run")
+            contexts += [_Context([0], 1, [self._spare_page])] * (self.rows - len(contexts))
+        row_counts, page_counts = [len(each.tokens) for each in contexts], [len(each.pages) for each in contexts]
+        if (len(contexts), sum(row_counts)) != (self.chunks, self.rows) or max(page_counts) > self.width:
+            raise ValueError(f"the step does not fit a layout of {self.rows} rows and {self.width} pages a chunk")
 
+        host = self.host
         np.cumsum(row_counts, out=host.row_starts[1:])
         np.cumsum(page_counts, out=host.page_starts[1:])
-        host.lengths[:] = [run.start + len(run.tokens) for run in runs]
-        for run, first, count in zip(runs, host.page_starts.tolist(), page_counts, strict=False):
-            host.pages[first : first + count] = run.pages[:count]
-        host.tokens[:] = [token for run in runs for token in run.tokens]
+        host.lengths[:] = [context.length for context in contexts]
+        for context, first in zip(contexts, host.page_starts.tolist(), strict=False):
+            host.pages[first : first + len(context.pages)] = context.pages
+        host.tokens[:] = [token for context in contexts for token in context.tokens]
         host.positions[:] = np.arange(self.rows) + np.repeat(host.lengths - host.row_starts[1:], row_counts)
         host.row_pages[:] = host.pages[np.repeat(host.page_starts[:-1], row_counts) + host.positions // PAGE_SIZE]
         host.row_slots[:] = host.positions % PAGE_SIZE
@@ -116,15 +149,3 @@ class Layout:
 
 def aligned(entries: int) -> int:
     return -(-entries // _ALIGNMENT) * _ALIGNMENT
-
-
-def _within_window(run: Run, window: int | None) -> Run:
-    """Leaves out the pages that are wholly behind it, so that no kernel can read them."""
-    if window is None:
-        return run
-    behind = max(0, run.start + 1 - window) // PAGE_SIZE
-    return Run(run.tokens, run.start - behind * PAGE_SIZE, list(run.window_pages[behind : _page_count(run)]))
-
-
-def _page_count(run: Run) -> int:
-    return -(-(run.start + len(run.tokens)) // PAGE_SIZE)

@@ -17,9 +17,9 @@ _FEWEST_KEYS = 512  # a block takes few enough rows to leave room for the scores
 
 
 class _Block(NamedTuple):
-    """Neighbouring runs with the same number of rows, or some rows of one run."""
+    """Neighbouring chunks with the same number of rows, or some rows of one chunk."""
 
-    runs: slice
+    chunks: slice
     rows: slice
     pages: range  # that any of its rows can see
 
@@ -34,23 +34,19 @@ class TorchAttention:
     def plan(self, layout: Layout) -> None:
         pass
 
-    def attend(
-        self,
-        layout: Layout,
-        cache: LayerCache,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        sinks: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+    def store(self, layout: Layout, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
         cache.store(layout, keys, values)
+
+    def attend(
+        self, layout: Layout, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+    ) -> torch.Tensor:
         out = queries.new_empty(layout.rows, self._heads.count * cache.shape.value_size)
         for block in self._blocks(layout):
             out[block.rows] = self._attend_block(layout, cache, block, queries[block.rows], sinks)
         return out
 
     def _blocks(self, layout: Layout) -> Iterator[_Block]:
-        """A bucket's blocks depend on its size alone, because a graph replays them for other runs."""
+        """A bucket's blocks depend on its size alone, because a graph replays them for other chunks."""
         heads = self._heads
         most_rows = max(1, self._scratch_values // (heads.count * max(heads.cache.key_size, _FEWEST_KEYS)))
         if layout.is_bucket:
@@ -59,23 +55,23 @@ class TorchAttention:
                 yield _Block(rows, rows, range(layout.width))
             return
         row_starts = layout.host.row_starts.tolist()
-        for run in range(layout.runs):
-            for first in range(row_starts[run], row_starts[run + 1], most_rows):
-                end = min(first + most_rows, row_starts[run + 1])
+        for chunk in range(layout.chunks):
+            for first in range(row_starts[chunk], row_starts[chunk + 1], most_rows):
+                end = min(first + most_rows, row_starts[chunk + 1])
                 positions, window = layout.host.positions, heads.cache.window
                 oldest = max(0, positions.item(first) + 1 - window) if window else 0
                 pages = range(oldest // PAGE_SIZE, positions.item(end - 1) // PAGE_SIZE + 1)
-                yield _Block(slice(run, run + 1), slice(first, end), pages)
+                yield _Block(slice(chunk, chunk + 1), slice(first, end), pages)
 
     def _attend_block(
         self, layout: Layout, cache: LayerCache, block: _Block, queries: torch.Tensor, sinks: torch.Tensor | None
     ) -> torch.Tensor:
-        """A running softmax over a few pages at a time. The letters are run, cached head, token, group and slot."""
-        heads, shape, runs = self._heads, cache.shape, block.runs.stop - block.runs.start
-        scaled = (queries.float() * heads.scale).reshape(runs, -1, shape.heads, heads.group, shape.key_size)
+        """A running softmax over a few pages at a time. The letters are chunk, cached head, token, group and slot."""
+        heads, shape, chunks = self._heads, cache.shape, block.chunks.stop - block.chunks.start
+        scaled = (queries.float() * heads.scale).reshape(chunks, -1, shape.heads, heads.group, shape.key_size)
         scaled = scaled.transpose(1, 2).contiguous()
-        positions = layout.device.positions[block.rows].view(runs, 1, -1, 1, 1)
-        values_per_slot = max(len(queries) * heads.count, runs * shape.heads * shape.key_size)
+        positions = layout.device.positions[block.rows].view(chunks, 1, -1, 1, 1)
+        values_per_slot = max(len(queries) * heads.count, chunks * shape.heads * shape.key_size)
         stride = max(1, self._scratch_values // (values_per_slot * PAGE_SIZE))
 
         peak = scaled.new_full((*scaled.shape[:-1], 1), NO_PEAK)
@@ -88,7 +84,7 @@ class TorchAttention:
             is_hidden = slots > positions
             if shape.window:
                 is_hidden |= slots <= positions - shape.window
-            keys, values = _gather(layout, cache, block.runs, slots, positions[:, 0, 0, 0])
+            keys, values = _gather(layout, cache, block.chunks, slots, positions[:, 0, 0, 0])
             scores = torch.einsum("rhtgd,rshd->rhtgs", scaled, keys).masked_fill_(is_hidden, -torch.inf)
             new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
             weights, decay = scores.sub_(new_peak).exp_(), (peak - new_peak).exp_()
@@ -99,14 +95,14 @@ class TorchAttention:
 
 
 def _gather(
-    layout: Layout, cache: LayerCache, runs: slice, slots: torch.Tensor, starts: torch.Tensor
+    layout: Layout, cache: LayerCache, chunks: slice, slots: torch.Tensor, starts: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For a slot that no row from `starts` on can see, this gives a real one: a weight of zero would not hide NaN."""
     tables = layout.device
-    is_seen = slots < tables.lengths[runs, None]
+    is_seen = slots < tables.lengths[chunks, None]
     if cache.shape.window:
         is_seen &= slots > starts - cache.shape.window
     slots = torch.where(is_seen, slots, starts)
-    where = tables.pages[tables.page_starts[runs, None] + slots // PAGE_SIZE], slots % PAGE_SIZE
+    where = tables.pages[tables.page_starts[chunks, None] + slots // PAGE_SIZE], slots % PAGE_SIZE
     keys = cache.keys[where].float()
     return keys, keys[..., : cache.shape.value_size] if cache.shape.latent else cache.values[where].float()

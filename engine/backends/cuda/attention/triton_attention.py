@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 @dataclass(frozen=True)
 class _Launch:
     tiling: Tiling
-    tiles: torch.Tensor  # [count, 2]: a run, and the first of its packed rows
+    tiles: torch.Tensor  # [count, 2]: a chunk, and the first of its packed rows
     splits: int
 
 
@@ -59,37 +59,33 @@ class TritonAttention:
         self._launches: WeakKeyDictionary[Layout, list[_Launch]] = WeakKeyDictionary()
 
     def plan(self, layout: Layout) -> None:
-        """Decoding runs get a launch of their own, so that their contexts are still split beside a long chunk."""
+        """Decoding chunks get a launch of their own, so that their contexts are still split beside a long chunk."""
         if layout.is_bucket and layout in self._launches:
             return  # its tiles never change, and a graph has their address
         counts = np.diff(layout.host.row_starts)
         kinds = {True: np.flatnonzero(counts == 1), False: np.flatnonzero(counts > 1)}
         self._launches[layout] = [
-            self._plan_launch(layout, runs.tolist(), self._tilings[decode])
-            for decode, runs in kinds.items()
-            if len(runs)
+            self._plan_launch(layout, chunks.tolist(), self._tilings[decode])
+            for decode, chunks in kinds.items()
+            if len(chunks)
         ]
 
-    def _plan_launch(self, layout: Layout, runs: list[int], tiling: Tiling) -> _Launch:
+    def _plan_launch(self, layout: Layout, chunks: list[int], tiling: Tiling) -> _Launch:
         packed_rows = (np.diff(layout.host.row_starts) * self._heads.group).tolist()
-        # A run's last tiles see the most keys, so they start first.
-        tiles = [(run, first) for run in runs for first in reversed(range(0, packed_rows[run], tiling.rows))]
+        # A chunk's last tiles see the most keys, so they start first.
+        tiles = [(chunk, first) for chunk in chunks for first in reversed(range(0, packed_rows[chunk], tiling.rows))]
         splits = min(self._programs // (len(tiles) * self._heads.cache.heads), _MOST_SPLITS)
         if not layout.is_bucket:
-            splits = min(splits, -(-int(layout.host.lengths[runs].max()) // triton_kernels.SPLIT_KEYS))
+            splits = min(splits, -(-int(layout.host.lengths[chunks].max()) // triton_kernels.SPLIT_KEYS))
         table = torch.tensor(tiles, dtype=torch.int32).to(layout.device.pages.device, non_blocking=True)
         return _Launch(tiling, table, max(1, splits))
 
-    def attend(
-        self,
-        layout: Layout,
-        cache: LayerCache,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        sinks: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+    def store(self, layout: Layout, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
         store(cache, layout, keys, values)
+
+    def attend(
+        self, layout: Layout, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+    ) -> torch.Tensor:
         queries, out = queries.contiguous(), queries.new_empty(layout.rows, self._heads.count * cache.shape.value_size)
         for launch in self._launches[layout]:
             self._launch(launch, layout, cache, queries, sinks, out)
@@ -137,7 +133,7 @@ def store(cache: LayerCache, layout: Layout, keys: torch.Tensor, values: torch.T
     triton_kernels.store_rows[(layout.rows,)](
         *(keys, values, cache.data, tables.row_pages, tables.row_slots, keys.stride(0), values.stride(0)),
         KEY_WIDTH=key_width,
-        VALUE_WIDTH=shape.values_per_token - key_width,
+        VALUE_WIDTH=shape.values_per_entry - key_width,
         BLOCK=_block(key_width),
     )
 

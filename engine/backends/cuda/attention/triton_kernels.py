@@ -1,6 +1,6 @@
 """The Triton kernels of paged attention. `triton_attention.py` plans and launches them.
 
-A run's queries for one cached head are packed token by token, each with its whole group of heads, and a tile is
+A chunk's queries for one cached head are packed token by token, each with its whole group of heads, and a tile is
 TILE_ROWS of those. So a key is read once for all the heads that share it, in decode as in prefill.
 
 Counts that change from step to step are not specialised on, or a request would wait for the compiler.
@@ -50,17 +50,17 @@ def store_rows(
 
 @triton.jit
 def _tile_rows(tiles, row_starts, HEADS: tl.constexpr, GROUP: tl.constexpr, offsets):
-    """The run; and for some of the tile's rows: how many of the run's tokens follow, and its head among the step's."""
-    run, packed = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1) + offsets
-    row = tl.load(row_starts + run) + packed // GROUP
+    """The chunk; and for some of the tile's rows: how many of its tokens follow, and the head among the step's."""
+    chunk, packed = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1) + offsets
+    row = tl.load(row_starts + chunk) + packed // GROUP
     head = (row.to(tl.int64) * HEADS + tl.program_id(1)) * GROUP + packed % GROUP
-    return run, tl.load(row_starts + run + 1) - 1 - row, head
+    return chunk, tl.load(row_starts + chunk + 1) - 1 - row, head
 
 
 @triton.jit
-def _share_keys(lengths, run, following, splits, WINDOW: tl.constexpr):
+def _share_keys(lengths, chunk, following, splits, WINDOW: tl.constexpr):
     """Where each row's keys end; where the whole tile's start and end; and how many of those a split takes."""
-    visible = tl.load(lengths + run) - tl.maximum(following, 0)
+    visible = tl.load(lengths + chunk) - tl.maximum(following, 0)
     longest = tl.max(visible)
     oldest = tl.maximum(tl.min(visible) - WINDOW, 0) if WINDOW > 0 else 0
     return visible, oldest, longest, tl.cdiv(longest - oldest, splits * _SPLIT_KEYS) * _SPLIT_KEYS
@@ -91,14 +91,14 @@ def attend_tiles(
     PAGE_WIDTH: tl.constexpr = KEYS_WIDTH + (0 if LATENT else _PAGE_SIZE * HEADS * SIZE)
     dtype: tl.constexpr = cache.dtype.element_ty
 
-    run, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
+    chunk, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
     is_real = following >= 0
-    visible, oldest, longest, share = _share_keys(lengths, run, following, splits, WINDOW)
+    visible, oldest, longest, share = _share_keys(lengths, chunk, following, splits, WINDOW)
     start = oldest + tl.program_id(2) * share
     if start >= longest:
         return
     end = tl.minimum(start + share, longest)
-    table = pages + tl.load(page_starts + run)
+    table = pages + tl.load(page_starts + chunk)
     query = _saturate(_load_part(queries + head * KEY_SIZE, is_real, SIZE, SIZE_BLOCK), dtype)
     if TAIL > 0:
         query_tail = _saturate(_load_part(queries + head * KEY_SIZE + SIZE, is_real, TAIL, TAIL_BLOCK), dtype)
@@ -150,8 +150,8 @@ def merge_splits(
     TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program for each tile, cached head and BLOCK of values. A split counts by its share of the softmax's total."""
-    run, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
-    _, oldest, longest, share = _share_keys(lengths, run, following, splits, WINDOW)
+    chunk, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
+    _, oldest, longest, share = _share_keys(lengths, chunk, following, splits, WINDOW)
     is_real = following >= 0
     at = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
     is_wanted = is_real[:, None] & (at < SIZE)

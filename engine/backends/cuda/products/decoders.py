@@ -147,9 +147,9 @@ def iq4_nl(block: Values, group: Values, quad: Values, table: Values) -> Decoded
 
 
 def iq4_xs(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    run = group >> 1
-    scale = word(block, 4) >> 4 * run & 15 | (short(block, 2) >> 2 * run & 3) << 4
-    return _levels(_nibbles(word(block, 8 + 16 * run + 4 * quad), group), table), half(block, 0) * (scale - 32), 0.0
+    chunk = group >> 1
+    scale = word(block, 4) >> 4 * chunk & 15 | (short(block, 2) >> 2 * chunk & 3) << 4
+    return _levels(_nibbles(word(block, 8 + 16 * chunk + 4 * quad), group), table), half(block, 0) * (scale - 32), 0.0
 
 
 def _octet(group: Values, quad: Values) -> Values:

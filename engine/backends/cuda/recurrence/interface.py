@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from engine.backends.cuda.recurrence.layout import StateLayout
-from ktcore.description import GatedDeltaNet
+from ktcore.description import GatedDeltaNet, StateSpec
 
 LENGTH_EPSILON = 1e-6  # under the root, where queries and keys are made unit vectors
 
@@ -13,21 +13,27 @@ LENGTH_EPSILON = 1e-6  # under the root, where queries and keys are made unit ve
 class DeltaVectors(NamedTuple):
     """`DeltaWeights` on a device, flat and in float32."""
 
-    convolution: torch.Tensor
     decay_rates: torch.Tensor
     step_biases: torch.Tensor
 
 
-def new_states(net: GatedDeltaNet, slots: int, device: torch.device) -> torch.Tensor:
-    """One layer's slots, and after them a spare one that anything may be written to.
-
-    A slot is the convolution's earlier inputs, oldest first, and then a [key, value] matrix for each value head.
-    """
-    return torch.zeros(slots + 1, net.state_bytes // torch.float32.itemsize, device=device)
+def new_states(spec: StateSpec, slots: int, device: torch.device) -> torch.Tensor:
+    """One layer's slots, and after them a spare one that anything may be written to."""
+    return torch.zeros(slots + 1, spec.size, device=device)
 
 
 class Recurrence(Protocol):
-    def delta_net(
+    """Its kernels work in float32, and never wait for the device.
+
+    Chunks go side by side, so none may start from a slot that another of the step writes.
+    """
+
+    def convolve(
+        self, layout: StateLayout, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
+    ) -> torch.Tensor:
+        """`Operations.convolve` for the layout's rows. A slot is the earlier inputs, oldest first."""
+
+    def delta_rule(
         self,
         layout: StateLayout,
         states: torch.Tensor,
@@ -37,7 +43,4 @@ class Recurrence(Protocol):
         steps: torch.Tensor,
         strengths: torch.Tensor,
     ) -> torch.Tensor:
-        """`Operations.delta_net` for the layout's rows, in float32. It never waits for the device.
-
-        Runs go side by side, so none may start from a slot that another of the step writes.
-        """
+        """`Operations.delta_rule` for the layout's rows. A slot is a [key, value] matrix for each value head."""

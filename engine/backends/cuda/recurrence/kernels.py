@@ -12,26 +12,26 @@ _LENGTH_EPSILON = tl.constexpr(LENGTH_EPSILON)
 
 @triton.jit
 def convolve(
-    out, mixed, earlier, factors, states, row_starts, sources, row_runs, kept,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, STATE_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    out, mixed, earlier, factors, states, row_starts, sources, row_chunks, kept,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program for each row and BLOCK of channels.
 
-    `earlier` is a copy of each run's earlier inputs, because one row may overwrite the slot that another starts from.
+    `earlier` is a copy of each chunk's earlier inputs, because one row may overwrite the slot that another starts from.
     """
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     exists = channel < CHANNELS
-    run, slot = tl.load(row_runs + row).to(tl.int64), tl.load(kept + row).to(tl.int64)
-    place, has_source = row - tl.load(row_starts + run), tl.load(sources + run) >= 0
+    chunk, slot = tl.load(row_chunks + row).to(tl.int64), tl.load(kept + row).to(tl.int64)
+    place, has_source = row - tl.load(row_starts + chunk), tl.load(sources + chunk) >= 0
     total = tl.zeros([BLOCK], tl.float32)
     for tap in tl.static_range(TAPS):
         age = TAPS - 1 - tap
         inputs = tl.load(mixed + (row - age) * CHANNELS + channel, exists & (place >= age), 0.0)
-        before = earlier + (run * (TAPS - 1) + place + tap) * CHANNELS + channel
+        before = earlier + (chunk * (TAPS - 1) + place + tap) * CHANNELS + channel
         inputs += tl.load(before, exists & has_source & (place < age), 0.0)
         total += inputs * tl.load(factors + channel * TAPS + tap, exists, 0.0)
         if tap > 0:
-            tl.store(states + slot * STATE_WIDTH + (tap - 1) * CHANNELS + channel, inputs, exists & (slot >= 0))
+            tl.store(states + (slot * (TAPS - 1) + tap - 1) * CHANNELS + channel, inputs, exists & (slot >= 0))
     tl.store(out + row * CHANNELS + channel, total / (1 + tl.exp(-total)), exists)
 
 
@@ -46,25 +46,26 @@ def _unit_vector(start, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 def recur(
     out, convolved, steps, strengths, decay_rates, step_biases, states, row_starts, sources, kept, scale,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    TILED: tl.constexpr, STATE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    TILED: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each run, value head and VALUE_BLOCK of its matrix's columns, which stay in registers.
+    """A program for each chunk, value head and VALUE_BLOCK of its matrix's columns, which stay in registers.
 
-    No other program reads or writes those columns, so a run may leave its state in the slot that it came from.
+    No other program reads or writes those columns, so a chunk may leave its state in the slot that it came from.
     """
     KEYS: tl.constexpr = KEY_HEADS * KEY_SIZE
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_SIZE
-    run, head = tl.program_id(0), tl.program_id(1)
+    STATE_WIDTH: tl.constexpr = VALUES * KEY_SIZE
+    chunk, head = tl.program_id(0), tl.program_id(1)
     key_head = head % KEY_HEADS if TILED else head // (VALUE_HEADS // KEY_HEADS)
     entry = tl.arange(0, KEY_BLOCK)[:, None]
     column = tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]
-    cells = states + (STATE_WIDTH - VALUES * KEY_SIZE) + (head * KEY_SIZE + entry) * VALUE_SIZE + column
+    cells = states + (head * KEY_SIZE + entry) * VALUE_SIZE + column
     exists = (entry < KEY_SIZE) & (column < VALUE_SIZE)
 
-    source = tl.load(sources + run).to(tl.int64)
+    source = tl.load(sources + chunk).to(tl.int64)
     memory = tl.load(cells + source * STATE_WIDTH, exists & (source >= 0), 0.0)
     rate, bias = tl.load(decay_rates + head), tl.load(step_biases + head)
-    for row in range(tl.load(row_starts + run).to(tl.int64), tl.load(row_starts + run + 1).to(tl.int64)):
+    for row in range(tl.load(row_starts + chunk).to(tl.int64), tl.load(row_starts + chunk + 1).to(tl.int64)):
         inputs = convolved + row * (2 * KEYS + VALUES)
         query = _unit_vector(inputs + key_head * KEY_SIZE, KEY_SIZE, KEY_BLOCK)
         key = _unit_vector(inputs + KEYS + key_head * KEY_SIZE, KEY_SIZE, KEY_BLOCK)

@@ -1,5 +1,6 @@
 """The gated delta net in plain torch, for any card. It launches a few kernels for every token."""
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -9,7 +10,19 @@ from ktcore.description import GatedDeltaNet
 
 
 class TorchRecurrence:
-    def delta_net(
+    def convolve(
+        self, layout: StateLayout, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
+    ) -> torch.Tensor:
+        inputs, taken = _convolution_inputs(layout, states, x)
+        convolved = torch.zeros_like(x)
+        for tap, factors in enumerate(weights.view(x.shape[1], -1).T):
+            convolved.addcmul_(inputs[taken[:, tap]], factors)
+        # A bucket cannot ask which rows keep their state, so it writes the others' to the spare slot.
+        for row in range(layout.rows) if layout.is_bucket else np.flatnonzero(layout.host.kept != NO_SLOT).tolist():
+            states[layout.device.kept[row : row + 1]] = inputs[taken[row, 1:]].flatten()
+        return functional.silu(convolved, inplace=True)
+
+    def delta_rule(
         self,
         layout: StateLayout,
         states: torch.Tensor,
@@ -19,11 +32,7 @@ class TorchRecurrence:
         steps: torch.Tensor,
         strengths: torch.Tensor,
     ) -> torch.Tensor:
-        inputs, taken = _convolution_inputs(layout, states, net, mixed)
-        convolved = torch.zeros_like(mixed)
-        for tap, factors in enumerate(weights.convolution.view(net.channels, net.taps).T):
-            convolved.addcmul_(inputs[taken[:, tap]], factors)
-        queries, keys, values = _heads(net, functional.silu(convolved, inplace=True))
+        queries, keys, values = _heads(net, mixed)
         decays = (weights.decay_rates * functional.softplus(steps + weights.step_biases)).exp()[..., None, None]
         strengths = strengths.sigmoid()[..., None, None]
 
@@ -33,23 +42,21 @@ class TorchRecurrence:
             memory.addcmul_(keys[row].mT, strengths[row] * (values[row] - keys[row] @ memory))
             out[row] = queries[row] @ memory
             if layout.is_bucket or layout.host.kept[row] != NO_SLOT:
-                state = torch.cat([inputs[taken[row, 1:]].flatten(), memory.flatten()])
-                states[layout.device.kept[row : row + 1]] = state
+                states[layout.device.kept[row : row + 1]] = memory.flatten()
         return out.flatten(1).mul_(net.key_size**-0.5)
 
 
 def _convolution_inputs(
-    layout: StateLayout, states: torch.Tensor, net: GatedDeltaNet, mixed: torch.Tensor
+    layout: StateLayout, states: torch.Tensor, mixed: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Every run's earlier inputs and then the step's; and for each row, which of them each tap takes."""
-    tables, count = layout.device, net.taps - 1
-    earlier = states[tables.sources, : count * net.channels]
-    earlier = torch.where(tables.sources[:, None] == NO_SLOT, 0, earlier).view(-1, net.channels)
+    """Every chunk's earlier inputs and then the step's; and for each row, which of them each tap takes."""
+    tables, count = layout.device, states.shape[1] // mixed.shape[1]
+    earlier = torch.where(tables.sources[:, None] == NO_SLOT, 0, states[tables.sources]).view(-1, mixed.shape[1])
     rows = torch.arange(layout.rows, device=mixed.device)[:, None] + torch.arange(-count, 1, device=mixed.device)
-    runs = tables.row_runs[:, None]
-    within_run = rows - tables.row_starts[runs]
+    chunks = tables.row_chunks[:, None]
+    within_chunk = rows - tables.row_starts[chunks]
     return torch.cat([earlier, mixed]), torch.where(
-        within_run < 0, (runs + 1) * count + within_run, len(earlier) + rows
+        within_chunk < 0, (chunks + 1) * count + within_chunk, len(earlier) + rows
     )
 
 
@@ -64,11 +71,11 @@ def _heads(net: GatedDeltaNet, convolved: torch.Tensor) -> tuple[torch.Tensor, t
 
 
 def _memory_before(layout: StateLayout, states: torch.Tensor, row: int, carried: torch.Tensor) -> torch.Tensor:
-    """A bucket asks the device where runs start, because a graph replays this for other runs."""
-    if not layout.is_bucket and layout.host.row_starts[layout.host.row_runs[row]] != row:
+    """A bucket asks the device where chunks start, because a graph replays this for other chunks."""
+    if not layout.is_bucket and layout.host.row_starts[layout.host.row_chunks[row]] != row:
         return carried
     tables = layout.device
-    run = tables.row_runs[row : row + 1]
-    source = tables.sources[run]
-    stored = torch.where(source == NO_SLOT, 0, states[source, -carried.numel() :]).view_as(carried)
-    return torch.where(tables.row_starts[run] == row, stored, carried)
+    chunk = tables.row_chunks[row : row + 1]
+    source = tables.sources[chunk]
+    stored = torch.where(source == NO_SLOT, 0, states[source]).view_as(carried)
+    return torch.where(tables.row_starts[chunk] == row, stored, carried)

@@ -13,7 +13,17 @@ _CELLS = 1024  # of a head's matrix that one warp holds. With a single warp, no 
 
 
 class TritonRecurrence:
-    def delta_net(
+    def convolve(
+        self, layout: StateLayout, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
+    ) -> torch.Tensor:
+        tables, channels, out = layout.device, x.shape[1], x.new_empty(x.shape)
+        kernels.convolve[layout.rows, cdiv(channels, _CHANNELS)](
+            *(out, x.contiguous(), states[tables.sources], weights, states, *tables),
+            *(channels, len(weights) // channels, _CHANNELS),
+        )
+        return out
+
+    def delta_rule(
         self,
         layout: StateLayout,
         states: torch.Tensor,
@@ -23,19 +33,20 @@ class TritonRecurrence:
         steps: torch.Tensor,
         strengths: torch.Tensor,
     ) -> torch.Tensor:
-        tables, width = layout.device, states.shape[1]
-        earlier = states[tables.sources, : (net.taps - 1) * net.channels].contiguous()
-        convolved = mixed.new_empty(layout.rows, net.channels)
-        kernels.convolve[layout.rows, cdiv(net.channels, _CHANNELS)](
-            *(convolved, mixed.contiguous(), earlier, weights.convolution, states, *tables),
-            *(net.channels, net.taps, width, _CHANNELS),
-        )
+        tables = layout.device
         out, key_block = mixed.new_empty(layout.rows, net.value_heads * net.value_size), next_power_of_2(net.key_size)
         value_block = min(max(1, _CELLS // key_block), next_power_of_2(net.value_size))
-        kernels.recur[layout.runs, net.value_heads, cdiv(net.value_size, value_block)](
-            *(out, convolved, steps.contiguous(), strengths.contiguous(), weights.decay_rates, weights.step_biases),
+        kernels.recur[layout.chunks, net.value_heads, cdiv(net.value_size, value_block)](
+            *(
+                out,
+                mixed.contiguous(),
+                steps.contiguous(),
+                strengths.contiguous(),
+                weights.decay_rates,
+                weights.step_biases,
+            ),
             *(states, tables.row_starts, tables.sources, tables.kept, net.key_size**-0.5),
-            *(net.key_heads, net.value_heads, net.key_size, net.value_size, net.heads_are_tiled, width),
+            *(net.key_heads, net.value_heads, net.key_size, net.value_size, net.heads_are_tiled),
             *(key_block, value_block),
             num_warps=1,
         )

@@ -9,7 +9,7 @@ from engine.backends.cuda.rowwise.interface import Rowwise
 from engine.backends.cuda.self_check.comparison import compare, random_rows
 from engine.backends.cuda.self_check.random_weights import RandomWeights, RandomWeightsReference
 from engine.backends.cuda.self_check.shapes import Gate, Linear, Network, Norm, Rotation, Routing, Stack
-from engine.backends.interface import Projection, Run
+from engine.backends.interface import Chunk, Projection
 from engine.backends.reference import ReferenceOperations
 from engine.model import GatedBiases, GatedWeights
 from engine.weights.tensor import from_array
@@ -80,13 +80,13 @@ def _random_network(network: Network) -> tuple[ReferenceOperations, GatedWeights
 
 def rms_norm(rowwise: Rowwise, norm: Norm, device: torch.device) -> None:
     x, weight = 3 * random_rows(_ROWS, norm.heads * norm.head_size), random_rows(1, norm.size, 1)[0]
-    expected = ReferenceOperations(0).rms_norm(x, from_array(weight.numpy()), _EPSILON, norm.head_size)
+    expected = ReferenceOperations().rms_norm(x, from_array(weight.numpy()), _EPSILON, norm.head_size)
     compare(rowwise.rms_norm(x.to(device), weight.to(device), _EPSILON, norm.head_size), expected)
 
 
 def rope(rowwise: Rowwise, rotation: Rotation, device: torch.device) -> None:
-    x, reference = random_rows(_ROWS, rotation.heads * rotation.head_size), ReferenceOperations(0)
-    reference.begin_step([Run([0] * _ROWS, _POSITION, [])], [])
+    x, reference = random_rows(_ROWS, rotation.heads * rotation.head_size), ReferenceOperations()
+    reference.begin_step([Chunk([0] * _ROWS, _POSITION, [])], [])
     positions = torch.arange(_POSITION, _POSITION + _ROWS, dtype=torch.int32, device=device)
     frequencies = torch.tensor(rotation.rope.frequencies, device=device)
     where = rotation.rope, rotation.head_size, rotation.offset
@@ -100,17 +100,17 @@ def route(rowwise: Rowwise, routing: Routing, device: torch.device) -> None:
 
     logits, bias = random_rows(_ROWS, routing.experts), random_rows(1, routing.experts, 1)[0] / 10
     has_bias = routing.rule.has_bias
-    expected = ReferenceOperations(0).route(logits, routing.rule, from_array(bias.numpy()) if has_bias else None)
+    expected = ReferenceOperations().route(logits, routing.rule, from_array(bias.numpy()) if has_bias else None)
     actual = rowwise.route(logits.to(device), routing.rule, bias.to(device) if has_bias else None)
     compare(spread(*actual), spread(*expected))
 
 
 def gate(rowwise: Rowwise, shape: Gate, device: torch.device) -> None:
     x, gates = random_rows(_ROWS, shape.width), 3 * random_rows(_ROWS, shape.width, 1)
-    expected = ReferenceOperations(0).gate(x, gates, shape.function)
+    expected = ReferenceOperations().gate(x, gates, shape.function)
     compare(rowwise.gate(x.to(device), gates.to(device), shape.function), expected)
 
 
 def add(rowwise: Rowwise, width: int, device: torch.device) -> None:
     x, y = random_rows(_ROWS, width), random_rows(_ROWS, width, 1)
-    compare(rowwise.add(x.to(device), y.to(device), 0.5), ReferenceOperations(0).add(x, y, 0.5))
+    compare(rowwise.add(x.to(device), y.to(device), 0.5), ReferenceOperations().add(x, y, 0.5))

@@ -29,7 +29,7 @@ class RandomWeights:
 
 class RandomWeightsReference(ReferenceOperations):
     def __init__(self, weights: Sequence[RandomWeights]) -> None:
-        super().__init__(pages=0)
+        super().__init__()
         self._random = {each.tensor: each for each in weights}
 
     def multiply(self, x: torch.Tensor, weight: Tensor, matrix: int) -> torch.Tensor:

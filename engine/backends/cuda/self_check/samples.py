@@ -89,7 +89,7 @@ def start_sample(card: Card, description: ModelDescription, layers: int, setting
     kinds = [replace(layer, feed_forward=Dense(layer.feed_forward.inner_size)) for layer in description.layers]
     dense = replace(description, layers=tuple(kinds[index % len(kinds)] for index in range(layers)))
     pages, batch = settings.cache_lens // PAGE_SIZE, settings.max_batch_size
-    capacity = Capacity(pages, settings.chunk_size, batch, window_pages=pages, states=batch)
+    capacity = Capacity(pages, settings.chunk_size, batch, batch)
     return start_backend([card], random_model(dense), capacity, settings, None, RoutingCounts(dense))
 
 

@@ -43,7 +43,7 @@ def mixture(kind, device, x, tensors, ids, shares):
 @pytest.mark.parametrize("tokens", [1, 6, 67])
 def test_each_head_has_its_matrix_and_bias_and_keeps_its_tail(device, kind, tokens):
     tensor, bias, x = weights("F16", 2, 35, 41), normal(2, 35, seed=1), normal(tokens, 2 * 48)
-    (expected,) = ReferenceOperations(0).linear(x, Projection(tensor, from_array(bias.numpy())))
+    (expected,) = ReferenceOperations().linear(x, Projection(tensor, from_array(bias.numpy())))
     actual = PRODUCTS[kind].linear(x.to(device), upload(tensor, device), bias.flatten().to(device))
     assert_within(actual, expected, rounding(kind))
     assert torch.equal(actual.view(tokens, 2, -1)[..., 35:].cpu(), x.view(tokens, 2, -1)[..., 41:])
@@ -103,7 +103,7 @@ def test_each_expert_has_its_biases_and_the_activation_is_clamped(device, kind, 
         *(from_array(normal(4, tensor.rows, seed=seed).numpy()) for seed, tensor in enumerate(tensors))
     )
     network = GatedWeights(*tensors, biases, Clamp(0.8, 1.702))
-    expected = ReferenceOperations(0).feed_forward(x, network, (torch.tensor([*held, 1])[ids], shares * (ids >= 0)))
+    expected = ReferenceOperations().feed_forward(x, network, (torch.tensor([*held, 1])[ids], shares * (ids >= 0)))
     stacks, extras = [upload(tensor, device, held) for tensor in tensors], upload_extras(network, device, held)
     actual = PRODUCTS[kind].experts(x.to(device), *stacks, ids.to(device), shares.to(device), extras)
     assert_within(actual, expected, 3 * rounding(kind) * expected.square().mean(1, keepdim=True).sqrt())

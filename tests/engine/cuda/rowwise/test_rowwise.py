@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
 from engine.backends.cuda.rowwise.triton_rowwise import TritonRowwise
-from engine.backends.interface import Run
+from engine.backends.interface import Chunk
 from engine.backends.reference import ReferenceOperations
 from engine.weights.tensor import from_array
 from ktcore.description import Rope, RoutingRule
@@ -34,7 +34,7 @@ def bias_for(rule, experts, device):
 @pytest.mark.parametrize(("size", "head_size"), [(150, None), (100, None), (50, 50), (37, 75)])
 def test_rms_norm(device, rowwise, dtype, size, head_size):
     weight, x = normal(size), (300 * normal(13, 150, seed=1)).to(dtype)  # whose squares overflow float16
-    expected = ReferenceOperations(0).rms_norm(x.float(), from_array(weight.numpy()), 900.0, head_size)
+    expected = ReferenceOperations().rms_norm(x.float(), from_array(weight.numpy()), 900.0, head_size)
     assert_close(rowwise.rms_norm(x.to(device), weight.to(device), 900.0, head_size).cpu(), expected)
 
 
@@ -43,8 +43,8 @@ def test_rms_norm(device, rowwise, dtype, size, head_size):
 @pytest.mark.parametrize(("head_size", "offset"), [(12, 0), (24, 0), (600, 581)])
 def test_rope(device, rowwise, dtype, interleaved, head_size, offset):
     rope = Rope(tuple(np.geomspace(1, 1e-4, 6, dtype=np.float32).tolist()), 1.2, interleaved)
-    x, reference = normal(3, 3 * head_size).to(dtype), ReferenceOperations(0)
-    reference.begin_step([Run([0], 3, []), Run([0, 0], 160_000, [])], [])
+    x, reference = normal(3, 3 * head_size).to(dtype), ReferenceOperations()
+    reference.begin_step([Chunk([0], 3, []), Chunk([0, 0], 160_000, [])], [])
     positions = torch.tensor([3, 160_000, 160_001], dtype=torch.int32, device=device)
     frequencies = torch.tensor(rope.frequencies, device=device)
     actual = rowwise.rope(x.to(device), positions, frequencies, rope, head_size, offset)
@@ -56,7 +56,7 @@ def test_rope(device, rowwise, dtype, interleaved, head_size, offset):
 def test_routing(device, rowwise, dtype, experts, rule):
     logits = (normal(11, experts).argsort() / 8 - 1).to(dtype)  # no two are equal, even in float16
     bias = bias_for(rule, experts, device)
-    expected = ReferenceOperations(0).route(
+    expected = ReferenceOperations().route(
         logits.float(), rule, bias if bias is None else from_array(bias.cpu().numpy())
     )
     ids, shares = rowwise.route(logits.to(device), rule, bias)
@@ -76,7 +76,7 @@ def test_routing_names_distinct_real_experts_whatever_the_logits(device, rowwise
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 def test_gate(device, rowwise, dtype, function):
     x, gates = normal(7, 301), (40 * normal(7, 301, seed=1)).to(dtype)
-    expected = ReferenceOperations(0).gate(x, gates.float(), function)
+    expected = ReferenceOperations().gate(x, gates.float(), function)
     assert_close(rowwise.gate(x.to(device), gates.to(device), function).cpu(), expected)
 
 

@@ -14,8 +14,8 @@ def run_with_poison(rig, poison, position):
     num_crashes = 0
     rig.send()
     while rig.is_busy:
-        next_work = rig.in_flight[0].work
-        if any(work.request_id == poison and work.start + work.count > position for work in next_work):
+        next_chunks = rig.in_flight[0].chunks
+        if any(chunk.request_id == poison and chunk.start + chunk.count > position for chunk in next_chunks):
             rig.restart_engine()
             num_crashes += 1
         else:
@@ -55,7 +55,7 @@ def test_suspects_run_alone_and_the_others_wait():
         rig.restart_engine()
     rig.steps.clear()
     rig.finish()
-    batches = ["".join(work.request_id for work in step.work) for step in rig.steps if step.work]
+    batches = ["".join(chunk.request_id for chunk in step.chunks) for step in rig.steps if step.chunks]
     assert list(dict.fromkeys(batches))[:3] == ["a", "b", "ab"]
 
 

@@ -7,7 +7,9 @@ from scheduler.request import Request, error_update
 _KILLS_THE_ENGINE = "this request crashed or hung the engine each time that it was tried, the last time alone"
 
 
-class Continuity:
+class EngineFailover:
+    """Owns every open request: through the scheduler while there is an engine, and by itself between two."""
+
     def __init__(self, stream_gap_seconds: float = 0) -> None:
         self.scheduler: Scheduler | None = None  # there is one exactly while there is an engine
         self._stream_gap_seconds = stream_gap_seconds

@@ -1,0 +1,84 @@
+"""Where sequences are checkpointed, and which of the snapshots taken there are kept.
+
+A window or a state cannot be shared the way that pages are. So a sequence can resume only where there is a snapshot:
+a copy of all its windows and states at the end of a page, which goes by that page's key.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from ktcore.messages import SnapshotSearch
+from kvpool.pool import PagePool
+
+# In tokens. A reply has one snapshot, which moves along with it. It serves a preemption, and a next turn that keeps
+# the reply.
+REPLY_PERIOD = 64
+_PROMPT_PERIOD = 8192
+_OPENING_PAGES = 2  # no template takes more to open a reply
+
+
+def choose_checkpoint_positions(
+    prompt: Sequence[int], stop_tokens: frozenset[int], num_matched: int, page_size: int
+) -> list[int]:
+    """Guesses where later requests will leave a prompt, which is where a snapshot is worth its memory.
+
+    `num_matched` is how far the prompt agrees with one that is cached. A stop token ends a message.
+    """
+    ends = [index + 1 for index, token in enumerate(prompt) if token in stop_tokens]
+    before_opening = max([len(prompt) - _OPENING_PAGES * page_size, *ends[-1:]])
+    positions = [
+        *ends[:1],  # another conversation has the same system message
+        num_matched,  # a third prompt forks where two did
+        before_opening,  # the next turn drops the reply's reasoning, whose opening is the prompt's end
+        len(prompt),  # the next turn keeps all of it, or the request is repeated
+        *range(0, len(prompt), _PROMPT_PERIOD),  # an old message is edited
+    ]
+    # The last token is always computed again, for its logits.
+    return sorted(
+        {min(position, len(prompt) - 1) // page_size * page_size for position in positions if position > 0} - {0}
+    )
+
+
+class SnapshotPool(PagePool):
+    """The books of the engine's snapshot slots, which are held, published and evicted as pages are.
+
+    It holds up to a quarter of them itself, as landmarks: those are pushed out only by other landmarks.
+    """
+
+    def __init__(self, num_slots: int, inherited_keys: Sequence[bytes | None]) -> None:
+        super().__init__(num_slots, page_size=1)
+        self.landmarks: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        for slot, key in [(self.allocate(), key) for key in inherited_keys]:
+            if key:
+                self.publish(slot, key)
+            self.release(slot)
+
+    def acquire(self, key: bytes) -> int | None:
+        if key in self.landmarks:
+            self.landmarks.move_to_end(key)
+        return super().acquire(key)
+
+    def acquire_last(self, keys: Sequence[bytes]) -> tuple[int, int | None]:
+        """Holds the last snapshot among a sequence's pages. Returns how many pages come before it, and its slot."""
+        num_pages = next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self), 0)
+        return num_pages, self.acquire(keys[num_pages - 1]) if num_pages else None
+
+    def plan_search(self, keys: Sequence[bytes]) -> SnapshotSearch | None:
+        """Holds a slot for a snapshot from disk, if that could be later than the last one in RAM."""
+        num_pages, best = self.acquire_last(keys)  # so that taking a slot does not evict it
+        search = None
+        if num_pages < len(keys) and self.num_available:
+            search = SnapshotSearch(self.allocate(), [None if key in self else key for key in keys])
+        if best is not None:
+            self.release(best)
+        return search
+
+    def make_landmark(self, key: bytes) -> None:
+        if key in self.landmarks:
+            self.landmarks.move_to_end(key)
+        elif self.num_pages >= 4 and (slot := self.acquire(key)) is not None:
+            self.landmarks[key] = slot
+            if len(self.landmarks) > self.num_pages // 4:
+                key, slot = self.landmarks.popitem(last=False)
+                self.release(slot)
+                self.discard(key)
