@@ -9,11 +9,11 @@ import statistics
 import sys
 
 from benchmarks.decoding import TOPICS
-from engine.backends import load_backend
-from engine.backends.interface import Capacity
 from engine.model import open_model
-from engine.runner import StepRunner
+from engine.placement.capacity import Capacity
 from engine.speculation.drafters import MAX_DRAFT
+from engine.startup.backend import load_backend
+from engine.step.runner import StepRunner
 from gateway.dialects.tokens import TokenizeChat
 from gateway.generation.model import load_model
 from gateway.generation.preparation import tokenize

@@ -17,7 +17,7 @@ import numpy as np
 
 import cpp_ext
 from benchmarks.random_weights import random_tensor
-from engine.model import GatedWeights
+from engine.weights.gated import GatedWeights
 from engine.weights.native import NativeWeights
 from ktcore.hardware import usable_cores
 

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.expert_layer import ACTIVE, EXPERTS, HIDDEN, INNER, PREFILL_TOKENS, deepseek_experts
 from benchmarks.peer import compare, peer_parser, write_model
 from benchmarks.random_weights import random_tensor
-from engine.model import GATED_PARTS
+from engine.weights.gated import GATED_PARTS
 from engine.weights.tensor import Tensor, from_array
 
 _LAYERS, _HEAD_SIZE, _VOCABULARY = 2, 64, 512

@@ -15,11 +15,11 @@ from functools import partial
 import torch
 
 from engine.backends.cuda import driver
-from engine.backends.cuda.attention import Attention, Heads, LayerCache, Layout
+from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, LayerCache
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.choice import Chooser, Option
-from engine.backends.cuda.products.weights import upload
-from engine.backends.cuda.recurrence import DeltaVectors, StateLayout, new_states
+from engine.backends.cuda.matmul.weights import upload
+from engine.backends.cuda.recurrence import DeltaVectors, StateMetadata, new_states
 from engine.backends.cuda.sampler import DeviceSampler
 from engine.backends.cuda.self_check import Shapes, checks
 from engine.backends.cuda.self_check.attention_check import check_attention
@@ -28,8 +28,9 @@ from engine.backends.cuda.self_check.random_weights import RandomWeights
 from engine.backends.cuda.self_check.recurrence_check import check_recurrence, state_chunk
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model, start_sample
 from engine.backends.cuda.self_check.shapes import Linear
-from engine.backends.interface import PAGE_SIZE, Chunk
-from engine.sampler import Draw
+from engine.backends.interface import Chunk
+from engine.placement.capacity import PAGE_SIZE
+from engine.sampling.sampler import Draw
 from ktcore.description import GatedDeltaNet, ModelDescription
 from ktcore.errors import UserError
 from ktcore.messages import Sampling
@@ -66,8 +67,8 @@ class Benchmark:
                 yield f"\n{name}: delta net, one layer"
                 yield from _each(self._chooser.for_others(), partial(self._delta_net, net))
             largest = max(shapes.linear, key=lambda linear: linear.stack.rows * linear.stack.columns)
-            yield f"\n{name}: product with {largest.stack}"
-            yield from _each(self._chooser.for_others(), partial(self._product, largest))
+            yield f"\n{name}: matmul with {largest.stack}"
+            yield from _each(self._chooser.for_others(), partial(self._matmul, largest))
             yield f"\n{name}: whole steps, for each of {self._sizes.layers} layers"
             yield from self._steps(description)
         yield "\nsampling, one row"
@@ -89,17 +90,20 @@ class Benchmark:
         device, attention = self._card.device, self._libraries.attention(option.library, heads)
         check_attention(attention, heads, device)
         for name, chunks in self._workloads():
-            layout, pages = Layout.for_step(chunks, device, heads.cache.window), chunks[-1].tables[0][-1] + 1
-            nbytes = 2 * len(layout.host.pages) * PAGE_SIZE * heads.cache.values_per_entry
-            copies = self._copies(2 * pages * PAGE_SIZE * heads.cache.values_per_entry, layout.rows)
+            metadata, pages = (
+                AttentionMetadata.for_step(chunks, device, heads.cache.window),
+                chunks[-1].tables[0][-1] + 1,
+            )
+            nbytes = 2 * len(metadata.host.pages) * PAGE_SIZE * heads.cache.values_per_entry
+            copies = self._copies(2 * pages * PAGE_SIZE * heads.cache.values_per_entry, metadata.rows)
             caches = [LayerCache(heads.cache, pages, device) for _ in range(copies)]
             for cache in caches:
                 cache.data.normal_()
             widths = heads.count, heads.cache.heads, heads.cache.heads
-            inputs = [torch.randn(layout.rows, width * heads.cache.key_size, device=device) for width in widths]
+            inputs = [torch.randn(metadata.rows, width * heads.cache.key_size, device=device) for width in widths]
             sinks = torch.randn(heads.count, device=device) if heads.has_sinks else None
-            attention.plan(layout)
-            seconds = self._replayed([partial(_attend, attention, layout, cache, inputs, sinks) for cache in caches])
+            attention.plan(metadata)
+            seconds = self._replayed([partial(_attend, attention, metadata, cache, inputs, sinks) for cache in caches])
             yield _line(f"{option.library}, {name}", seconds, f"{nbytes / seconds / 1e9:.0f} GB/s of context")
 
     def _delta_net(self, net: GatedDeltaNet, option: Option) -> Lines:
@@ -109,28 +113,30 @@ class Benchmark:
         taps, *vectors = (-torch.rand(size, device=device) for size in (net.channels * net.taps, *widths[1:]))
         specs = net.convolution_state, net.recurrent_state
 
-        def step(layout: StateLayout, states: list[torch.Tensor], mixed: torch.Tensor, *gates: torch.Tensor) -> None:
-            convolved = kernel.convolve(layout, states[0], taps, mixed)
-            kernel.delta_rule(layout, states[1], net, DeltaVectors(*vectors), convolved, *gates)
+        def step(
+            metadata: StateMetadata, states: list[torch.Tensor], mixed: torch.Tensor, *gates: torch.Tensor
+        ) -> None:
+            convolved = kernel.convolve(metadata, states[0], taps, mixed)
+            kernel.delta_rule(metadata, states[1], net, DeltaVectors(*vectors), convolved, *gates)
 
         for requests, tokens in ((1, 1), (self._sizes.batch, 1), (1, self._sizes.chunk)):
-            layout = StateLayout.for_step(
+            metadata = StateMetadata.for_step(
                 [state_chunk(tokens, slot, (tokens, slot)) for slot in range(requests)], device
             )
-            copies = self._copies(4 * sum(spec.size for spec in specs), layout.rows)
+            copies = self._copies(4 * sum(spec.size for spec in specs), metadata.rows)
             pools = [[new_states(spec, requests, device) for spec in specs] for _ in range(copies)]
-            inputs = [torch.randn(layout.rows, width, device=device) for width in widths]
-            seconds = self._replayed([partial(step, layout, pool, *inputs) for pool in pools])
+            inputs = [torch.randn(metadata.rows, width, device=device) for width in widths]
+            seconds = self._replayed([partial(step, metadata, pool, *inputs) for pool in pools])
             yield _line(f"{option.library}, {requests} x {tokens} tokens", seconds)
 
-    def _product(self, linear: Linear, option: Option) -> Lines:
-        device, products = self._card.device, self._libraries.products(option.library)
-        checks.linear(products, linear, device)
+    def _matmul(self, linear: Linear, option: Option) -> Lines:
+        device, matmul = self._card.device, self._libraries.matmul(option.library)
+        checks.linear(matmul, linear, device)
         tensor = RandomWeights(linear.stack).tensor
         for tokens in (1, self._sizes.batch, self._sizes.chunk):
             copies = [upload(tensor, device) for _ in range(self._copies(tensor.nbytes, tokens))]
             x = torch.randn(tokens, tensor.count * tensor.columns, device=device)
-            seconds = self._replayed([partial(products.linear, x, matrices) for matrices in copies])
+            seconds = self._replayed([partial(matmul.linear, x, matrices) for matrices in copies])
             rates = f"{tensor.nbytes / seconds / 1e9:.0f} GB/s, {2 * tokens * tensor.size / seconds / 1e12:.1f} TFLOP/s"
             yield _line(f"{option.library}, {tokens} tokens", seconds, rates)
 
@@ -186,10 +192,14 @@ class Benchmark:
 
 
 def _attend(
-    attention: Attention, layout: Layout, cache: LayerCache, inputs: list[torch.Tensor], sinks: torch.Tensor | None
+    attention: Attention,
+    metadata: AttentionMetadata,
+    cache: LayerCache,
+    inputs: list[torch.Tensor],
+    sinks: torch.Tensor | None,
 ) -> None:
-    attention.store(layout, cache, *inputs[1:])
-    attention.attend(layout, cache, inputs[0], sinks)
+    attention.store(metadata, cache, *inputs[1:])
+    attention.attend(metadata, cache, inputs[0], sinks)
 
 
 def _in_pools(backend: CudaBackend, chunk: Chunk) -> Chunk:

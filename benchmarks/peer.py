@@ -13,9 +13,10 @@ import gguf
 import numpy as np
 
 from benchmarks.expert_layer import alternate
-from engine.backends import load_backend
-from engine.backends.interface import PAGE_SIZE, Backend, Capacity, Chunk
+from engine.backends.interface import Backend, Chunk
 from engine.model import open_model
+from engine.placement.capacity import PAGE_SIZE, Capacity
+from engine.startup.backend import load_backend
 from engine.weights.tensor import Tensor
 from ktcore.files.locate import locate_model
 from ktcore.hardware import usable_cores

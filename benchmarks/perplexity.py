@@ -16,9 +16,10 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from engine.backends import load_backend
-from engine.backends.interface import PAGE_SIZE, Capacity, Chunk
+from engine.backends.interface import Chunk
 from engine.model import open_model
+from engine.placement.capacity import PAGE_SIZE, Capacity
+from engine.startup.backend import load_backend
 from ktcore.files.checkpoint import open_checkpoint
 from ktcore.files.locate import locate_model
 from ktcore.hardware import usable_cores

@@ -1,4 +1,4 @@
-"""CPU kernels, their thread pool, and the channel to expert workers."""
+"""ktserve's CPU kernels, their thread pool, and the channel to expert workers."""
 
 from cpp_ext import _native
 from cpp_ext._native import (

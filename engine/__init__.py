@@ -1,1 +1,1 @@
-"""Runs a step: weights, models, backends, expert workers and the sampler."""
+"""ktserve's engine, which runs a step: weights, models, backends, expert workers and the sampler."""

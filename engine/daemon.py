@@ -11,15 +11,14 @@ from dataclasses import replace
 import zmq
 
 from cpp_ext import WorkerLost
-from engine.backends.interface import page_size_for
-from engine.cache_tiers import open_snapshots, open_tiers
-from engine.guide import Guides
-from engine.layout import describe_layout
 from engine.model import fetch_model
-from engine.pools import describe_groups
-from engine.runner import StepRunner
+from engine.placement.capacity import page_size_for
+from engine.sampling.guide import Guides
 from engine.speculation.drafters import MAX_DRAFT
-from engine.startup import LoadedModel, loading
+from engine.startup.cache_tiers import open_snapshots, open_tiers
+from engine.startup.loading import LoadedModel, loading
+from engine.step.pools import describe_groups
+from engine.step.runner import StepRunner
 from ktcore import notify
 from ktcore.daemon import run_daemon
 from ktcore.errors import UserError
@@ -29,7 +28,7 @@ from ktcore.files.locate import ModelFiles
 from ktcore.files.watch import ModelWatch
 from ktcore.link import Listener, PeerJoined
 from ktcore.loading import report_to
-from ktcore.messages import EngineReady, Fetched, Step, StepResult
+from ktcore.messages import EngineReady, Fetched, PlacementReport, Step, StepResult
 from ktcore.settings import Settings
 from ktcore.vocabulary.load import load_vocabulary
 from ktcore.vocabulary.vocabulary import Vocabulary
@@ -147,9 +146,22 @@ def _announcement(
         model_id=identity,
         max_draft={"off": 0, "ngram": MAX_DRAFT, "mtp": 1}[loaded.settings.speculate],
         has_tiers=tiers is not None,
-        layout=describe_layout(loaded.settings, loaded.model, loaded.backend, tiers.fill() if tiers else []),
+        layout=_report_placement(loaded, tiers),
         groups=describe_groups(loaded.backend),
         num_snapshots=snapshots.num_slots if snapshots else 0,
+    )
+
+
+def _report_placement(loaded: LoadedModel, tiers: Tiers | None) -> PlacementReport:
+    settings, backend = loaded.settings, loaded.backend
+    return PlacementReport(
+        backend=settings.backend or "",
+        threads=settings.cpu_infer or 0,
+        expert_workers=settings.expert_workers,
+        mmap=settings.mmap or "none",
+        pool_tokens=backend.capacity.pages * page_size_for(backend.pools),
+        weights={device: dict(roles) for device, roles in backend.weight_bytes.items()},
+        tiers=tiers.fill() if tiers else [],
     )
 
 

@@ -1,1 +1,1 @@
-"""HTTP dialects and text."""
+"""ktserve's gateway: HTTP dialects and text."""

@@ -1,1 +1,1 @@
-"""What the processes must agree on: settings, messages, and a model's files, description and vocabulary."""
+"""What ktserve's processes agree on: settings, messages, and a model's files, description and vocabulary."""

@@ -17,6 +17,7 @@ from ktcore import notify
 from ktcore.errors import PermanentError, UserError
 from ktcore.flags import FlagParser
 from ktcore.link_keys import check_links
+from ktcore.packages import check_packages_are_ours
 from ktcore.settings import Settings
 from ktcore.stop_signals import exiting_on
 
@@ -51,6 +52,7 @@ def run_daemon(name: str, serve: Callable[[Settings], None]) -> None:
     stop_signals = (STOP_SIGNAL, DRAIN_SIGNAL, signal.SIGTERM, signal.SIGINT)
     with exiting_on(*stop_signals), reporting_errors(name), _bound_to_supervisor():
         name_process(name)
+        check_packages_are_ours()
         settings, _ = FlagParser(name).parse(sys.argv[1:])
         set_log_level(settings)
         notify.set_watchdog(settings.step_timeout)

@@ -44,6 +44,11 @@ class KvSpec:
         sizes = self.key_size, 0 if self.latent else -(-self.value_size // 16) * 16
         return self.heads * sum(2 * size if kv_dtype == "f16" else size + 2 * -(-size // 32) for size in sizes)
 
+    values_per_token, bytes_per_token = values_per_entry, bytes_per_entry  # as released in 0.1
+
+
+CacheShape = KvSpec  # as released in 0.1
+
 
 @dataclass(frozen=True)
 class StateSpec:
@@ -60,6 +65,8 @@ CacheSpec = KvSpec | StateSpec
 
 @dataclass(frozen=True)
 class GroupedQueryAttention:
+    """Grouped-query attention (GQA), which is multi-head attention (MHA) when every head has its own KV head."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -89,7 +96,11 @@ class GroupedQueryAttention:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """All heads read one compressed vector per token: their key and value projections are absorbed."""
+    """Multi-head latent attention (MLA), as in DeepSeek.
+
+    The KV cache holds one compressed vector for each token, which all heads read. We compute the absorbed form, where
+    each head's key and value projections are applied to its query and its output, and not to the cache.
+    """
 
     heads: int
     query_rank: int | None  # None projects the queries directly
@@ -144,6 +155,10 @@ class GatedDeltaNet:
     def caches(self) -> tuple[CacheSpec, ...]:
         return self.convolution_state, self.recurrent_state
 
+    @property
+    def state_bytes(self) -> int:
+        return 4 * (self.convolution_state.size + self.recurrent_state.size)
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -177,7 +192,7 @@ class Experts:
     routing: RoutingRule
     shared: Dense | None = None  # sees every token
     shared_is_gated: bool = False  # by a sigmoid of its own
-    has_biases: bool = False  # on the router's logits, and on each routed expert's three products
+    has_biases: bool = False  # on the router's logits, and on each routed expert's three matmuls
     clamp: Clamp | None = None  # replaces silu(gate) * up in the routed experts
 
 
@@ -207,7 +222,7 @@ class ModelDescription:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies what each mixer and feed-forward adds
     logit_scale: float = 1.0
-    prediction_layer: Layer | None = None  # drafts the token after next; described only when it is to run
+    prediction_layer: Layer | None = None  # for multi-token prediction (MTP); None unless --speculate is mtp
 
     @property
     def all_layers(self) -> tuple[Layer, ...]:
@@ -218,6 +233,11 @@ class ModelDescription:
     def attention_layers(self) -> dict[int, Attention]:
         mixers = (layer.mixer for layer in self.all_layers)
         return {index: mixer for index, mixer in enumerate(mixers) if isinstance(mixer, Attention)}
+
+    @property
+    def recurrent_layers(self) -> dict[int, GatedDeltaNet]:
+        mixers = (layer.mixer for layer in self.all_layers)
+        return {index: mixer for index, mixer in enumerate(mixers) if isinstance(mixer, GatedDeltaNet)}
 
     @property
     def cache_groups(self) -> dict[CacheSpec, list[int]]:
@@ -232,6 +252,11 @@ class ModelDescription:
     def window(self) -> int | None:
         """The widest of the sliding windows, if a layer has one."""
         return max((spec.window or 0 for spec in self.cache_groups if isinstance(spec, KvSpec)), default=0) or None
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether a sequence has a window or a state, so that its pages alone are too little to resume it from."""
+        return any(spec.kind != "paged" for spec in self.cache_groups)
 
     @property
     def expert_layers(self) -> dict[int, Experts]:

@@ -62,7 +62,7 @@ class TierFill:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class PlacementReport:
     """Where the engine has put the model. It is only shown, and decides nothing."""
 
     backend: str
@@ -106,7 +106,7 @@ class Serving:
     context_length: int  # the smaller of the model's and the pool's
     vocab_size: int
     model_id: str = ""  # the engine's `ktcore.files.identity.model_id`
-    layout: Layout | None = None
+    layout: PlacementReport | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -278,7 +278,7 @@ class EngineReady:
     model_id: str = ""
     max_draft: int = 0  # most lookahead slots that a request could use
     has_tiers: bool = False
-    layout: Layout | None = None
+    layout: PlacementReport | None = None
     groups: list[CacheGroup] = field(default_factory=list)
     num_snapshots: int = 0  # slots in RAM
     snapshot_keys: list[bytes | None] = field(default_factory=list)  # by slot, of those that an earlier scheduler left

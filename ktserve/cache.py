@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine.weights.progress import describe_size
 from ktcore.errors import UserError
 from ktcore.flags import FlagParser
 from ktcore.settings import absolute_path
+from ktcore.sizes import describe_size
 from kvpool.folder import CacheFolder, Entry
 
 

@@ -14,6 +14,7 @@ from ktcore.files.locate import with_local_paths
 from ktcore.flags import FlagParser
 from ktcore.hardware import parse_size
 from ktcore.link_keys import check_links, write_new_keys
+from ktcore.packages import check_packages_are_ours
 from ktcore.settings import Settings, absolute_path
 from ktcore.stop_signals import exiting_on
 from ktserve import endpoint
@@ -41,6 +42,7 @@ def main() -> None:
     start_logging("ktserve")
     try:
         with exiting_on(signal.SIGTERM), reporting_errors("ktserve"):
+            check_packages_are_ours()
             sys.exit(_dispatch(sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit(_EXIT_INTERRUPTED)

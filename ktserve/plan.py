@@ -13,11 +13,11 @@ from engine.placement.modules import Role
 from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.preflight import obstacle_to_cuda
 from engine.placement.rules import Rules, rules_of
-from engine.weights.progress import describe_size
 from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.files.locate import locate_headers
 from ktcore.settings import Settings
+from ktcore.sizes import describe_size
 
 
 def show_plan(settings: Settings, gpus: list[int] | None, ram: int | None) -> None:

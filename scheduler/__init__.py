@@ -1,1 +1,1 @@
-"""What runs in the next step."""
+"""ktserve's scheduler, which decides what runs in the next step."""

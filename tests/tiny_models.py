@@ -113,7 +113,7 @@ def save_tiny_model(family: str, folder: Path, **config_overrides):
 
 
 def save_tiny_predicting_model(family: str, folder: Path, **config_overrides):
-    """The same model with a multi-token-prediction layer, stored as that family stores it.
+    """The same model with a multi-token-prediction (MTP) layer, stored as that family stores it.
 
     Returns the model, and a function from n + 1 tokens to that layer's logits for the token after each next one.
     """

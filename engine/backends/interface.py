@@ -1,25 +1,22 @@
-"""What the decoder asks of a backend, and what the engine does."""
+"""What the engine asks of a backend. What the decoder asks of it is in `engine/model/operations.py`."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.model import GatedWeights
-from engine.sampler import Sampler
-from engine.speculation.drafters import MAX_DRAFT
-from engine.weights.tensor import Tensor
-from ktcore.description import CacheSpec, GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSpec
+from engine.model import operations
+from engine.placement import capacity
+from engine.placement.capacity import Capacity
+from engine.sampling.sampler import Sampler
+from ktcore.description import CacheSpec
 from ktcore.messages import Profile
-from kvpool.table import count_window_pages
 
-PAGE_SIZE = 16
-_SPARE_STATES = 4  # slots for checkpoints and drafts while the batch is full
+# Release 0.1 had these here.
+Operations, Projection, DeltaWeights = operations.Operations, operations.Projection, operations.DeltaWeights
+PAGE_SIZE = capacity.PAGE_SIZE
 
-Rows = TypeVar("Rows")  # a backend's [tokens, width] values
 Logits = TypeVar("Logits")  # one row of them, wherever the backend keeps it
 
 
@@ -35,90 +32,6 @@ class Chunk(NamedTuple):
     # Pairs (n, slot) in rising n: every state after the first n tokens is written to that slot. No slot is named twice,
     # and one of them may be the chunk's own. Nothing else is written.
     kept_states: Sequence[tuple[int, int]] = ()
-
-
-@dataclass(frozen=True)
-class Capacity:
-    pages: int  # of each paged group
-    tokens: int  # in a step
-    outputs: int  # rows of logits computed at once
-    requests: int = 1  # in a step
-
-    def pool_size(self, spec: CacheSpec) -> int:
-        """The pages or slots in the pool of this spec's group."""
-        if isinstance(spec, StateSpec):
-            return self.requests + _SPARE_STATES
-        if spec.window:
-            return count_window_pages(spec.window, PAGE_SIZE, self.requests, self.tokens, MAX_DRAFT)
-        return self.pages
-
-
-def page_size_for(specs: Iterable[CacheSpec]) -> int:
-    """The tokens in a page of the paged groups, which must be a whole number of entries for each."""
-    return math.lcm(PAGE_SIZE, *(spec.tokens_per_entry for spec in specs if isinstance(spec, KvSpec)))
-
-
-class Projection(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None = None
-
-
-class DeltaWeights(NamedTuple):
-    decay_rates: Tensor  # negative, one for each value head
-    step_biases: Tensor
-
-
-class Operations(Protocol[Rows]):
-    """No operation changes its inputs. A backend loads a tensor when it first sees it, and keeps it."""
-
-    def embed(self, table: Tensor, scale: float) -> Rows:
-        """The table's row for each of the step's tokens."""
-
-    def rms_norm(self, x: Rows, weight: Tensor, epsilon: float, head_size: int | None = None) -> Rows:
-        """Normalises as many values of each head as the weight has, and passes the rest through."""
-
-    def linear(self, x: Rows, *projections: Projection) -> list[Rows]:
-        """A stack has one matrix per head of x. Values beyond its columns follow that head's product unchanged."""
-
-    def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
-        """Rotates each head's values from `offset` on by its token's position."""
-
-    def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
-        """Stores each token's key and value in the layer's pages. A latent cache ignores `values`."""
-
-    def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
-        """Causal attention over what has been written to the layer's pages, in this step too."""
-
-    def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Rows) -> Rows:
-        """The SiLU of each channel's causal convolution. The weights are [channels, taps], the oldest tap first."""
-
-    def delta_rule(
-        self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Rows, steps: Rows, strengths: Rows
-    ) -> Rows:
-        """The gated delta rule, token by token from each chunk's state, as `reference` defines it.
-
-        No other operation may read `mixed`, so that a backend can fuse this with the convolution that gives it.
-        """
-
-    def gate(self, x: Rows, gates: Rows, function: Literal["sigmoid", "silu"]) -> Rows:
-        """x * function(gates)"""
-
-    def route(self, logits: Rows, rule: RoutingRule, bias: Tensor | None) -> tuple[Rows, Rows]:
-        """Each token's experts, and their weights."""
-
-    def feed_forward(self, x: Rows, weights: GatedWeights, routing: tuple[Rows, Rows] | None = None) -> Rows:
-        """One gated network, or with a routing the weighted sum of a stack of them."""
-
-    def start_experts(
-        self, layer: int, x: Rows, weights: GatedWeights, routing: tuple[Rows, Rows]
-    ) -> Callable[[], Rows]:
-        """`feed_forward`, wherever the routed experts live. Other work may be done before calling for the result."""
-
-    def add(self, x: Rows, y: Rows, scale: float) -> Rows:
-        """x + scale * y"""
-
-    def select_outputs(self, x: Rows) -> Rows:
-        """Keeps only the rows whose logits are wanted. No later operation may depend on positions."""
 
 
 class Pages(Protocol):
@@ -138,8 +51,8 @@ class Pages(Protocol):
         """Any step that starts after this returns sees the page."""
 
 
-class Predictor(Protocol):
-    """The multi-token-prediction layer. It keeps its own keys and values, in the step's pages."""
+class MtpPredictor(Protocol):
+    """The multi-token-prediction (MTP) layer. It keeps its own keys and values, in the step's pages."""
 
     def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
         """Given the token after each row of the step just run, the likeliest token after that, for some rows.
@@ -160,7 +73,11 @@ class Backend(Protocol[Logits]):
         """One for each cache group, in their order."""
 
     @property
-    def predictor(self) -> Predictor | None:
+    def weight_bytes(self) -> Mapping[str, Mapping[str, int]]:
+        """What each device holds, by the weights' role."""
+
+    @property
+    def predictor(self) -> MtpPredictor | None:
         """There is one exactly with `--speculate mtp`."""
 
     def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Logits]:
@@ -169,7 +86,7 @@ class Backend(Protocol[Logits]):
     def finite_chunks(self) -> Sequence[bool]:
         """For each chunk of the step just run, whether its keys and values are all finite, and so fit to be shared.
 
-        The prediction layer's do not count: they can spoil only drafts.
+        The MTP layer's do not count: they can spoil only drafts.
         """
 
     def take_profile(self) -> Profile:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.model import GatedBiases, GatedWeights
+from engine.weights.gated import GatedBiases, GatedWeights
 from engine.weights.tensor import from_array
 
 _ACTIVATION_GROUP = 32  # cutting only between these keeps the inner activations quantised as in one process

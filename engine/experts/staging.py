@@ -17,8 +17,9 @@ import msgpack
 import numpy as np
 
 import cpp_ext
-from engine.model import GatedWeights, Model
+from engine.model import Model
 from engine.weights.formats import Bytes
+from engine.weights.gated import GatedWeights
 
 MOST_EXPERTS = 256  # in one request
 _MAX_REQUEST_BYTES = 4096

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from engine.families import prediction
+from engine.families import mtp
 from engine.families.config import Config
 from engine.families.parts import Family
 from engine.weights.stored import FLOAT8_SCALE_SUFFIX, MappedFiles, open_tensor
@@ -33,7 +33,7 @@ _LAYER_NAMES = {
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
     "mlp.experts.down_proj": "ffn_down_exps",
-    **prediction.TENSOR_NAMES,
+    **mtp.TENSOR_NAMES,
     **{
         f"mlp.{theirs}{part}_proj": f"ffn_{part}{ours}"
         for part in ("gate", "up", "down")
@@ -74,7 +74,7 @@ def _translate(stored: str, layers: int, predicts: bool, layer_names: Mapping[st
         return None
     stored = stored.replace("model.language_model.", "model.")
     stem, suffix = (stored.removesuffix(".bias"), ".bias") if stored.endswith(".bias") else (stored, "")
-    stem = prediction.among_layers(stem.removesuffix(".weight"), layers)
+    stem = mtp.among_layers(stem.removesuffix(".weight"), layers)
     in_layer = _IN_LAYER.fullmatch(stem)
     if in_layer is None:
         return _MODEL_NAMES.get(stem, stem) + suffix

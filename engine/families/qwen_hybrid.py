@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.families import prediction
+from engine.families import mtp
 from engine.families.parts import (
     Family,
     LayerSource,
@@ -100,7 +100,7 @@ def _family(gguf_architecture: str, model_types: tuple[str, ...], prefix: str, *
         describe_layer,
         _TENSOR_NAMES,
         defaults={"partial_rotary_factor": 0.25},
-        zero_centred_norms=("attn_norm", "attn_q_norm", "attn_k_norm", "ffn_norm", "output_norm", *prediction.NORMS),
+        zero_centred_norms=("attn_norm", "attn_q_norm", "attn_k_norm", "ffn_norm", "output_norm", *mtp.NORMS),
     )
 
 

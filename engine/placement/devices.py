@@ -1,6 +1,6 @@
 """Which device holds each tensor and each layer's cache: as a rule file says, or else by a split of the layers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -80,3 +80,15 @@ def _split_layers(model: Model, owners: Mapping[str, Owner], gpus: Sequence[int]
         split.append(card_at((before + sizes[layer] / 2) / sizes.total()))
         before += sizes[layer]
     return split
+
+
+def count_weight_bytes(model: Model, placement: Placement) -> dict[str, Counter[str]]:
+    """By device, and then by role."""
+    weights: dict[str, Counter[str]] = defaultdict(Counter)
+    counted = set()
+    for name, tensor in model.tensors.items():
+        device = placement.tensors[name]
+        if (tensor, device) not in counted:  # tied embeddings
+            counted.add((tensor, device))
+            weights[device][owner_of(model, name).role] += tensor.nbytes
+    return weights

@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from engine.backends.interface import PAGE_SIZE, Capacity
 from engine.model import Model
+from engine.placement.capacity import PAGE_SIZE, Capacity
 from engine.placement.devices import CPU, Placement, place
 from engine.placement.modules import Role, owner_of
 from engine.placement.rules import Rules
 from engine.weights.formats import FLOAT8_FORMATS
-from engine.weights.progress import describe_size
 from engine.weights.tensor import Tensor
 from ktcore.description import CacheKind, CacheSpec, Experts, ModelDescription, StateSpec
 from ktcore.errors import UserError
 from ktcore.settings import Settings
+from ktcore.sizes import describe_size
 
 Mmap = Literal["none", "experts", "all"]
 

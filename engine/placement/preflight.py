@@ -6,18 +6,18 @@ import sys
 from collections.abc import Sequence
 from typing import Literal
 
-from engine.backends.interface import PAGE_SIZE
 from engine.model import Model, open_model
+from engine.placement.capacity import PAGE_SIZE
 from engine.placement.holdings import held_by_daemons
 from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
 from engine.weights.native import choose_instruction_set
-from engine.weights.progress import describe_size
 from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.files.locate import ModelFiles
 from ktcore.settings import Settings
+from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 

@@ -34,7 +34,7 @@ class RoutingCounts:
 
     def add(self, load: Iterable[tuple[int, Sequence[int]]]) -> None:
         for layer, tokens in load:
-            if layer in self.layers:  # a multi-token-prediction layer is not placed
+            if layer in self.layers:  # an MTP layer is not placed
                 self.layers[layer] += tokens
                 self._is_saved = False
         if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES:

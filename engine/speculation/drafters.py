@@ -75,8 +75,8 @@ def _class_of(length: int) -> int:
     return _LENGTH_CLASSES[min(length, len(_LENGTH_CLASSES) - 1)]
 
 
-class PredictedDrafter:
-    """Holds the one token that the model's prediction layer gave."""
+class MtpDrafter:
+    """Holds the one token that the model's MTP layer gave."""
 
     def __init__(self) -> None:
         self.prediction: int | None = None

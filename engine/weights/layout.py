@@ -40,9 +40,9 @@ def _layer(layer: Layer, hidden: int) -> Shapes:
 def _mixer(mixer: Mixer, hidden: int) -> Shapes:
     match mixer:
         case GroupedQueryAttention():
-            return _grouped_query(mixer, hidden)
+            return _gqa(mixer, hidden)
         case LatentAttention():
-            return _latent(mixer, hidden)
+            return _mla(mixer, hidden)
         case GatedDeltaNet():
             return _delta_net(mixer, hidden)
 
@@ -62,7 +62,7 @@ def _delta_net(net: GatedDeltaNet, hidden: int) -> Shapes:
     }
 
 
-def _grouped_query(attention: GroupedQueryAttention, hidden: int) -> Shapes:
+def _gqa(attention: GroupedQueryAttention, hidden: int) -> Shapes:
     queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
     widths = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
     shapes = {name: (1, width, hidden) for name, width in widths.items()} | {"attn_output": (1, hidden, queries)}
@@ -80,7 +80,7 @@ def _grouped_query(attention: GroupedQueryAttention, hidden: int) -> Shapes:
     return shapes
 
 
-def _latent(attention: LatentAttention, hidden: int) -> Shapes:
+def _mla(attention: LatentAttention, hidden: int) -> Shapes:
     queries, rank = attention.heads * (attention.content_size + attention.rope.size), attention.query_rank
     shapes = {
         "attn_kv_a_mqa": (1, attention.cache.key_size, hidden),
@@ -108,6 +108,6 @@ def _experts(experts: Experts, hidden: int) -> Shapes:
 
 
 def _gated(suffix: str, count: int, network: Dense | Experts, hidden: int) -> Shapes:
-    expanding = (count, network.inner_size, hidden)
-    contracting = (count, hidden, network.inner_size)
-    return {f"ffn_gate{suffix}": expanding, f"ffn_up{suffix}": expanding, f"ffn_down{suffix}": contracting}
+    gate_up = (count, network.inner_size, hidden)
+    down = (count, hidden, network.inner_size)
+    return {f"ffn_gate{suffix}": gate_up, f"ffn_up{suffix}": gate_up, f"ffn_down{suffix}": down}

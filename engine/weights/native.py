@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 import cpp_ext
-from engine.model import GatedWeights
 from engine.weights.formats import Bytes
+from engine.weights.gated import GatedWeights
 from engine.weights.tensor import Tensor
 from ktcore.errors import UserError
 from ktcore.settings import Settings

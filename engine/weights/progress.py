@@ -6,15 +6,11 @@ from types import TracebackType
 from typing import Self
 
 from ktcore import notify
+from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_REPORTS = 3
-
-
-def describe_size(nbytes: float) -> str:
-    """In powers of 1024, as `--ram` and `--gpus` take them."""
-    return f"{nbytes / 2**30:.1f} GB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MB"
 
 
 class LoadProgress:

@@ -10,7 +10,7 @@ from gateway.json_encoding import Json, to_json
 from gateway.link.scheduler_client import SchedulerClient
 from gateway.observability.activity import Activity
 from gateway.observability.metrics import Metrics
-from ktcore.messages import Layout
+from ktcore.messages import PlacementReport
 
 
 def status_routes(model_name: str, scheduler: SchedulerClient, metrics: Metrics) -> APIRouter:
@@ -40,7 +40,7 @@ def _state(scheduler: SchedulerClient, activity: Activity) -> Json:
     }
 
 
-def _tiers(activity: Activity, layout: Layout) -> list[Json]:
+def _tiers(activity: Activity, layout: PlacementReport) -> list[Json]:
     """How full they are comes with the engine's profiles, so it is not known before the first step."""
     return [asdict(tier) for tier in activity.tiers] or [asdict(tier) | {"used_bytes": None} for tier in layout.tiers]
 

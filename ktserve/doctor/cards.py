@@ -9,15 +9,15 @@ from functools import partial
 import torch
 
 from engine.backends.cuda import driver, graphs
-from engine.backends.cuda.choice import Card, Chooser, require_code_for, require_cuda_build
+from engine.backends.cuda.choice import CardProperties, Chooser, require_code_for, require_cuda_build
 from engine.backends.cuda.probe import DriverProbe
 from engine.backends.cuda.self_check import Shapes, select_kernels
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model, start_sample
 from engine.model import Model, fetch_model, open_model
-from engine.weights.progress import describe_size
 from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.settings import Settings
+from ktcore.sizes import describe_size
 from ktserve.doctor.findings import Finding, Findings, Status, gigabytes_per_second, guarded
 
 _COPIED_BYTES = 256 << 20
@@ -54,7 +54,7 @@ def examine(settings: Settings) -> Findings:
 
 def examine_card(card: driver.Card, settings: Settings) -> Findings:
     card.activate()
-    facts = Card.of(card.device)
+    facts = CardProperties.of(card.device)
     yield Finding(card.name, f"{facts}, {facts.processors} processors, {describe_size(card.free_bytes())} free")
     require_code_for(facts, torch.cuda.get_arch_list())
     yield from guarded("bandwidth", partial(bandwidth, card))

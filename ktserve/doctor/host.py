@@ -10,10 +10,10 @@ import shutil
 from importlib import metadata
 
 import cpp_ext
-from engine.weights.progress import describe_size
 from ktcore import hardware, topology
 from ktcore.hardware import read_system_file
 from ktcore.settings import Settings
+from ktcore.sizes import describe_size
 from ktserve.bench.bandwidth import machine_bandwidth
 from ktserve.doctor.findings import Finding, Findings, gigabytes_per_second
 

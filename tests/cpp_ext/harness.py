@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import cpp_ext
-from engine.backends.cpu_recorder import Recorder
-from engine.backends.interface import Capacity, Chunk
-from engine.backends.reference import ReferenceOperations
+from engine.backends.cpu.recorder import Recorder
+from engine.backends.interface import Chunk
+from engine.backends.reference.backend import ReferenceOperations
+from engine.placement.capacity import Capacity
 from engine.weights.native import NativeWeights
 
 PAGES = 128

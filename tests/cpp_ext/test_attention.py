@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from engine.backends.interface import PAGE_SIZE, Chunk
+from engine.backends.interface import Chunk
+from engine.placement.capacity import PAGE_SIZE
 from engine.weights.tensor import from_array
 from ktcore.description import KvSpec
 from tests.cpp_ext.harness import PAGES, Native, Reference, attention_over, every_instruction_set, normal

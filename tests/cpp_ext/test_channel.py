@@ -12,8 +12,8 @@ import torch
 
 import cpp_ext
 from benchmarks.random_weights import random_tensor
-from engine.backends.reference import ReferenceOperations
-from engine.model import GatedWeights
+from engine.backends.reference.backend import ReferenceOperations
+from engine.weights.gated import GatedWeights
 from engine.weights.native import NativeWeights
 from tests.cpp_ext.harness import normal
 

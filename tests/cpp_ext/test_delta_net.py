@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 import cpp_ext
-from engine.backends.interface import Chunk, DeltaWeights
+from engine.backends.interface import Chunk
+from engine.model.operations import DeltaWeights
 from engine.weights.tensor import from_array
 from ktcore.description import GatedDeltaNet
 from tests.cpp_ext.harness import STATES, Native, Reference, every_instruction_set, normal, with_caches
@@ -27,19 +28,19 @@ def delta_net_of(net, fused=True):
     rates = -np.geomspace(0.01, 100, net.value_heads, dtype=np.float32)
     taps, *weights = map(from_array, (normal(net.channels, net.taps) / 2, rates, normal(net.value_heads)))
 
-    def operation(ops, mixed, steps, strengths):
+    def operation(ops, mixed, dt, beta):
         convolved = ops.convolve(0, net.convolution_state, taps, mixed)
         if not fused:
-            ops.add(steps, steps, 1.0)  # anything that comes between the two
-        return ops.delta_rule(0, net, DeltaWeights(*weights), convolved, steps, strengths)
+            ops.add(dt, dt, 1.0)  # anything that comes between the two
+        return ops.delta_rule(0, net, DeltaWeights(*weights), convolved, dt, beta)
 
     return with_caches(net.caches, operation)
 
 
 def inputs_for(net, seed=1):
-    steps = 2 * normal(LENGTH, net.value_heads, seed=seed + 1)
-    steps[20, 0] = 150  # where a plain softplus overflows
-    return normal(LENGTH, net.channels, seed=seed), steps, 2 * normal(LENGTH, net.value_heads, seed=seed + 2)
+    dt = 2 * normal(LENGTH, net.value_heads, seed=seed + 1)
+    dt[20, 0] = 150  # where a plain softplus overflows
+    return normal(LENGTH, net.channels, seed=seed), dt, 2 * normal(LENGTH, net.value_heads, seed=seed + 2)
 
 
 def chunk_of(start, stop, state=0, kept=()):

@@ -11,7 +11,8 @@ import pytest
 
 import cpp_ext
 from benchmarks.random_weights import random_tensor
-from engine.backends.interface import Chunk, Projection
+from engine.backends.interface import Chunk
+from engine.model.operations import Projection
 from engine.weights.native import NativeWeights, choose_instruction_set
 from ktcore.description import KvSpec
 from ktcore.errors import UserError

@@ -7,10 +7,11 @@ from unittest import mock
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from engine.backends import load_backend
-from engine.backends.interface import PAGE_SIZE, Capacity, Chunk
-from engine.backends.reference import ReferenceOperations
+from engine.backends.interface import Chunk
+from engine.backends.reference.backend import ReferenceOperations
 from engine.model import open_model
+from engine.placement.capacity import PAGE_SIZE, Capacity
+from engine.startup.backend import load_backend
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
 from tests.tiny_models import WINDOW

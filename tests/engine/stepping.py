@@ -2,12 +2,12 @@
 
 from collections import defaultdict, deque
 
-from engine.backends import load_backend
-from engine.backends.interface import Capacity, page_size_for
-from engine.guide import Guides
-from engine.pools import describe_groups
-from engine.runner import StepRunner
+from engine.placement.capacity import Capacity, page_size_for
+from engine.sampling.guide import Guides
 from engine.speculation.drafters import MAX_DRAFT
+from engine.startup.backend import load_backend
+from engine.step.pools import describe_groups
+from engine.step.runner import StepRunner
 from ktcore.messages import EngineReady, Sampling, Submit
 from ktcore.settings import Settings
 from ktcore.vocabulary.load import load_vocabulary

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import cpp_ext
-from engine.backends.interface import PAGE_SIZE, Chunk
+from engine.backends.interface import Chunk
+from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import KvSpec
 from tests.engine.gguf_files import convert
 from tests.engine.rig import (

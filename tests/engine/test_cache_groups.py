@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from engine.backends.interface import PAGE_SIZE, Capacity, page_size_for
-from engine.pools import PagedMemory, SnapshotMemory
-from engine.sampler import HostSampler
-from engine.speculation.economy import Economy
+from engine.placement.capacity import PAGE_SIZE, Capacity, page_size_for
+from engine.sampling.sampler import HostSampler
+from engine.speculation.policy import DraftPolicy
+from engine.step.pools import PagedMemory, SnapshotMemory
 from ktcore.description import Dense, KvSpec, Layer, ModelDescription, StateSpec
 from kvpool.disk import DiskTier
 from kvpool.snapshots import SnapshotStore
@@ -154,7 +154,7 @@ class ToyStepper(Stepper):
 
 @pytest.fixture(params=MODELS)
 def model(request, monkeypatch):
-    monkeypatch.setattr(Economy, "exponent", 0.05)  # so that how much is drafted does not depend on this machine
+    monkeypatch.setattr(DraftPolicy, "exponent", 0.05)  # so that how much is drafted does not depend on this machine
     layers, page_size = MODELS[request.param]
     return ModelDescription(VOCAB_SIZE, 1, 4096, 0, tuple(Layer(Mixer(each), Dense(1)) for each in layers)), page_size
 

@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from engine.guide import Guide
-from engine.thought import ThoughtReader
+from engine.sampling.guide import Guide
+from engine.sampling.reasoning import ReasoningReader
 from ktcore.messages import Thought
 from tests.engine.rig import PROMPT
 from tests.engine.stepping import Stepper
@@ -108,7 +108,7 @@ def test_a_slow_grammar_holds_up_only_its_own_request(stepper, monkeypatch):
     ],
 )
 def test_marks_are_found_whatever_tokens_spell_them(pieces, states, rest):
-    reader, seen = ThoughtReader(Thought("<think>", "</think>", is_open=False)), ""
+    reader, seen = ReasoningReader(Thought("<think>", "</think>", is_open=False)), ""
     for piece in pieces:
         last = reader.read(piece.encode())
         seen += "+" if reader.is_open else "?" if reader.may_open else "-"

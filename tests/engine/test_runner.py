@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.runner import StepRunner
+from engine.step.runner import StepRunner
 from ktcore.messages import Admission, Sampling, ScheduledChunk, Step
 from tests.engine.rig import BACKENDS, FLOAT_ERRORS, PROMPT, load, read_weights, write_weights
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.interface import PAGE_SIZE
+from engine.placement.capacity import PAGE_SIZE
 from tests.engine.gguf_files import convert
 from tests.engine.rig import FLOAT_ERRORS, assert_close, chunk_of, load, logits_in_chunks, random_tokens, step_logits
 from tests.tiny_models import save_tiny_model

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from engine.draws import Draws
-from engine.sampler import Draw, HostSampler
+from engine.sampling.sampler import Draw, HostSampler
+from engine.sampling.state import SamplingState
 from ktcore.messages import Sampling
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -15,7 +15,7 @@ score = HostSampler().score
 
 
 def sample(logits, sampling, prompt, reply=()):
-    return HostSampler().pick(logits, Draws(sampling, [*prompt, *reply], len(prompt)).next())
+    return HostSampler().pick(logits, SamplingState(sampling, [*prompt, *reply], len(prompt)).next())
 
 
 def assert_drawn_in_proportion(picks, weights):

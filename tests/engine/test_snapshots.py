@@ -5,7 +5,7 @@ import random
 import pytest
 from llguidance import LLMatcher
 
-from engine.sequence import Patience
+from engine.sampling.guide import MaskDeadline
 from tests.engine.rig import random_tokens
 from tests.engine.stepping import Stepper
 from tests.tiny_models import EOS
@@ -63,14 +63,14 @@ def test_a_late_mask_takes_no_token_twice(folder, monkeypatch):
     options = {"grammar": LLMatcher.grammar_from_regex("(ab[01]){20}"), "temperature": 1.0, "num_logprobs": 0}
     prompt = message(33, 1)
     expected = Stepper(folder).generate(prompt, 70, **options)
-    chance, wait_for, on_time = random.Random(0), Patience.wait_for, set()
+    chance, wait_for, on_time = random.Random(0), MaskDeadline.wait_for, set()
 
     def wait_in_vain(patience, guide):
         if chance.random() < 0.5 and wait_for(patience, guide):
             on_time.add(guide.mask)
         return guide.mask in on_time
 
-    monkeypatch.setattr(Patience, "wait_for", wait_in_vain)
+    monkeypatch.setattr(MaskDeadline, "wait_for", wait_in_vain)
     late = Stepper(folder, "ngram")
     assert late.generate(prompt, 70, **options) == expected
     assert sum(not result.tokens for outcome in late.outcomes for result in outcome.results) > 10

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from engine.speculation.drafters import MAX_DRAFT, NgramDrafter, PredictedDrafter
-from engine.speculation.economy import Economy
+from engine.speculation.drafters import MAX_DRAFT, MtpDrafter, NgramDrafter
+from engine.speculation.policy import DraftPolicy
 from ktcore.messages import Thought
 from tests.engine.rig import PROMPT, read_weights, write_weights
 from tests.engine.stepping import Stepper
@@ -30,7 +30,7 @@ def replies_of(stepper):
 
 
 def assert_same_replies(folder, speculate, monkeypatch, num_cached=144):
-    monkeypatch.setattr(Economy, "exponent", 0.05)  # so that how much is drafted does not depend on this machine
+    monkeypatch.setattr(DraftPolicy, "exponent", 0.05)  # so that how much is drafted does not depend on this machine
     plain, drafting = Stepper(folder), Stepper(folder, speculate)
     assert replies_of(drafting) == replies_of(plain)
     num_drafted = sum(outcome.num_drafted for outcome in drafting.outcomes)
@@ -53,12 +53,10 @@ def test_ngram_drafts_change_no_token_and_no_logprob(tiny, family, num_cached, m
 @pytest.mark.parametrize(("family", "num_cached"), [("deepseek_v3", 144), ("glm4_moe", 144), ("qwen3_next", 128)])
 def test_predicted_drafts_are_the_layers_own_and_change_nothing(tmp_path, family, num_cached, monkeypatch):
     _, draft_logits = save_tiny_predicting_model(family, tmp_path)
-    guesses, note = [], PredictedDrafter.note
+    guesses, note = [], MtpDrafter.note
     with monkeypatch.context() as patch:
-        patch.setattr(
-            PredictedDrafter, "note", lambda self, token: (guesses.append(self.prediction), note(self, token))
-        )
-        patch.setattr(Economy, "exponent", 0.05)
+        patch.setattr(MtpDrafter, "note", lambda self, token: (guesses.append(self.prediction), note(self, token)))
+        patch.setattr(DraftPolicy, "exponent", 0.05)
         tokens = PROMPT + Stepper(tmp_path, "mtp").generate(PROMPT, 20, stop_tokens=()).tokens
     # Row i has seen tokens up to i + 1, and guesses token i + 2.
     expected = draft_logits(tokens).argmax(-1).tolist()[len(PROMPT) - 1 : len(tokens) - 2]
@@ -68,7 +66,7 @@ def test_predicted_drafts_are_the_layers_own_and_change_nothing(tmp_path, family
     assert guesses[1:] == expected
 
     # A random layer is rarely right. With its guesses narrowed as the replies are, many are accepted.
-    monkeypatch.setattr(PredictedDrafter, "guesses", lambda self: iter([(40 + (self.prediction or 0) % 3, 0.9)]))
+    monkeypatch.setattr(MtpDrafter, "guesses", lambda self: iter([(40 + (self.prediction or 0) % 3, 0.9)]))
     assert_same_replies(tmp_path, "mtp", monkeypatch, num_cached)
 
 
@@ -78,7 +76,7 @@ def test_a_draft_that_computes_to_nan_changes_no_reply(tiny, family, monkeypatch
     weights = read_weights(folder)
     weights["model.embed_tokens.weight"][poison] = np.nan
     write_weights(folder, weights)
-    monkeypatch.setattr(Economy, "exponent", 0.05)
+    monkeypatch.setattr(DraftPolicy, "exponent", 0.05)
     monkeypatch.setattr(NgramDrafter, "guesses", lambda self: iter([(poison, 0.9), (40, 0.9)]))
 
     def replies(speculate):
@@ -108,26 +106,26 @@ def test_nothing_is_guessed_without_two_whole_matching_tokens(tokens):
     assert guessed(NgramDrafter(tokens)) == []
 
 
-def drafts_on(text, economy):
+def drafts_on(text, policy):
     drafter, lengths = NgramDrafter(text[:200]), []
     for token in text[200:]:
-        lengths.append(len(economy.choose([(drafter, MAX_DRAFT)])[0]))
+        lengths.append(len(policy.choose([(drafter, MAX_DRAFT)])[0]))
         drafter.note(token)
     return lengths
 
 
 def test_drafts_grow_on_a_copy_and_stop_on_matches_that_mislead():
     noise = random.Random(0).choices(range(8), k=600)
-    assert drafts_on(noise[:200] * 2, Economy())[-1] == MAX_DRAFT
-    assert sum(drafts_on(noise, Economy())[-200:]) < 10
+    assert drafts_on(noise[:200] * 2, DraftPolicy())[-1] == MAX_DRAFT
+    assert sum(drafts_on(noise, DraftPolicy())[-200:]) < 10
 
 
 @pytest.mark.parametrize("exponent", [0.2, 0.6, 1.0])
 def test_the_cost_of_a_row_is_learnt_through_drift_and_hiccups(exponent):
-    economy, chance = Economy(), random.Random(0)
+    policy, chance = DraftPolicy(), random.Random(0)
     for step in range(200):
         rows = chance.choice([1, 1, 2, 4, 16])
-        economy.record(1, rows, (1 + step / 50) * rows**exponent * (5 if step % 37 == 0 else chance.uniform(0.9, 1.1)))
-    assert economy.exponent == pytest.approx(exponent, abs=0.1)
+        policy.record(1, rows, (1 + step / 50) * rows**exponent * (5 if step % 37 == 0 else chance.uniform(0.9, 1.1)))
+    assert policy.exponent == pytest.approx(exponent, abs=0.1)
     if exponent == 1:
-        assert sum(drafts_on([1, 2, 3, 1, 2, 4] * 40, economy)) == 0
+        assert sum(drafts_on([1, 2, 3, 1, 2, 4] * 40, policy)) == 0

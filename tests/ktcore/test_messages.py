@@ -12,7 +12,9 @@ EXAMPLES = [
     m.Submit("é-1", [1, 2, 300_000], SAMPLING, max_tokens=0, stop_tokens=[7], score_prompt=True),
     m.Cancel("a"),
     m.Serving(4096, 49155),
-    m.Serving(64, 9, "id", m.Layout("cpu", 2, 0, "none", 64, {"cpu": {"output": 5}}, [m.TierFill("disk", 1, 2**40)])),
+    m.Serving(
+        64, 9, "id", m.PlacementReport("cpu", 2, 0, "none", 64, {"cpu": {"output": 5}}, [m.TierFill("disk", 1, 2**40)])
+    ),
     m.Loading("kt-engine", "loading weights", 0.25),
     m.NotServing("the engine stopped"),
     m.Progress([m.RequestUpdate("a", [5], 16, [SCORE], [SCORE, SCORE], "stop")], 1, 2, 0.25),

@@ -11,8 +11,9 @@ from engine.backends.cuda.graphs import Graph
 from engine.backends.cuda.sampler import DeviceRow, DeviceSampler
 from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.stepper import Outcome, Stepper
-from engine.backends.drafting import check_next_tokens
-from engine.backends.interface import Capacity, Chunk
+from engine.backends.interface import Chunk
+from engine.backends.mtp import check_next_tokens
+from engine.placement.capacity import Capacity
 from ktcore.messages import Profile
 
 
@@ -24,13 +25,14 @@ class _LastStep(NamedTuple):
 
 
 class CudaBackend:
-    """Keeps the last step's inputs and rows until the next, for `finite_chunks` and the prediction layer."""
+    """Keeps the last step's inputs and rows until the next, for `finite_chunks` and the MTP layer."""
 
     def __init__(self, stepper: Stepper, graphs: Sequence[Graph], capacity: Capacity) -> None:
         self.stepper = stepper
         self.graphs = graphs
         self.capacity = capacity
         self.sampler = DeviceSampler()
+        self.weight_bytes = stepper.count_weight_bytes()
         self.pools = stepper.pools.as_bytes()
         self._last: _LastStep | None = None
 

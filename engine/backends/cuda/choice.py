@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from engine.backends.cuda.attention import Heads
-from engine.backends.cuda.products.tiling import OLDEST_CAPABILITY, operand_type
+from engine.backends.cuda.matmul.tiling import OLDEST_CAPABILITY, operand_type
 from ktcore.errors import UserError
 
 Library = Literal["FlashInfer", "Triton", "torch"]
@@ -24,14 +24,14 @@ _LARGEST_GROUPED_HEAD = 256
 
 
 @dataclass(frozen=True)
-class Card:
+class CardProperties:
     name: str
     capability: Capability
     shared_memory: int  # the most that one block may have
     processors: int
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "CardProperties":
         """Triton's interpreter stands in for a small Ampere card."""
         if device.type != "cuda":
             return cls("CPU tensors", (8, 6), 99 << 10, 2)
@@ -41,7 +41,7 @@ class Card:
 
     @property
     def dtype(self) -> torch.dtype:
-        """What products are computed in. The KV pool is float16 on every card."""
+        """What matmuls are computed in. The KV pool is float16 on every card."""
         return operand_type(self.capability)
 
     def __str__(self) -> str:
@@ -55,7 +55,7 @@ class Option(NamedTuple):
 
 @dataclass(frozen=True)
 class Chooser:
-    card: Card
+    card: CardProperties
     packages: frozenset[str]  # which of "flashinfer" and "triton" there are
     no_flash_attn: bool = False
 
@@ -65,7 +65,7 @@ class Chooser:
             usable = ["flashinfer", "triton"]
         else:
             usable = ["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else []
-        return cls(Card.of(device), frozenset(filter(importlib.util.find_spec, usable)), no_flash_attn)
+        return cls(CardProperties.of(device), frozenset(filter(importlib.util.find_spec, usable)), no_flash_attn)
 
     def for_attention(self, heads: Heads) -> list[Option]:
         largest = _LARGEST_LATENT if heads.cache.latent else _LARGEST_GROUPED_HEAD
@@ -77,7 +77,7 @@ class Chooser:
         ]
 
     def for_others(self) -> list[Option]:
-        """For products, row operations and the delta net, whose kernels take any shape."""
+        """For matmul, row operations and the delta net, whose kernels take any shape."""
         return [Option("Triton", self._obstacle("triton", OLDEST_CAPABILITY)), Option("torch")]
 
     def _flashinfer_obstacle(self, heads: Heads) -> str | None:
@@ -112,7 +112,7 @@ def require_cuda_build() -> None:
         )
 
 
-def require_code_for(card: Card, architectures: Sequence[str]) -> None:
+def require_code_for(card: CardProperties, architectures: Sequence[str]) -> None:
     """`architectures` is `torch.cuda.get_arch_list()`."""
     if not any(_runs_on(architecture, card.capability) for architecture in architectures):
         raise UserError(

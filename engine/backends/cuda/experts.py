@@ -9,9 +9,9 @@ import torch
 from engine.backends.cuda.cards import Cards, SampledTimer
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.hand_off import HandOff
-from engine.backends.cuda.products.weights import DeviceMatrices, upload, upload_extras
+from engine.backends.cuda.matmul.weights import DeviceMatrices, upload, upload_extras
 from engine.backends.cuda.streaming import BreakEven, Streamer
-from engine.model import GatedWeights
+from engine.weights.gated import GatedWeights
 from ktcore.messages import Profile
 
 
@@ -66,7 +66,7 @@ class RoutedExperts:
             assert wait
             return wait
         with self._timer.timing(index) if self._timer else contextlib.nullcontext():
-            ours = kernels.products.experts(x, *layer.stacks, on_card, shares, layer.extras)
+            ours = kernels.matmul.experts(x, *layer.stacks, on_card, shares, layer.extras)
         return lambda: ours if wait is None else wait().add_(ours)
 
     def _start_elsewhere(
@@ -74,8 +74,8 @@ class RoutedExperts:
     ) -> Callable[[], torch.Tensor]:
         layer = self.layers[index]
         if self.streamer and self._should_stream(len(x)):
-            products = self._cards.use(layer.card).products
-            total = self.streamer.run(layer.card, products, index, layer.weights, x, ids, shares)
+            matmul = self._cards.use(layer.card).matmul
+            total = self.streamer.run(layer.card, matmul, index, layer.weights, x, ids, shares)
             if isinstance(self.stream_from, BreakEven):
                 self.stream_from.observe(self.streamer.seconds_per_byte)
             return lambda: total
@@ -92,7 +92,7 @@ class RoutedExperts:
         return tokens >= self.stream_from
 
     def start_timing(self, main_layers: int) -> None:
-        """Once every layer holds what it is going to. The prediction layer is not part of every step."""
+        """Once every layer holds what it is going to. The MTP layer is not part of every step."""
         if holders := [index for index, layer in self.layers.items() if layer.held and index < main_layers]:
             self._timer = SampledTimer(self.layers[holders[0]].card, holders[0], len(holders))
 

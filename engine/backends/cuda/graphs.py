@@ -9,13 +9,14 @@ import numpy as np
 from engine.backends.cuda.cards import Recording, Rows
 from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.stepper import Drafts, Outcome, Stepper
-from engine.backends.interface import PAGE_SIZE, Chunk
+from engine.backends.interface import Chunk
+from engine.placement.capacity import PAGE_SIZE
 from ktcore import notify
 from ktcore.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # none above the products' SYNC_FREE_TOKENS
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # none above the matmuls' SYNC_FREE_TOKENS
 _ROWS_PER_SPECULATING_REQUEST = 8
 _CHECKED_CONTEXT = 2048  # long enough for attention kernels to split it
 # Of the largest logit. The kernels are the same, so only the order of their atomic sums may differ.
@@ -36,7 +37,7 @@ class Graph:
     step: StepInputs
     recording: Recording
     outcome: Outcome  # where a replay leaves the logits
-    drafting: tuple[Recording, Drafts] | None  # the same for the prediction layer
+    drafting: tuple[Recording, Drafts] | None  # the same for the MTP layer
 
     def replay(self, stepper: Stepper, chunks: Sequence[Chunk]) -> Outcome:
         stepper.refill(self.step, chunks)

@@ -9,8 +9,9 @@ import torch
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.stepper import Stepper
 from engine.backends.cuda.streaming import BreakEven, expert_bytes
-from engine.backends.interface import PAGE_SIZE, Capacity, Chunk
-from engine.weights.progress import describe_size
+from engine.backends.interface import Chunk
+from engine.placement.capacity import PAGE_SIZE, Capacity
+from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +42,10 @@ def measure_break_even(stepper: Stepper, layers: Sequence[int], tokens: int) -> 
     for trial in range(_TRIALS):
         index = layers[trial * len(layers) // _TRIALS]
         layer, active = experts.layers[index], stepper.description.expert_layers[index].routing.active
-        products, device = stepper.cards.use(layer.card).products, layer.card.device
+        matmul, device = stepper.cards.use(layer.card).matmul, layer.card.device
         x = torch.randn(tokens, stepper.description.hidden_size, device=device)
         shares, ids = torch.rand(tokens, layer.count, device=device).topk(active)
-        experts.streamer.run(layer.card, products, index, layer.weights, x, ids.int(), shares)
+        experts.streamer.run(layer.card, matmul, index, layer.weights, x, ids.int(), shares)
 
         started = time.perf_counter()
         experts.hand_off.submit(layer.card, index, x, ids.int(), shares)()

@@ -13,8 +13,8 @@ from engine.backends.cuda.pools import Pools
 from engine.backends.cuda.recurrence import DeltaVectors
 from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.weights import CardWeights
-from engine.backends.interface import DeltaWeights, Projection
-from engine.model import GatedWeights
+from engine.model.operations import DeltaWeights, Projection
+from engine.weights.gated import GatedWeights
 from engine.weights.tensor import Tensor
 from ktcore.description import GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSpec
 
@@ -40,9 +40,9 @@ class CudaOperations:
 
     def embed(self, table: Tensor, scale: float) -> Rows:
         card = self._weights.embedding_card
-        products, rows = self._cards.use(card).products, self._step.embedded
+        matmul, rows = self._cards.use(card).matmul, self._step.embedded
         if rows is None:
-            rows = products.embed(self._weights.matrices(table, card), self._step.layout(card).device.tokens)
+            rows = matmul.embed(self._weights.matrices(table, card), self._step.metadata(card).device.tokens)
         return Rows(rows * scale, card)
 
     def rms_norm(self, x: Rows, weight: Tensor, epsilon: float, head_size: int | None = None) -> Rows:
@@ -54,12 +54,12 @@ class CudaOperations:
         for weight, bias in projections:
             card = self._weights.home(weight)
             x = Rows(self._cards.bring(x, card), card)
-            matrices, products = self._weights.matrices(weight, card), self._cards.use(card).products
-            outs.append(Rows(products.linear(x.values, matrices, self._weights.optional(bias, card)), card))
+            matrices, matmul = self._weights.matrices(weight, card), self._cards.use(card).matmul
+            outs.append(Rows(matmul.linear(x.values, matrices, self._weights.optional(bias, card)), card))
         return outs
 
     def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
-        rowwise, positions = self._cards.use(x.card).rowwise, self._step.layout(x.card).device.positions
+        rowwise, positions = self._cards.use(x.card).rowwise, self._step.metadata(x.card).device.positions
         frequencies = self._weights.vector(rope, x.card)
         return Rows(rowwise.rope(x.values, positions, frequencies, rope, head_size, offset), x.card)
 
@@ -68,33 +68,33 @@ class CudaOperations:
         rows = self._cards.bring(keys, card), self._cards.bring(values, card)
         kernel = next(kernel for heads, kernel in self._cards.use(card).attention.items() if heads.cache == spec)
         self._timer.start(layer)
-        kernel.store(self._step.layout(card, spec), self._pools.caches[layer, spec], *rows)
+        kernel.store(self._step.metadata(card, spec), self._pools.caches[layer, spec], *rows)
 
     def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
         card = self._weights.cache_cards[layer]
         inputs = self._cards.bring(queries, card), self._weights.optional(sinks, card)
         heads = Heads(spec, queries.values.shape[1] // spec.key_size, scale, sinks is not None)
         kernel = self._cards.use(card).attention[heads]
-        out = kernel.attend(self._step.layout(card, spec), self._pools.caches[layer, spec], *inputs)
+        out = kernel.attend(self._step.metadata(card, spec), self._pools.caches[layer, spec], *inputs)
         self._timer.stop(layer)
         return Rows(out, card)
 
     def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Rows) -> Rows:
         card = self._weights.cache_cards[layer]
         inputs = self._cards.bring(x, card)
-        kernel, layout = self._cards.use(card).recurrence, self._step.state_layouts[card]
+        kernel, metadata = self._cards.use(card).recurrence, self._step.state_metadata[card]
         taps = self._weights.vector(weights, card)
         self._timer.start(layer)
-        return Rows(kernel.convolve(layout, self._pools.states[layer, spec], taps, inputs), card)
+        return Rows(kernel.convolve(metadata, self._pools.states[layer, spec], taps, inputs), card)
 
     def delta_rule(
-        self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Rows, steps: Rows, strengths: Rows
+        self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Rows, dt: Rows, beta: Rows
     ) -> Rows:
         card = self._weights.cache_cards[layer]
-        inputs = [self._cards.bring(rows, card) for rows in (mixed, steps, strengths)]
-        kernel, layout = self._cards.use(card).recurrence, self._step.state_layouts[card]
+        inputs = [self._cards.bring(rows, card) for rows in (mixed, dt, beta)]
+        kernel, metadata = self._cards.use(card).recurrence, self._step.state_metadata[card]
         vectors = DeltaVectors(*(self._weights.vector(tensor, card) for tensor in weights))
-        out = kernel.delta_rule(layout, self._pools.states[layer, net.recurrent_state], net, vectors, *inputs)
+        out = kernel.delta_rule(metadata, self._pools.states[layer, net.recurrent_state], net, vectors, *inputs)
         self._timer.stop(layer)
         return Rows(out, card)
 
@@ -112,7 +112,7 @@ class CudaOperations:
         card = self._weights.home(weights.gate)
         inputs, shares = self._cards.bring(x, card), self._cards.bring(routing[1], card) if routing else None
         matrices = (self._weights.matrices(tensor, card) for tensor in weights)
-        out = self._cards.use(card).products.feed_forward(inputs, *matrices)
+        out = self._cards.use(card).matmul.feed_forward(inputs, *matrices)
         return Rows(out if shares is None else out * shares, card)
 
     def start_experts(

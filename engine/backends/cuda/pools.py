@@ -7,8 +7,8 @@ import torch
 from engine.backends.cuda.attention import LayerCache
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.recurrence import new_states
-from engine.backends.interface import PAGE_SIZE, Capacity
 from engine.backends.tensor_pages import TensorPages
+from engine.placement.capacity import PAGE_SIZE, Capacity
 from ktcore.description import CacheSpec, KvSpec, ModelDescription, StateSpec
 
 _LAYOUT_VERSION = 1

@@ -1,4 +1,4 @@
-"""`engine.sampler.Sampler` for logits on a device. They stay there: only picks and scores reach the host.
+"""`engine.sampling.sampler.Sampler` for logits on a device. They stay there: only picks and scores reach the host.
 
 A step waits for the device once for all its rows, and once more for each score and each pick that is not plain greedy.
 """
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
-from engine.sampler import Draw
+from engine.sampling.sampler import Draw
 from ktcore.messages import Sampling, TokenScore
 
 # Weights are summed as integers. A device's float sums vary from run to run, and need not be flat where a weight is

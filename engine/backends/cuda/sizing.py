@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.backends.interface import PAGE_SIZE
-from engine.weights.progress import describe_size
+from engine.placement.capacity import PAGE_SIZE
 from ktcore.errors import UserError
 from ktcore.settings import Settings
+from ktcore.sizes import describe_size
 
 Counts = Mapping[int, NDArray[np.int64]]  # by layer: the tokens that each expert has had
 

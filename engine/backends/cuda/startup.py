@@ -16,16 +16,17 @@ from engine.backends.cuda.self_check import Kernels, checked_kernels
 from engine.backends.cuda.sizing import Room, divide_memory
 from engine.backends.cuda.stepper import Stepper
 from engine.backends.cuda.weights import CardWeights
-from engine.backends.interface import PAGE_SIZE, Capacity
 from engine.experts.client import ExpertWorkers
 from engine.model import Model
+from engine.placement.capacity import PAGE_SIZE, Capacity
 from engine.placement.plan import place_on_cards
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
-from engine.weights.progress import LoadProgress, describe_size
+from engine.weights.progress import LoadProgress
 from ktcore import notify
 from ktcore.errors import UserError
 from ktcore.settings import Settings
+from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 

@@ -1,22 +1,25 @@
 """Queues a step's work on the cards, the same way whether that is to be done now or captured."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from engine.backends.cuda.attention import Heads, Layout
+from engine.backends.cuda.attention import AttentionMetadata, Heads
 from engine.backends.cuda.cards import Cards, MixerTimer, Rows
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import RoutedExperts
 from engine.backends.cuda.operations import CudaOperations
 from engine.backends.cuda.pools import Pools
-from engine.backends.cuda.recurrence import StateLayout
+from engine.backends.cuda.recurrence import StateMetadata
 from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.weights import CardWeights
-from engine.backends.interface import Capacity, Chunk
-from engine.decoder import Decoder
+from engine.backends.interface import Chunk
 from engine.model import Model
+from engine.model.decoder import Decoder
+from engine.placement.capacity import Capacity
+from engine.placement.devices import CPU, count_weight_bytes
 from engine.weights.formats import to_floats
 from ktcore.description import KvSpec
 
@@ -24,7 +27,7 @@ from ktcore.description import KvSpec
 class Outcome(NamedTuple):
     rows: Rows
     is_finite: torch.Tensor  # for each of the step's tokens
-    final_rows: Rows | None  # what the prediction layer starts from, if there is one
+    final_rows: Rows | None  # what the MTP layer starts from, if there is one
 
 
 class Drafts(NamedTuple):
@@ -44,14 +47,14 @@ class Stepper:
         self.mixer_timer = MixerTimer([layer.mixer for layer in model.description.layers], homes)
         self.operations = CudaOperations(cards, weights, experts, self.pools, self.mixer_timer)
         self.decoder = Decoder(model, self.operations)
-        self.placement = weights.placement
+        self._model = model
         self._weights = weights
         self._embedding_format = model.tensors["token_embd"].format
         attention_layers = model.description.attention_layers
         self._attentions = {(homes[index], Heads.of(mixer)) for index, mixer in attention_layers.items()}
         groups = {spec: group for group, spec in enumerate(self.pools.groups)}
         self._main = next((spec for spec in groups if isinstance(spec, KvSpec) and spec.kind == "paged"), None)
-        # Which of a chunk's tables each layout reads. All states have the same slots, so they share a layout.
+        # The index of each group's table in a chunk. All states have the same slots, so they share their metadata.
         self._kv_groups: dict[tuple[Card, KvSpec | None], int | None] = {
             (card, self._main): groups[self._main] if self._main else None for card in cards
         }
@@ -67,35 +70,50 @@ class Stepper:
     def suits_graphs(self) -> bool:
         return all(self.cards.kernels[card].attention[heads].suits_graphs for card, heads in self._attentions)
 
+    def count_weight_bytes(self) -> dict[str, Counter[str]]:
+        placement = self._weights.placement
+        held = count_weight_bytes(self._model, placement)
+        for index, layer in self.experts.layers.items():
+            if layer.held and placement.experts(index) == CPU:
+                nbytes = sum(tensor.nbytes for tensor in layer.weights)
+                held[layer.card.name]["copies of busy experts"] += nbytes * len(layer.held) // layer.count
+        return held
+
     def allocate_pool(self, pages: int) -> None:
         self.pools.allocate_paged(pages)
         self.cards.synchronize()
 
     def exact_step(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> StepInputs:
-        layouts = {
-            (card, spec): Layout.for_step(chunks, card.device, spec.window if spec else None, group)
+        attention_metadata = {
+            (card, spec): AttentionMetadata.for_step(chunks, card.device, spec.window if spec else None, group)
             for (card, spec), group in self._kv_groups.items()
         }
-        states = {card: StateLayout.for_step(chunks, card.device, group) for card, group in self._state_groups.items()}
+        states = {
+            card: StateMetadata.for_step(chunks, card.device, group) for card, group in self._state_groups.items()
+        }
         embedded = self._embedding_buffer(sum(len(chunk.tokens) for chunk in chunks))
-        step = StepInputs(layouts, self._main, states, embedded, outputs)
+        step = StepInputs(attention_metadata, self._main, states, embedded, outputs)
         self._prepare(step)
         return step
 
     def bucket_step(self, rows: int, context: int) -> StepInputs:
-        layouts = {
-            (card, spec): Layout.for_bucket(
+        attention_metadata = {
+            (card, spec): AttentionMetadata.for_bucket(
                 rows, context, self.pools.size(spec), card.device, spec.window if spec else None, group
             )
             for (card, spec), group in self._kv_groups.items()
         }
-        states = {card: StateLayout.for_bucket(rows, card.device, group) for card, group in self._state_groups.items()}
-        return StepInputs(layouts, self._main, states, self._embedding_buffer(rows), spare_page=self.pools.pages)
+        states = {
+            card: StateMetadata.for_bucket(rows, card.device, group) for card, group in self._state_groups.items()
+        }
+        return StepInputs(
+            attention_metadata, self._main, states, self._embedding_buffer(rows), spare_page=self.pools.pages
+        )
 
     def refill(self, step: StepInputs, chunks: Sequence[Chunk]) -> None:
-        for layout in step.layouts.values():
-            layout.fill(chunks)
-        for states in step.state_layouts.values():
+        for metadata in step.attention_metadata.values():
+            metadata.fill(chunks)
+        for states in step.state_metadata.values():
             states.fill(chunks)
         self._prepare(step)
 
@@ -108,7 +126,7 @@ class Stepper:
         return outcome._replace(rows=self.decoder.head(outcome.rows))
 
     def replace_tokens(self, step: StepInputs, tokens: Sequence[int]) -> None:
-        step.layout(self._weights.embedding_card).replace_tokens(tokens)
+        step.metadata(self._weights.embedding_card).replace_tokens(tokens)
         self._embed_on_host(step)
 
     def drafts(self, step: StepInputs, final_rows: Rows | None) -> Drafts:
@@ -137,9 +155,9 @@ class Stepper:
         """The part of a step that is the host's, and so never in a graph."""
         self._embed_on_host(step)
         for card, heads in self._attentions:
-            self.cards.use(card).attention[heads].plan(step.layout(card, heads.cache))
+            self.cards.use(card).attention[heads].plan(step.metadata(card, heads.cache))
 
     def _embed_on_host(self, step: StepInputs) -> None:
         if step.embedded is not None and (table := self._weights.host_embedding) is not None:
-            rows = to_floats(self._embedding_format, table[step.layout(self._weights.embedding_card).host.tokens])
+            rows = to_floats(self._embedding_format, table[step.metadata(self._weights.embedding_card).host.tokens])
             step.embedded.copy_(torch.from_numpy(rows), non_blocking=True)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from engine.backends.cuda.driver import Card, Event
-from engine.backends.cuda.products.interface import Products
-from engine.backends.cuda.products.weights import DeviceMatrices, upload_extras, view
+from engine.backends.cuda.matmul.interface import Matmul
+from engine.backends.cuda.matmul.weights import DeviceMatrices, upload_extras, view
 from engine.experts.staging import MOST_EXPERTS, StagingRing, stack_offsets
-from engine.model import GatedWeights
+from engine.weights.gated import GatedWeights
 from ktcore import notify
 
 SLOTS = 2
@@ -88,14 +88,14 @@ class Streamer:
     def run(
         self,
         card: Card,
-        products: Products,
+        matmul: Matmul,
         layer: int,
         weights: GatedWeights,
         x: torch.Tensor,
         ids: torch.Tensor,
         shares: torch.Tensor,
     ) -> torch.Tensor:
-        """`Products.experts` for experts that are not on the card. Only those that a token chose are copied."""
+        """`Matmul.experts` for experts that are not on the card. Only those that a token chose are copied."""
         choices, visits = ids.flatten().sort()
         numbers = torch.arange(weights.gate.count + 1, dtype=ids.dtype, device=ids.device)
         firsts = torch.searchsorted(choices, numbers).tolist()  # where each expert's visits start
@@ -118,7 +118,7 @@ class Streamer:
             span = slice(firsts[group[0]], firsts[group[-1] + 1])
             routing = places[span, None] - index * size, shares[span, None].clone()  # Triton wants aligned pointers
             own = extras.take_experts(index * size, (index + 1) * size)
-            total.index_add_(0, tokens[span], products.experts(x[tokens[span]], *stacks, *routing, own))
+            total.index_add_(0, tokens[span], matmul.experts(x[tokens[span]], *stacks, *routing, own))
             slot.used = card.mark()
         card.synchronize()
         if wanted:

@@ -6,7 +6,7 @@ import torch
 
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import ExpertLayer
-from engine.backends.cuda.products.weights import DeviceMatrices, upload
+from engine.backends.cuda.matmul.weights import DeviceMatrices, upload
 from engine.backends.cuda.self_check.shapes import VECTOR_SUFFIXES
 from engine.model import Model
 from engine.placement.devices import CPU, Placement

@@ -4,11 +4,11 @@ import copy
 from dataclasses import replace
 
 from engine.backends.cuda.attention import TorchAttention, torch_attention
-from engine.backends.cuda.products.torch_products import TorchProducts
+from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import TorchRecurrence
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
 from engine.backends.cuda.self_check.libraries import Libraries
-from engine.backends.interface import PAGE_SIZE
+from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import Clamp
 
 
@@ -27,47 +27,47 @@ class WithFault(Libraries):
     def recurrence(self, library):
         return self._build(library, TorchRecurrence)
 
-    def products(self, library):
-        return self._build(library, TorchProducts)
+    def matmul(self, library):
+        return self._build(library, TorchMatmul)
 
     def rowwise(self, library):
         return self._build(library, TorchRowwise)
 
 
 class DoesNotCompile(TorchAttention):
-    def plan(self, layout):
+    def plan(self, metadata):
         raise RuntimeError("Could not find nvcc\n" + "and more\n" * 1000)
 
 
 class ReadsWholePages(TorchAttention):
     """Masks the scores, but still multiplies the stale values by their weight of zero."""
 
-    def attend(self, layout, *arguments):
-        lengths = layout.device.lengths.clone()
-        layout.device.lengths.copy_(-(-lengths // PAGE_SIZE) * PAGE_SIZE)
-        out = super().attend(layout, *arguments)
-        layout.device.lengths.copy_(lengths)
+    def attend(self, metadata, *arguments):
+        lengths = metadata.device.lengths.clone()
+        metadata.device.lengths.copy_(-(-lengths // PAGE_SIZE) * PAGE_SIZE)
+        out = super().attend(metadata, *arguments)
+        metadata.device.lengths.copy_(lengths)
         return out
 
 
 class SeesOneTokenAhead(TorchAttention):
-    def _attend_block(self, layout, cache, block, *inputs):
-        layout.device.positions[block.rows][:-1] += not layout.is_decode
-        return super()._attend_block(layout, cache, block, *inputs)
+    def _attend_block(self, metadata, cache, block, *inputs):
+        metadata.device.positions[block.rows][:-1] += not metadata.is_decode
+        return super()._attend_block(metadata, cache, block, *inputs)
 
 
 class LosesLongContexts(TorchAttention):
-    def _attend_block(self, layout, cache, block, *inputs):
-        return super()._attend_block(layout, cache, torch_attention._Block(*block[:2], block.pages[:16]), *inputs)
+    def _attend_block(self, metadata, cache, block, *inputs):
+        return super()._attend_block(metadata, cache, torch_attention._Block(*block[:2], block.pages[:16]), *inputs)
 
 
 class KeepsABucketsFirstLengths(TorchAttention):
     first = None
 
-    def plan(self, layout):
-        if layout.is_bucket:
-            self.first = layout.device.positions.clone() if self.first is None else self.first
-            layout.device.positions.copy_(self.first)
+    def plan(self, metadata):
+        if metadata.is_bucket:
+            self.first = metadata.device.positions.clone() if self.first is None else self.first
+            metadata.device.positions.copy_(self.first)
 
 
 class ForgetsTheSinks(TorchAttention):
@@ -76,43 +76,43 @@ class ForgetsTheSinks(TorchAttention):
 
 
 class HasAWiderWindow(TorchAttention):
-    def _attend_block(self, layout, cache, *rest):
+    def _attend_block(self, metadata, cache, *rest):
         wider = copy.copy(cache)
         wider.shape = replace(cache.shape, window=cache.shape.window and cache.shape.window + 1)
-        return super()._attend_block(layout, wider, *rest)
+        return super()._attend_block(metadata, wider, *rest)
 
 
 class SharesKeysAmongNeighbours(TorchRecurrence):
-    def delta_rule(self, layout, states, net, *rest):
-        return super().delta_rule(layout, states, replace(net, heads_are_tiled=False), *rest)
+    def delta_rule(self, metadata, states, net, *rest):
+        return super().delta_rule(metadata, states, replace(net, heads_are_tiled=False), *rest)
 
 
 class ReadsTheSlotOfAFreshChunk(TorchRecurrence):
-    def delta_rule(self, layout, *rest):
-        layout.device.sources.clamp_(min=0)
-        return super().delta_rule(layout, *rest)
+    def delta_rule(self, metadata, *rest):
+        metadata.device.sources.clamp_(min=0)
+        return super().delta_rule(metadata, *rest)
 
 
 class ConvolvesWithTheSlotOfAFreshChunk(TorchRecurrence):
-    def convolve(self, layout, *rest):
-        sources = layout.device.sources.clone()
-        layout.device.sources.clamp_(min=0)
-        out = super().convolve(layout, *rest)
-        layout.device.sources.copy_(sources)
+    def convolve(self, metadata, *rest):
+        sources = metadata.device.sources.clone()
+        metadata.device.sources.clamp_(min=0)
+        out = super().convolve(metadata, *rest)
+        metadata.device.sources.copy_(sources)
         return out
 
 
 class KeepsPaddingInTheLastSlot(TorchRecurrence):
-    def delta_rule(self, layout, states, *rest):
-        return super().delta_rule(layout, states[:-1], *rest)
+    def delta_rule(self, metadata, states, *rest):
+        return super().delta_rule(metadata, states[:-1], *rest)
 
 
-class IgnoresTheLimit(TorchProducts):
+class IgnoresTheLimit(TorchMatmul):
     def experts(self, *arguments):
         return super().experts(*arguments[:-1], arguments[-1]._replace(clamp=Clamp(1e9, 1.702)))
 
 
-class ForgetsTheLastBias(TorchProducts):
+class ForgetsTheLastBias(TorchMatmul):
     def experts(self, *arguments):
         return super().experts(*arguments[:-1], arguments[-1]._replace(down_bias=None))
 
@@ -122,29 +122,29 @@ class GatesBySigmoid(TorchRowwise):
         return super().gate(x, gates, "sigmoid")
 
 
-class DropsTheLastColumn(TorchProducts):
+class DropsTheLastColumn(TorchMatmul):
     def linear(self, x, matrices, bias=None):
         x = x.clone()
         x[:, matrices.columns - 1] *= len(x) == 1  # only when tiled
         return super().linear(x, matrices, bias)
 
 
-class ForgetsTheBias(TorchProducts):
+class ForgetsTheBias(TorchMatmul):
     def linear(self, x, matrices, bias=None):
         return super().linear(x, matrices)
 
 
-class ReadsTheRowBefore(TorchProducts):
+class ReadsTheRowBefore(TorchMatmul):
     def embed(self, table, tokens):
         return super().embed(table, (tokens - 1).clamp(min=0))
 
 
-class SwapsGateAndUp(TorchProducts):
+class SwapsGateAndUp(TorchMatmul):
     def feed_forward(self, x, gate, up, down):
         return super().feed_forward(x, up, gate, down)
 
 
-class RunsAbsentExperts(TorchProducts):
+class RunsAbsentExperts(TorchMatmul):
     def experts(self, x, gate, up, down, ids, shares, extras):
         return super().experts(x, gate, up, down, ids.clamp(min=0), shares, extras)
 

@@ -8,10 +8,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engine.backends.cuda.attention import Heads, LayerCache, Layout, TorchAttention
+from engine.backends.cuda.attention import AttentionMetadata, Heads, LayerCache, TorchAttention
 from engine.backends.cuda.self_check.attention_check import AttentionTrial
-from engine.backends.interface import PAGE_SIZE, Chunk
+from engine.backends.interface import Chunk
 from engine.backends.tensor_pages import TensorPages
+from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import KvSpec
 
 CPU = torch.device("cpu")
@@ -42,7 +43,7 @@ def assert_step_agrees(trial, attention, counts, device, dtype=torch.float32, bu
     chunks = trial.advance(counts)
     if bucket:
         bucket.fill(chunks)
-    actual, expected = trial.step(attention, chunks, bucket or trial.layout(chunks), dtype)
+    actual, expected = trial.step(attention, chunks, bucket or trial.metadata(chunks), dtype)
     assert actual.dtype == dtype
     error = ERRORS[trial.cache.data.dtype] * float(expected.abs().max())
     torch.testing.assert_close(actual.cpu().float(), expected, rtol=0, atol=error)
@@ -61,7 +62,7 @@ def test_prefill_mixed_and_decode_steps_agree_despite_stale_nan(device, library,
 @both_kinds
 def test_a_bucket_serves_other_runs_drafts_and_padding_and_writes_only_their_slots(device, library, heads):
     trial, attention = AttentionTrial(heads, device, (5, 90), 96), build(library, heads)
-    bucket = Layout.for_bucket(3, 96, trial.pages, device)
+    bucket = AttentionMetadata.for_bucket(3, 96, trial.pages, device)
     addresses = [table.data_ptr() for table in bucket.device]
     for counts in ((1, 0), (1, 2)):
         assert_step_agrees(trial, attention, counts, device, bucket=bucket)
@@ -72,7 +73,9 @@ def test_a_bucket_serves_other_runs_drafts_and_padding_and_writes_only_their_slo
 def test_splits_that_are_empty_or_that_some_rows_cannot_see_add_nothing(device):
     trial, attention = AttentionTrial(LATENT, device, (2, 125), 144), build("triton", LATENT, processors=64)
     assert_step_agrees(trial, attention, (2, 6), device)
-    assert_step_agrees(trial, attention, (1, 1), device, bucket=Layout.for_bucket(2, 144, trial.pages, device))
+    assert_step_agrees(
+        trial, attention, (1, 1), device, bucket=AttentionMetadata.for_bucket(2, 144, trial.pages, device)
+    )
 
 
 @both_libraries
@@ -91,9 +94,9 @@ def test_a_chunk_longer_than_its_window_is_split_where_its_last_rows_see_nothing
     assert_step_agrees(trial, build(library, heads, 64, 99 << 10), (100,), device)
 
 
-def test_a_windows_layout_names_no_page_behind_it():
-    chunk, bucket = Chunk([7, 8], 51, [[9, 9, 4, 2]]), Layout.for_bucket(3, 1 << 20, 5, CPU, window=20)
-    assert Layout.for_step([chunk], CPU, window=20).host.pages.tolist() == [4, 2]
+def test_a_windows_metadata_names_no_page_behind_it():
+    chunk, bucket = Chunk([7, 8], 51, [[9, 9, 4, 2]]), AttentionMetadata.for_bucket(3, 1 << 20, 5, CPU, window=20)
+    assert AttentionMetadata.for_step([chunk], CPU, window=20).host.pages.tolist() == [4, 2]
     bucket.fill([chunk])
     assert (bucket.width, bucket.host.pages[: bucket.host.page_starts[-1]].tolist()) == (3, [4, 2, 4, 2, 5])
 
@@ -110,9 +113,9 @@ def test_real_head_sizes(device, library, heads):
 @both_libraries
 def test_a_key_beyond_float16_saturates_and_a_nan_is_kept(device, library):
     cache, attention = LayerCache(GROUPED.cache, 1, device), build(library, GROUPED)
-    layout = Layout.for_step([Chunk([0], 0, [[0]])], device)
+    metadata = AttentionMetadata.for_step([Chunk([0], 0, [[0]])], device)
     keys = torch.tensor([[1e6, -1e6, torch.nan, 1.0] * 12], device=device)
-    attention.store(layout, cache, keys, keys)
+    attention.store(metadata, cache, keys, keys)
     for stored in (cache.keys, cache.values):
         np.testing.assert_array_equal(stored[0, 0, 0, :4].cpu(), [65504, -65504, np.nan, 1])
 
@@ -132,9 +135,9 @@ class Operators(TorchDispatchMode):
         return result
 
 
-def store_and_attend(attention, layout, cache, queries, keys, values):
-    attention.store(layout, cache, keys, values)
-    attention.attend(layout, cache, queries)
+def store_and_attend(attention, metadata, cache, queries, keys, values):
+    attention.store(metadata, cache, keys, values)
+    attention.attend(metadata, cache, queries)
 
 
 def empty_inputs(heads, rows, device):
@@ -145,16 +148,16 @@ def empty_inputs(heads, rows, device):
 def test_torch_scratch_is_bounded_on_a_long_context():
     meta, pages, rows = torch.device("meta"), 4096, 3
     cache = LayerCache(DEEPSEEK.cache, pages, meta)
-    layout = Layout.for_step([Chunk([0] * rows, pages * PAGE_SIZE - rows, [range(pages)])], meta)
+    metadata = AttentionMetadata.for_step([Chunk([0] * rows, pages * PAGE_SIZE - rows, [range(pages)])], meta)
     inputs = empty_inputs(DEEPSEEK, rows, meta)
     with Operators() as operators:
-        store_and_attend(TorchAttention(DEEPSEEK), layout, cache, *inputs)
+        store_and_attend(TorchAttention(DEEPSEEK), metadata, cache, *inputs)
     assert operators.most_new_values <= 1 << 23 < pages * PAGE_SIZE * rows * DEEPSEEK.count
 
 
 @both_kinds
 def test_a_torch_bucket_does_the_same_whatever_its_runs_and_reads_nothing_back(heads):
-    cache, bucket = LayerCache(heads.cache, 8, CPU), Layout.for_bucket(2, 128, 8, CPU)
+    cache, bucket = LayerCache(heads.cache, 8, CPU), AttentionMetadata.for_bucket(2, 128, 8, CPU)
     inputs, traces = empty_inputs(heads, 2, CPU), []
     for chunks in ([], [Chunk([1, 2], 100, [range(8)])]):
         bucket.fill(chunks)
@@ -177,7 +180,7 @@ def test_a_triton_bucket_launches_the_same_whatever_its_runs(monkeypatch):
 
     for kernel in (triton_kernels.store_rows, triton_kernels.attend_tiles, triton_kernels.merge_splits):
         monkeypatch.setattr(kernel, "run", note)
-    cache, bucket = LayerCache(LATENT.cache, 64, CPU), Layout.for_bucket(2, 1024, 64, CPU)
+    cache, bucket = LayerCache(LATENT.cache, 64, CPU), AttentionMetadata.for_bucket(2, 1024, 64, CPU)
     attention = build("triton", LATENT)
     for chunks in ([], [Chunk([1, 2], 1000, [range(64)])]):
         bucket.fill(chunks)
@@ -188,9 +191,9 @@ def test_a_triton_bucket_launches_the_same_whatever_its_runs(monkeypatch):
     assert [grid for grid, *_ in launches[0]] == [(2,), (2, 1, 4), (2, 1, 2)]  # even an empty bucket is split
 
 
-def test_a_layout_says_where_each_token_is():
-    layout = Layout.for_step([Chunk([7, 8, 9], 15, [[4, 2, 6]]), Chunk([5], 0, [[3]])], CPU)
-    assert {name: table.tolist() for name, table in layout.device._asdict().items()} == {
+def test_metadata_says_where_each_token_is():
+    metadata = AttentionMetadata.for_step([Chunk([7, 8, 9], 15, [[4, 2, 6]]), Chunk([5], 0, [[3]])], CPU)
+    assert {name: table.tolist() for name, table in metadata.device._asdict().items()} == {
         "tokens": [7, 8, 9, 5],
         "positions": [15, 16, 17, 0],
         "row_pages": [4, 2, 2, 3],
@@ -205,7 +208,7 @@ def test_a_layout_says_where_each_token_is():
 @pytest.mark.parametrize("chunk", [Chunk([1, 2, 3], 0, [[0]]), Chunk([1], 32, [[0, 1, 2]])], ids=["rows", "context"])
 def test_a_bucket_refuses_a_step_that_is_too_large(chunk):
     with pytest.raises(ValueError, match="does not fit"):
-        Layout.for_bucket(2, 32, 4, CPU).fill([chunk])
+        AttentionMetadata.for_bucket(2, 32, 4, CPU).fill([chunk])
 
 
 def test_a_page_moves_as_bytes_over_all_layers(device):

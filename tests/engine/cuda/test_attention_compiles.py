@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from engine.backends.cuda.attention import Heads, LayerCache, Layout
-from engine.backends.cuda.recurrence import DeltaVectors, StateLayout, new_states
+from engine.backends.cuda.attention import AttentionMetadata, Heads, LayerCache
+from engine.backends.cuda.recurrence import DeltaVectors, StateMetadata, new_states
 from engine.backends.interface import Chunk
 from ktcore.description import GatedDeltaNet, KvSpec
 from tests.engine.cuda.ahead_of_time import SHARED_BYTES, compile_launches
@@ -25,12 +25,14 @@ def attend(capability, names):
     for heads in map(HEADS.get, names):
         attention, cache = TritonAttention(heads, SHARED_BYTES[capability], 80), LayerCache(heads.cache, 64, device)
         for counts in STEPS:
-            layout = Layout.for_step([Chunk([0] * count, 300, [pages]) for count in counts], device, heads.cache.window)
+            metadata = AttentionMetadata.for_step(
+                [Chunk([0] * count, 300, [pages]) for count in counts], device, heads.cache.window
+            )
             widths = heads.count, heads.cache.heads, heads.cache.heads
-            attention.plan(layout)
-            queries, *stored = (torch.empty(layout.rows, n * heads.cache.key_size) for n in widths)
-            attention.store(layout, cache, *stored)
-            attention.attend(layout, cache, queries, torch.empty(heads.count) if heads.has_sinks else None)
+            attention.plan(metadata)
+            queries, *stored = (torch.empty(metadata.rows, n * heads.cache.key_size) for n in widths)
+            attention.store(metadata, cache, *stored)
+            attention.attend(metadata, cache, queries, torch.empty(heads.count) if heads.has_sinks else None)
 
 
 def recur():
@@ -39,10 +41,12 @@ def recur():
     net, device = GatedDeltaNet(16, 32, 128, 128, taps=4), torch.device("cpu")  # Qwen3.5-35B's
     taps, vectors = torch.empty(net.channels * net.taps), DeltaVectors(*torch.empty(2, net.value_heads))
     for counts in STEPS:
-        layout = StateLayout.for_step([Chunk([0] * count, 1, [[0]]) for count in counts], device)
-        mixed, *gates = (torch.empty(layout.rows, width) for width in (net.channels, net.value_heads, net.value_heads))
-        mixed = TritonRecurrence().convolve(layout, new_states(net.convolution_state, 1, device), taps, mixed)
-        TritonRecurrence().delta_rule(layout, new_states(net.recurrent_state, 1, device), net, vectors, mixed, *gates)
+        metadata = StateMetadata.for_step([Chunk([0] * count, 1, [[0]]) for count in counts], device)
+        mixed, *gates = (
+            torch.empty(metadata.rows, width) for width in (net.channels, net.value_heads, net.value_heads)
+        )
+        mixed = TritonRecurrence().convolve(metadata, new_states(net.convolution_state, 1, device), taps, mixed)
+        TritonRecurrence().delta_rule(metadata, new_states(net.recurrent_state, 1, device), net, vectors, mixed, *gates)
 
 
 def launch(capability, names):

@@ -16,7 +16,7 @@ import cpp_ext
 from engine.backends.cuda import driver, startup
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
 from engine.backends.interface import Chunk
-from engine.startup import loading
+from engine.startup.loading import loading
 from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.files.locate import locate_model

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from engine.backends.cuda.attention import Heads
-from engine.backends.cuda.choice import Card, Chooser, require_code_for, require_cuda_build
+from engine.backends.cuda.choice import CardProperties, Chooser, require_code_for, require_cuda_build
 from engine.families import FAMILIES
 from ktcore.description import KvSpec
 from ktcore.errors import UserError
 
 CARDS = {
-    name: Card(name, capability, kilobytes << 10, processors)
+    name: CardProperties(name, capability, kilobytes << 10, processors)
     for name, capability, kilobytes, processors in [
         ("P40", (6, 1), 48, 30),
         ("V100", (7, 0), 96, 80),
@@ -80,14 +80,14 @@ def test_attention_on_each_card(heads, letters):
 
 
 @pytest.mark.parametrize("name", CARDS)
-def test_products_on_each_card(name):
+def test_matmuls_on_each_card(name):
     assert candidates(Chooser(CARDS[name], EVERYTHING).for_others()) == ["Triton", "torch"]
     assert candidates(Chooser(CARDS[name], frozenset()).for_others()) == ["torch"]
     assert CARDS[name].dtype == (torch.float32 if name in ("P40", "V100", "T4") else torch.float16)
 
 
 def test_torch_takes_what_nothing_else_can():
-    m40 = Chooser(Card("M40", (5, 2), 48 << 10, 24), EVERYTHING)
+    m40 = Chooser(CardProperties("M40", (5, 2), 48 << 10, 24), EVERYTHING)
     assert candidates(m40.for_attention(latent(128))) == candidates(m40.for_others()) == ["torch"]
     for heads in (latent(128, 1024), grouped(8, 8, 512)):
         assert candidates(Chooser(CARDS["H100"], EVERYTHING).for_attention(heads)) == ["torch"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import Benchmark, Sizes
-from engine.backends.cuda.products.torch_products import TorchProducts
+from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.self_check.libraries import Libraries
 from ktcore.description import (
     Dense,
@@ -44,11 +44,11 @@ def card(monkeypatch):
 
 @pytest.mark.slow
 def test_a_card_is_examined_and_a_dropped_kernel_fails(card, monkeypatch):
-    class Wrong(TorchProducts):
+    class Wrong(TorchMatmul):
         def linear(self, *arguments):
             return 2 * super().linear(*arguments)
 
-    monkeypatch.setattr(Libraries, "products", lambda _, library: Wrong() if library == "Triton" else TorchProducts())
+    monkeypatch.setattr(Libraries, "matmul", lambda _, library: Wrong() if library == "Triton" else TorchMatmul())
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_80"])
     findings = list(cards.examine_card(card, Settings()))
     assert [finding.subject.strip() for finding in findings if finding.status] == ["linear"], findings
@@ -60,7 +60,7 @@ def test_a_card_is_examined_and_a_dropped_kernel_fails(card, monkeypatch):
 
 @pytest.mark.slow
 def test_the_benchmark_runs_to_its_end(card, monkeypatch):
-    monkeypatch.setattr(Libraries, "products", lambda *_: TorchProducts())  # the interpreter is slow
+    monkeypatch.setattr(Libraries, "matmul", lambda *_: TorchMatmul())  # the interpreter is slow
     sizes = Sizes(contexts=(32,), chunk=16, batch=2, layers=2, vocabulary=100, rounds=1, bytes_beyond_cache=1)
     report = "\n".join(Benchmark(card, sizes, no_flash_attn=False).run({"tiny": TINY}))
     assert "failed" not in report

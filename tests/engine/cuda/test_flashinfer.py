@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 import torch
 
-from engine.backends.cuda.attention import Heads, Layout
+from engine.backends.cuda.attention import AttentionMetadata, Heads
 from engine.backends.cuda.self_check.attention_check import AttentionTrial, check_attention
 from engine.backends.cuda.self_check.comparison import compare
-from engine.backends.interface import PAGE_SIZE, Chunk
+from engine.backends.interface import Chunk
+from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import KvSpec
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(MLA|Batch).*:DeprecationWarning")]
@@ -131,35 +132,38 @@ def test_a_long_latent_step_is_cut_anywhere_and_still_agrees(request, monkeypatc
     monkeypatch.setattr("engine.backends.cuda.attention.flashinfer_attention._MOST_LATENT_HEADS", 8 * LATENT.count)
     trial = AttentionTrial(LATENT, device, (40, 3, 17, 0), 64)
     chunks = trial.advance((1, 21, 2, 9))
-    compare(*trial.step(build(LATENT, device), chunks, Layout.for_step(chunks, device)))
+    compare(*trial.step(build(LATENT, device), chunks, AttentionMetadata.for_step(chunks, device)))
 
 
 def test_its_planner_accepts_a_chunk_beyond_its_own_limit(modules):
     tokens = 20_000  # with 128 heads each is a tile, and it has room for 16,384
-    layout = Layout.for_step([Chunk([0] * tokens, 0, [range(tokens // PAGE_SIZE)])], CPU)
-    build(Heads(LATENT.cache, 128, LATENT.scale), CPU).plan(layout)
+    metadata = AttentionMetadata.for_step([Chunk([0] * tokens, 0, [range(tokens // PAGE_SIZE)])], CPU)
+    build(Heads(LATENT.cache, 128, LATENT.scale), CPU).plan(metadata)
     assert sum(int(row_starts[-1]) for row_starts, *_ in modules._plans.values()) == tokens
 
 
 def test_its_planner_does_refuse_the_head_counts_that_we_keep_from_it(modules):
-    layout = Layout.for_step([Chunk([0] * 20, 10, [[0, 1]])], CPU)
+    metadata = AttentionMetadata.for_step([Chunk([0] * 20, 10, [[0, 1]])], CPU)
     with pytest.raises(Exception, match="causal tile boundary"):
-        build(Heads(LATENT.cache, 20, LATENT.scale), CPU).plan(layout)
+        build(Heads(LATENT.cache, 20, LATENT.scale), CPU).plan(metadata)
 
 
 @both_kinds
 def test_a_captured_launch_follows_later_plans_whatever_ran_between(modules, heads):
     trial, attention = AttentionTrial(heads, CPU, (5, 40), 64), build(heads, CPU)
-    bucket, rows = Layout.for_bucket(2, 64, trial.pages, CPU), torch.ones(2, heads.cache.heads * heads.cache.key_size)
+    bucket, rows = (
+        AttentionMetadata.for_bucket(2, 64, trial.pages, CPU),
+        torch.ones(2, heads.cache.heads * heads.cache.key_size),
+    )
     queries = torch.randn(2, heads.count * heads.cache.key_size, generator=torch.Generator().manual_seed(0))
     attention.plan(bucket)
     attention.store(bucket, trial.cache, rows, rows)
     attention.attend(bucket, trial.cache, queries)
 
     between = trial.advance((1, 1))
-    trial.step(attention, between, Layout.for_step(between, CPU))
+    trial.step(attention, between, AttentionMetadata.for_step(between, CPU))
     chunks = trial.advance((1, 1))
-    eager = Layout.for_step(chunks, CPU)
+    eager = AttentionMetadata.for_step(chunks, CPU)
     attention.plan(eager)
     attention.store(eager, trial.cache, rows, rows)
     expected = attention.attend(eager, trial.cache, queries)

@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from engine.backends.cuda.sampler import DeviceSampler
-from engine.sampler import Draw, HostSampler, Offsets
+from engine.sampling.sampler import Draw, HostSampler, Offsets
 from ktcore.messages import Sampling
 
 VOCABULARY = 1003  # not whole bytes of a mask

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from engine.backends.cuda.attention import Heads, TorchAttention
-from engine.backends.cuda.choice import Card, Chooser
-from engine.backends.cuda.products.torch_products import TorchProducts
+from engine.backends.cuda.choice import CardProperties, Chooser
+from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.self_check import Shapes, checked_kernels, checks, comparison, select_kernels, selection
 from engine.backends.cuda.self_check.random_weights import RandomWeights
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model
@@ -31,7 +31,7 @@ from tests.engine.rig import open_path
 from tests.tiny_models import FAMILIES
 
 CPU = torch.device("cpu")
-CHOOSER = Chooser(Card("4090", (8, 9), 99 << 10, 128), frozenset({"flashinfer", "triton"}))
+CHOOSER = Chooser(CardProperties("4090", (8, 9), 99 << 10, 128), frozenset({"flashinfer", "triton"}))
 HEADS = Heads(KvSpec(2, 64, 64), 4, 0.1)
 SLIDING = Heads(replace(HEADS.cache, window=40), 4, 0.1, has_sinks=True)
 STACK = Stack("Q4_K", 1, 256, 256)
@@ -66,7 +66,7 @@ def test_a_faulty_kernel_is_dropped_with_a_warning(caplog, operation, faulty, sy
     kernels = select_kernels(Shapes(**{operation: shapes}), CPU, CHOOSER, WithFault(faulty))
     assert [(verdict.operation, verdict.library) for verdict in kernels.verdicts] == [(operation, "torch")]
     in_use = [*kernels.attention.values(), kernels.recurrence]
-    in_use += [method.__self__ for mixed in (kernels.products, kernels.rowwise) for method in vars(mixed).values()]
+    in_use += [method.__self__ for mixed in (kernels.matmul, kernels.rowwise) for method in vars(mixed).values()]
     assert not any(isinstance(kernel, faulty) for kernel in in_use)
     warning = next(record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
     assert warning.startswith(f"{operation}: ") and symptom in warning and len(warning) < 1000
@@ -86,7 +86,7 @@ def test_nothing_serves_if_even_torch_is_wrong():
 
 def test_a_full_card_is_not_blamed_on_the_kernel():
     class RunsOut(TorchAttention):
-        def plan(self, layout):
+        def plan(self, metadata):
             raise torch.OutOfMemoryError
 
     with pytest.raises(UserError, match="too little free memory"):
@@ -98,7 +98,7 @@ def test_a_kernel_that_breaks_the_context_ends_the_start_with_a_remedy(monkeypat
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     class Strays(TorchAttention):
-        def plan(self, layout):
+        def plan(self, metadata):
             monkeypatch.setattr(selection.torch, "ones", fail)
             fail()
 
@@ -113,7 +113,7 @@ def test_every_kernel_that_a_step_calls_has_been_checked(tiny, family):
 
     def noting(model, device, no_flash_attn):
         kernels = torch_kernels(model, device, no_flash_attn)
-        spies.update({name: mock.Mock(wraps=getattr(kernels, name)) for name in ("products", "rowwise", "recurrence")})
+        spies.update({name: mock.Mock(wraps=getattr(kernels, name)) for name in ("matmul", "rowwise", "recurrence")})
         return replace(kernels, **spies)
 
     folder = tiny(family).folder
@@ -131,7 +131,7 @@ def test_there_are_varied_random_weights_in_every_format(format):
 
 @pytest.mark.slow
 def test_float16_rounding_is_far_within_the_tolerance_at_real_sizes(monkeypatch):
-    class Rounding(TorchProducts):
+    class Rounding(TorchMatmul):
         def _multiply(self, x, *arguments):
             return super()._multiply(x.half().float(), *arguments)
 

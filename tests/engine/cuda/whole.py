@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from engine.backends.cuda import startup
 from engine.backends.cuda.attention import Heads, TorchAttention
 from engine.backends.cuda.choice import Chooser
-from engine.backends.cuda.products.torch_products import TorchProducts
+from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import TorchRecurrence
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
 from engine.backends.cuda.self_check import Kernels
@@ -43,7 +43,7 @@ def torch_kernels(model, device, no_flash_attn):
     """Hundreds of times quicker than the interpreter, for tests that are not about kernels."""
     heads = {Heads.of(mixer) for mixer in model.description.attention_layers.values()}
     attention = {each: CapturedTorchAttention(each) for each in heads}
-    return Kernels(torch.float32, TorchProducts(), TorchRowwise(), attention, TorchRecurrence(), verdicts=[])
+    return Kernels(torch.float32, TorchMatmul(), TorchRowwise(), attention, TorchRecurrence(), verdicts=[])
 
 
 def triton_kernels(model, device, no_flash_attn):
@@ -51,8 +51,8 @@ def triton_kernels(model, device, no_flash_attn):
     libraries = Libraries(Chooser.of(device), device)
     heads = {Heads.of(mixer) for mixer in model.description.attention_layers.values()}
     attention = {each: libraries.attention("Triton", each) for each in heads}
-    products, rowwise = libraries.products("Triton"), libraries.rowwise("Triton")
-    return Kernels(torch.float16, products, rowwise, attention, libraries.recurrence("Triton"), verdicts=[])
+    matmul, rowwise = libraries.matmul("Triton"), libraries.rowwise("Triton")
+    return Kernels(torch.float16, matmul, rowwise, attention, libraries.recurrence("Triton"), verdicts=[])
 
 
 def settings_for(path, **flags):
@@ -117,7 +117,7 @@ def assert_no_value_is_read(backend):
 
 
 def assert_within_card_rounding(logits, expected):
-    """A card may round both sides of each of a layer's eight products to float16. That can tip a router's near tie."""
+    """A card may round both sides of each of a layer's eight matmuls to float16. That can tip a router's near tie."""
     errors = np.abs(logits - expected).max(axis=1) / np.abs(expected).max()
     assert np.quantile(errors, 0.9) < FLOAT16_CACHE_ERROR + 2 * 8 * 2 * 2.0**-11
     assert np.median(errors[-7:]) < FLOAT16_CACHE_ERROR + 2 * 8 * 2 * 2.0**-11

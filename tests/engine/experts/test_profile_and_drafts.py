@@ -2,9 +2,10 @@
 
 from contextlib import closing
 
-from engine.backends import load_backend
-from engine.backends.interface import Capacity, Chunk
+from engine.backends.interface import Chunk
 from engine.experts.client import ExpertWorkers
+from engine.placement.capacity import Capacity
+from engine.startup.backend import load_backend
 from tests.engine.experts.test_workers import running_workers
 from tests.engine.rig import PROMPT, load, open_path, pages_of
 from tests.tiny_models import save_tiny_predicting_model

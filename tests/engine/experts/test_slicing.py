@@ -3,8 +3,8 @@ import pytest
 
 import cpp_ext
 from engine.experts.slicing import slice_experts
-from engine.model import GatedBiases, GatedWeights
 from engine.weights.formats import row_bytes
+from engine.weights.gated import GatedBiases, GatedWeights
 from engine.weights.native import NativeWeights
 from engine.weights.tensor import Tensor, from_array
 from ktcore.description import Clamp, RoutingRule

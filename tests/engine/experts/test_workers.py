@@ -12,14 +12,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import cpp_ext
-from engine.backends import load_backend
-from engine.backends.interface import Capacity, Chunk
+from engine.backends.interface import Chunk
 from engine.experts import daemon, handshake
 from engine.experts.client import ExpertWorkers
 from engine.model import open_model
+from engine.placement.capacity import Capacity
 from engine.placement.devices import CPU
 from engine.placement.plan import Machine, make_plan
 from engine.placement.preflight import resolve_settings
+from engine.startup.backend import load_backend
 from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.files.locate import locate_model

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from engine.backends.interface import PAGE_SIZE, Capacity
+from engine.placement.capacity import PAGE_SIZE, Capacity
 from engine.placement.devices import CPU, place
 from engine.placement.modules import module_tree
 from engine.placement.plan import Machine, make_plan

@@ -5,7 +5,7 @@ import pytest
 from engine.backends.interface import Chunk
 from engine.placement import routing_counts
 from engine.placement.routing_counts import RoutingCounts
-from engine.startup import loading
+from engine.startup.loading import loading
 from ktcore.errors import UserError
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.guide import Guides
+from engine.sampling.guide import Guides
 from gateway.chat.parsing.calls import OfferedTools
 from gateway.chat.parsing.event_buffer import EventBuffer
 from gateway.chat.parsing.reply import ReplyForm

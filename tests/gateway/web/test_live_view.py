@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from ktcore.messages import Layout, Profile, Progress, Serving
+from ktcore.messages import PlacementReport, Profile, Progress, Serving
 from tests.gateway.harness import VOCAB_SIZE
 from tests.server.harness import unstarted_server, wait_until
 from tests.tiny_models import save_tiny_model
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_model_of_deepseeks_size(visit, gateway, scheduler):
     weights = {"cpu": {"routed experts": 370 << 30}, "cuda:0": {"attention": 7 << 30}}
-    scheduler.send(Serving(1000, VOCAB_SIZE, layout=Layout("cuda", 62, 2, "none", 1000, weights, [])))
+    scheduler.send(Serving(1000, VOCAB_SIZE, layout=PlacementReport("cuda", 62, 2, "none", 1000, weights, [])))
     scheduler.send(Progress([], 3, 4, 0.25))
     load = [(layer, [0, 4 if layer == 4 else 1, 0, 0 if layer == 4 else 3, *[1] * 252]) for layer in range(3, 64)]
     scheduler.send(Profile(0.01, 0.03, expert_load=load, num_steps=1, step_seconds=0.05))

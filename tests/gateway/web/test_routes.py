@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import gateway.web
-from ktcore.messages import Layout, Loading, NotServing, Profile, Progress, Serving, TierFill
+from ktcore.messages import Loading, NotServing, PlacementReport, Profile, Progress, Serving, TierFill
 from tests.gateway.harness import VOCAB_SIZE, chat_body, running_gateway, wait_until
 
 FILES = [path for path in (Path(gateway.web.__file__).parent / "static").rglob("*") if path.is_file()]
@@ -49,7 +49,9 @@ def test_status_follows_the_scheduler(http, scheduler):
     assert status()["loading"] == [{"daemon": "kt-engine", "activity": "loading weights", "share": 0.5}]
     assert status()["outage"] == "the engine stopped"
 
-    scheduler.send(Serving(90, VOCAB_SIZE, layout=Layout("cpu", 2, 0, "none", 96, {}, [TierFill("disk", 0, 50)])))
+    scheduler.send(
+        Serving(90, VOCAB_SIZE, layout=PlacementReport("cpu", 2, 0, "none", 96, {}, [TierFill("disk", 0, 50)]))
+    )
     wait_until(lambda: status()["layout"])
     assert (status()["loading"], status()["tiers"][0]["used_bytes"], status()["step_seconds"]) == ([], None, None)
 

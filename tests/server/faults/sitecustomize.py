@@ -35,7 +35,7 @@ def is_triggered(name, chunk, once):
 
 
 def plant_in_engine():
-    from engine.backends.cpu import CpuBackend
+    from engine.backends.cpu.backend import CpuBackend
     from ktcore import notify
 
     sound_run = CpuBackend.run

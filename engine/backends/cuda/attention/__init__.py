@@ -2,7 +2,7 @@
 
 from engine.backends.cuda.attention.cache import LayerCache
 from engine.backends.cuda.attention.interface import Attention, Heads
-from engine.backends.cuda.attention.layout import Layout
+from engine.backends.cuda.attention.metadata import AttentionMetadata
 from engine.backends.cuda.attention.torch_attention import TorchAttention
 
-__all__ = ["Attention", "Heads", "LayerCache", "Layout", "TorchAttention"]
+__all__ = ["Attention", "AttentionMetadata", "Heads", "LayerCache", "TorchAttention"]

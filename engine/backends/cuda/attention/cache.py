@@ -2,8 +2,8 @@
 
 import torch
 
-from engine.backends.cuda.attention.layout import Layout
-from engine.backends.interface import PAGE_SIZE
+from engine.backends.cuda.attention.metadata import AttentionMetadata
+from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import KvSpec
 
 
@@ -24,12 +24,12 @@ class LayerCache:
         else:
             self.values = torch.unflatten(self.data[:, key_width:], 1, (PAGE_SIZE, shape.heads, -1))
 
-    def store(self, layout: Layout, keys: torch.Tensor, values: torch.Tensor) -> None:
+    def store(self, metadata: AttentionMetadata, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Puts each row in its slot of its page."""
-        pages, slots = layout.device.row_pages, layout.device.row_slots
-        self.keys[pages, slots] = saturate(keys, self.data.dtype).reshape(layout.rows, self.shape.heads, -1)
+        pages, slots = metadata.device.row_pages, metadata.device.row_slots
+        self.keys[pages, slots] = saturate(keys, self.data.dtype).reshape(metadata.rows, self.shape.heads, -1)
         if not self.shape.latent:
-            self.values[pages, slots] = saturate(values, self.data.dtype).reshape(layout.rows, self.shape.heads, -1)
+            self.values[pages, slots] = saturate(values, self.data.dtype).reshape(metadata.rows, self.shape.heads, -1)
 
 
 def saturate(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

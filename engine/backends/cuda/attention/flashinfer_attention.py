@@ -10,10 +10,10 @@ import torch
 
 from engine.backends.cuda.attention.cache import LayerCache, saturate
 from engine.backends.cuda.attention.interface import Heads
-from engine.backends.cuda.attention.layout import Layout
-from engine.backends.interface import PAGE_SIZE
+from engine.backends.cuda.attention.metadata import AttentionMetadata
+from engine.placement.capacity import PAGE_SIZE
 
-Store = Callable[[LayerCache, Layout, torch.Tensor, torch.Tensor], None]
+Store = Callable[[LayerCache, AttentionMetadata, torch.Tensor, torch.Tensor], None]
 Wrapper = Any
 
 # "auto" may change kernels with the batch, to ones that the self-check never saw or that a graph cannot plan again.
@@ -52,57 +52,57 @@ class FlashInferAttention:
         nbytes = _LATENT_WORKSPACE_BYTES if heads.cache.latent else _GROUPED_WORKSPACE_BYTES
         self._workspace = torch.zeros(nbytes, dtype=torch.uint8, device=device)
         self._shared_wrappers: dict[tuple[bool, int], Wrapper] = {}  # by whether it decodes, and its piece
-        self._pieces: WeakKeyDictionary[Layout, list[_Piece]] = WeakKeyDictionary()
+        self._pieces: WeakKeyDictionary[AttentionMetadata, list[_Piece]] = WeakKeyDictionary()
 
-    def plan(self, layout: Layout) -> None:
-        if layout not in self._pieces:
-            if layout.is_bucket:
-                self._pieces[layout] = [_Piece(slice(0, layout.rows), self._bucket_wrapper(layout))]
+    def plan(self, metadata: AttentionMetadata) -> None:
+        if metadata not in self._pieces:
+            if metadata.is_bucket:
+                self._pieces[metadata] = [_Piece(slice(0, metadata.rows), self._bucket_wrapper(metadata))]
             else:
-                self._take_shared_wrappers(layout)
-        for rows, wrapper in self._pieces[layout]:
+                self._take_shared_wrappers(metadata)
+        for rows, wrapper in self._pieces[metadata]:
             if self._heads.cache.latent:
-                self._plan_latent(wrapper, _host_tables(layout, rows))
+                self._plan_latent(wrapper, _host_tables(metadata, rows))
             else:
-                self._plan_grouped(wrapper, _host_tables(layout, rows), layout.is_decode)
+                self._plan_grouped(wrapper, _host_tables(metadata, rows), metadata.is_decode)
 
-    def store(self, layout: Layout, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
-        self._store(cache, layout, keys, values)
+    def store(self, metadata: AttentionMetadata, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self._store(cache, metadata, keys, values)
 
     def attend(
-        self, layout: Layout, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+        self, metadata: AttentionMetadata, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> torch.Tensor:
         assert sinks is None and not cache.shape.window
-        heads = saturate(queries, _DTYPE).contiguous().view(layout.rows, self._heads.count, -1)
-        out = heads.new_empty(layout.rows, self._heads.count, cache.shape.value_size)
-        for rows, wrapper in self._pieces[layout]:
+        heads = saturate(queries, _DTYPE).contiguous().view(metadata.rows, self._heads.count, -1)
+        out = heads.new_empty(metadata.rows, self._heads.count, cache.shape.value_size)
+        for rows, wrapper in self._pieces[metadata]:
             if cache.shape.latent:
                 wrapper.run(query=heads[rows], kv_cache=cache.keys[:, :, 0], out=out[rows])
             else:
                 wrapper.run(heads[rows], (cache.keys, cache.values), out=out[rows])
         return out.flatten(1).to(queries.dtype)
 
-    def _take_shared_wrappers(self, layout: Layout) -> None:
+    def _take_shared_wrappers(self, metadata: AttentionMetadata) -> None:
         for earlier in [earlier for earlier in self._pieces if not earlier.is_bucket]:
             del self._pieces[earlier]  # its plan is about to be overwritten
-        most_rows = _MOST_LATENT_HEADS // self._heads.count if self._heads.cache.latent else layout.rows
-        self._pieces[layout] = []
-        for first in range(0, layout.rows, most_rows):
-            key = layout.is_decode and not self._heads.cache.latent, first
+        most_rows = _MOST_LATENT_HEADS // self._heads.count if self._heads.cache.latent else metadata.rows
+        self._pieces[metadata] = []
+        for first in range(0, metadata.rows, most_rows):
+            key = metadata.is_decode and not self._heads.cache.latent, first
             if key not in self._shared_wrappers:
-                self._shared_wrappers[key] = self._step_wrapper(layout)
-            rows = slice(first, min(first + most_rows, layout.rows))
-            self._pieces[layout].append(_Piece(rows, self._shared_wrappers[key]))
+                self._shared_wrappers[key] = self._step_wrapper(metadata)
+            rows = slice(first, min(first + most_rows, metadata.rows))
+            self._pieces[metadata].append(_Piece(rows, self._shared_wrappers[key]))
 
-    def _step_wrapper(self, layout: Layout) -> Wrapper:
+    def _step_wrapper(self, metadata: AttentionMetadata) -> Wrapper:
         if self._heads.cache.latent:
             return flashinfer.mla.BatchMLAPagedAttentionWrapper(self._workspace, backend=_BACKEND)
-        if layout.is_decode:
+        if metadata.is_decode:
             return self._decode_wrapper()
         return flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, kv_layout="NHD", backend=_BACKEND)
 
-    def _bucket_wrapper(self, layout: Layout) -> Wrapper:
-        tables = layout.device
+    def _bucket_wrapper(self, metadata: AttentionMetadata) -> Wrapper:
+        tables = metadata.device
         page_starts, pages, lengths = map(torch.zeros_like, (tables.page_starts, tables.pages, tables.lengths))
         if self._heads.cache.latent:
             return flashinfer.mla.BatchMLAPagedAttentionWrapper(
@@ -152,9 +152,9 @@ class FlashInferAttention:
             wrapper.plan(tables.row_starts, *page_table, *sizes, causal=True, **options)
 
 
-def _host_tables(layout: Layout, rows: slice) -> _HostTables:
+def _host_tables(metadata: AttentionMetadata, rows: slice) -> _HostTables:
     """As if the step had only these rows. Only the last of their chunks can end sooner than it really does."""
-    host = layout.host
+    host = metadata.host
     first, end = (
         int(host.row_starts.searchsorted(rows.start, "right")) - 1,
         int(host.row_starts.searchsorted(rows.stop)),

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from engine.backends.cuda.attention.cache import LayerCache
-from engine.backends.cuda.attention.layout import Layout
+from engine.backends.cuda.attention.metadata import AttentionMetadata
 from ktcore.description import Attention as Mixer
 from ktcore.description import GroupedQueryAttention, KvSpec
 
@@ -35,19 +35,19 @@ class Attention(Protocol):
     def suits_graphs(self) -> bool:
         """Every kernel can be captured. One that does not suit it pays for a bucket's longest context every time."""
 
-    def plan(self, layout: Layout) -> None:
-        """Comes after each `fill`, outside any capture. It may undo the plan of any other layout but a bucket.
+    def plan(self, metadata: AttentionMetadata) -> None:
+        """Comes after each `fill`, outside any capture. It may undo the plan of any other metadata but a bucket.
 
         The device must have finished the step before: FlashInfer reuses the pinned memory that it copies plans from.
         """
 
-    def store(self, layout: Layout, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """`Operations.write_cache` for the layout's rows. It needs no plan, and never waits for the device."""
+    def store(self, metadata: AttentionMetadata, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """`Operations.write_cache` for the metadata's rows. It needs no plan, and never waits for the device."""
 
     def attend(
-        self, layout: Layout, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+        self, metadata: AttentionMetadata, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """`Operations.attend` for the layout's rows, in the queries' dtype. It never waits for the device.
+        """`Operations.attend` for the metadata's rows, in the queries' dtype. It never waits for the device.
 
-        The layout is one for the cache's group. Sinks are float32, one for each query head.
+        The metadata is that of the cache's group. Sinks are float32, one for each query head.
         """

@@ -7,8 +7,8 @@ import torch
 
 from engine.backends.cuda.attention.cache import LayerCache
 from engine.backends.cuda.attention.interface import Heads
-from engine.backends.cuda.attention.layout import Layout
-from engine.backends.interface import PAGE_SIZE
+from engine.backends.cuda.attention.metadata import AttentionMetadata
+from engine.placement.capacity import PAGE_SIZE
 
 NO_PEAK = -1e30  # finite, so that a row that has seen no key yet makes no NaN
 
@@ -31,46 +31,51 @@ class TorchAttention:
         self._heads = heads
         self._scratch_values = scratch_values
 
-    def plan(self, layout: Layout) -> None:
+    def plan(self, metadata: AttentionMetadata) -> None:
         pass
 
-    def store(self, layout: Layout, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
-        cache.store(layout, keys, values)
+    def store(self, metadata: AttentionMetadata, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
+        cache.store(metadata, keys, values)
 
     def attend(
-        self, layout: Layout, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+        self, metadata: AttentionMetadata, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> torch.Tensor:
-        out = queries.new_empty(layout.rows, self._heads.count * cache.shape.value_size)
-        for block in self._blocks(layout):
-            out[block.rows] = self._attend_block(layout, cache, block, queries[block.rows], sinks)
+        out = queries.new_empty(metadata.rows, self._heads.count * cache.shape.value_size)
+        for block in self._blocks(metadata):
+            out[block.rows] = self._attend_block(metadata, cache, block, queries[block.rows], sinks)
         return out
 
-    def _blocks(self, layout: Layout) -> Iterator[_Block]:
+    def _blocks(self, metadata: AttentionMetadata) -> Iterator[_Block]:
         """A bucket's blocks depend on its size alone, because a graph replays them for other chunks."""
         heads = self._heads
         most_rows = max(1, self._scratch_values // (heads.count * max(heads.cache.key_size, _FEWEST_KEYS)))
-        if layout.is_bucket:
-            for first in range(0, layout.rows, most_rows):
-                rows = slice(first, min(first + most_rows, layout.rows))
-                yield _Block(rows, rows, range(layout.width))
+        if metadata.is_bucket:
+            for first in range(0, metadata.rows, most_rows):
+                rows = slice(first, min(first + most_rows, metadata.rows))
+                yield _Block(rows, rows, range(metadata.width))
             return
-        row_starts = layout.host.row_starts.tolist()
-        for chunk in range(layout.chunks):
+        row_starts = metadata.host.row_starts.tolist()
+        for chunk in range(metadata.chunks):
             for first in range(row_starts[chunk], row_starts[chunk + 1], most_rows):
                 end = min(first + most_rows, row_starts[chunk + 1])
-                positions, window = layout.host.positions, heads.cache.window
+                positions, window = metadata.host.positions, heads.cache.window
                 oldest = max(0, positions.item(first) + 1 - window) if window else 0
                 pages = range(oldest // PAGE_SIZE, positions.item(end - 1) // PAGE_SIZE + 1)
                 yield _Block(slice(chunk, chunk + 1), slice(first, end), pages)
 
     def _attend_block(
-        self, layout: Layout, cache: LayerCache, block: _Block, queries: torch.Tensor, sinks: torch.Tensor | None
+        self,
+        metadata: AttentionMetadata,
+        cache: LayerCache,
+        block: _Block,
+        queries: torch.Tensor,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         """A running softmax over a few pages at a time. The letters are chunk, cached head, token, group and slot."""
         heads, shape, chunks = self._heads, cache.shape, block.chunks.stop - block.chunks.start
         scaled = (queries.float() * heads.scale).reshape(chunks, -1, shape.heads, heads.group, shape.key_size)
         scaled = scaled.transpose(1, 2).contiguous()
-        positions = layout.device.positions[block.rows].view(chunks, 1, -1, 1, 1)
+        positions = metadata.device.positions[block.rows].view(chunks, 1, -1, 1, 1)
         values_per_slot = max(len(queries) * heads.count, chunks * shape.heads * shape.key_size)
         stride = max(1, self._scratch_values // (values_per_slot * PAGE_SIZE))
 
@@ -84,7 +89,7 @@ class TorchAttention:
             is_hidden = slots > positions
             if shape.window:
                 is_hidden |= slots <= positions - shape.window
-            keys, values = _gather(layout, cache, block.chunks, slots, positions[:, 0, 0, 0])
+            keys, values = _gather(metadata, cache, block.chunks, slots, positions[:, 0, 0, 0])
             scores = torch.einsum("rhtgd,rshd->rhtgs", scaled, keys).masked_fill_(is_hidden, -torch.inf)
             new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
             weights, decay = scores.sub_(new_peak).exp_(), (peak - new_peak).exp_()
@@ -95,10 +100,10 @@ class TorchAttention:
 
 
 def _gather(
-    layout: Layout, cache: LayerCache, chunks: slice, slots: torch.Tensor, starts: torch.Tensor
+    metadata: AttentionMetadata, cache: LayerCache, chunks: slice, slots: torch.Tensor, starts: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For a slot that no row from `starts` on can see, this gives a real one: a weight of zero would not hide NaN."""
-    tables = layout.device
+    tables = metadata.device
     is_seen = slots < tables.lengths[chunks, None]
     if cache.shape.window:
         is_seen &= slots > starts - cache.shape.window

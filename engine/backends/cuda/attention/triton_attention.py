@@ -10,7 +10,7 @@ import torch
 from engine.backends.cuda.attention import triton_kernels
 from engine.backends.cuda.attention.cache import LayerCache
 from engine.backends.cuda.attention.interface import Heads
-from engine.backends.cuda.attention.layout import Layout
+from engine.backends.cuda.attention.metadata import AttentionMetadata
 
 _PROGRAMS_PER_PROCESSOR = 2  # contexts are split until a launch has this many
 _MOST_SPLITS = 64
@@ -19,7 +19,7 @@ _AMPERE_SHARED_MEMORY = 99 << 10  # the least of any card since; every earlier o
 _MERGE_BLOCK = 32
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     rows: int
     keys: int
     warps: int
@@ -28,24 +28,24 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class _Launch:
-    tiling: Tiling
+    tiling: AttentionTiling
     tiles: torch.Tensor  # [count, 2]: a chunk, and the first of its packed rows
     splits: int
 
 
-def choose_tiling(heads: Heads, shared_memory: int, *, decode: bool) -> Tiling:
+def choose_tiling(heads: Heads, shared_memory: int, *, decode: bool) -> AttentionTiling:
     """The largest whose sums fit the registers, and whose queries and keys fit a block's shared memory."""
     size, is_roomy = heads.cache.value_size, shared_memory >= 160 << 10
     if shared_memory < _AMPERE_SHARED_MEMORY:
         # Triton leaves older cards' tensor cores unused, and then holds its operands as float32, in registers.
         rows = 16 if size <= 256 else 8 if shared_memory >= 64 << 10 else 4
-        tiling = Tiling(rows, 16 if size > 128 else 32, 8 if size > 128 else 4, 1)
+        tiling = AttentionTiling(rows, 16 if size > 128 else 32, 8 if size > 128 else 4, 1)
     elif size > 256:
-        tiling = Tiling(32, 32, 8, 2)
+        tiling = AttentionTiling(32, 32, 8, 2)
     elif size > 128:
-        tiling = Tiling(32, 32, 4, 2)
+        tiling = AttentionTiling(32, 32, 4, 2)
     else:
-        tiling = Tiling(64, 64 if is_roomy else 32, 4, 3)
+        tiling = AttentionTiling(64, 64 if is_roomy else 32, 4, 3)
     return tiling._replace(rows=min(tiling.rows, _block(heads.group))) if decode else tiling
 
 
@@ -56,51 +56,54 @@ class TritonAttention:
         self._heads = heads
         self._tilings = {decode: choose_tiling(heads, shared_memory, decode=decode) for decode in (True, False)}
         self._programs = _PROGRAMS_PER_PROCESSOR * processors
-        self._launches: WeakKeyDictionary[Layout, list[_Launch]] = WeakKeyDictionary()
+        self._launches: WeakKeyDictionary[AttentionMetadata, list[_Launch]] = WeakKeyDictionary()
 
-    def plan(self, layout: Layout) -> None:
+    def plan(self, metadata: AttentionMetadata) -> None:
         """Decoding chunks get a launch of their own, so that their contexts are still split beside a long chunk."""
-        if layout.is_bucket and layout in self._launches:
+        if metadata.is_bucket and metadata in self._launches:
             return  # its tiles never change, and a graph has their address
-        counts = np.diff(layout.host.row_starts)
+        counts = np.diff(metadata.host.row_starts)
         kinds = {True: np.flatnonzero(counts == 1), False: np.flatnonzero(counts > 1)}
-        self._launches[layout] = [
-            self._plan_launch(layout, chunks.tolist(), self._tilings[decode])
+        self._launches[metadata] = [
+            self._plan_launch(metadata, chunks.tolist(), self._tilings[decode])
             for decode, chunks in kinds.items()
             if len(chunks)
         ]
 
-    def _plan_launch(self, layout: Layout, chunks: list[int], tiling: Tiling) -> _Launch:
-        packed_rows = (np.diff(layout.host.row_starts) * self._heads.group).tolist()
+    def _plan_launch(self, metadata: AttentionMetadata, chunks: list[int], tiling: AttentionTiling) -> _Launch:
+        packed_rows = (np.diff(metadata.host.row_starts) * self._heads.group).tolist()
         # A chunk's last tiles see the most keys, so they start first.
         tiles = [(chunk, first) for chunk in chunks for first in reversed(range(0, packed_rows[chunk], tiling.rows))]
         splits = min(self._programs // (len(tiles) * self._heads.cache.heads), _MOST_SPLITS)
-        if not layout.is_bucket:
-            splits = min(splits, -(-int(layout.host.lengths[chunks].max()) // triton_kernels.SPLIT_KEYS))
-        table = torch.tensor(tiles, dtype=torch.int32).to(layout.device.pages.device, non_blocking=True)
+        if not metadata.is_bucket:
+            splits = min(splits, -(-int(metadata.host.lengths[chunks].max()) // triton_kernels.SPLIT_KEYS))
+        table = torch.tensor(tiles, dtype=torch.int32).to(metadata.device.pages.device, non_blocking=True)
         return _Launch(tiling, table, max(1, splits))
 
-    def store(self, layout: Layout, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
-        store(cache, layout, keys, values)
+    def store(self, metadata: AttentionMetadata, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
+        store(cache, metadata, keys, values)
 
     def attend(
-        self, layout: Layout, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+        self, metadata: AttentionMetadata, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> torch.Tensor:
-        queries, out = queries.contiguous(), queries.new_empty(layout.rows, self._heads.count * cache.shape.value_size)
-        for launch in self._launches[layout]:
-            self._launch(launch, layout, cache, queries, sinks, out)
+        queries, out = (
+            queries.contiguous(),
+            queries.new_empty(metadata.rows, self._heads.count * cache.shape.value_size),
+        )
+        for launch in self._launches[metadata]:
+            self._launch(launch, metadata, cache, queries, sinks, out)
         return out
 
     def _launch(
         self,
         launch: _Launch,
-        layout: Layout,
+        metadata: AttentionMetadata,
         cache: LayerCache,
         queries: torch.Tensor,
         sinks: torch.Tensor | None,
         out: torch.Tensor,
     ) -> None:
-        shape, tables, tiling, splits = cache.shape, layout.device, launch.tiling, launch.splits
+        shape, tables, tiling, splits = cache.shape, metadata.device, launch.tiling, launch.splits
         size, tail = shape.value_size, shape.key_size - shape.value_size
         grid = len(launch.tiles), shape.heads
         parts = grid[0] * grid[1] * tiling.rows * splits if splits > 1 else 1
@@ -125,12 +128,12 @@ class TritonAttention:
             )
 
 
-def store(cache: LayerCache, layout: Layout, keys: torch.Tensor, values: torch.Tensor) -> None:
+def store(cache: LayerCache, metadata: AttentionMetadata, keys: torch.Tensor, values: torch.Tensor) -> None:
     """`LayerCache.store` in one launch."""
-    shape, tables = cache.shape, layout.device
+    shape, tables = cache.shape, metadata.device
     keys, values = (rows if rows.stride(1) == 1 else rows.contiguous() for rows in (keys, values))
     key_width = shape.heads * shape.key_size
-    triton_kernels.store_rows[(layout.rows,)](
+    triton_kernels.store_rows[(metadata.rows,)](
         *(keys, values, cache.data, tables.row_pages, tables.row_slots, keys.stride(0), values.stride(0)),
         KEY_WIDTH=key_width,
         VALUE_WIDTH=shape.values_per_entry - key_width,

@@ -11,13 +11,13 @@ Counts that change from step to step are not specialised on, or a request would 
 import triton
 import triton.language as tl
 
-from engine.backends import interface
 from engine.backends.cuda.attention.torch_attention import NO_PEAK
+from engine.placement import capacity
 
 SPLIT_KEYS = 64  # a split has a multiple of this many, and so whole tiles of keys
 
 _SPLIT_KEYS = tl.constexpr(SPLIT_KEYS)
-_PAGE_SIZE = tl.constexpr(interface.PAGE_SIZE)
+_PAGE_SIZE = tl.constexpr(capacity.PAGE_SIZE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LARGEST_HALF = tl.constexpr(65504.0)
 _NO_PEAK = tl.constexpr(NO_PEAK)

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from engine.backends.cuda.recurrence.layout import StateLayout
+from engine.backends.cuda.recurrence.metadata import StateMetadata
 from ktcore.description import GatedDeltaNet, StateSpec
 
 LENGTH_EPSILON = 1e-6  # under the root, where queries and keys are made unit vectors
@@ -14,7 +14,7 @@ class DeltaVectors(NamedTuple):
     """`DeltaWeights` on a device, flat and in float32."""
 
     decay_rates: torch.Tensor
-    step_biases: torch.Tensor
+    dt_bias: torch.Tensor
 
 
 def new_states(spec: StateSpec, slots: int, device: torch.device) -> torch.Tensor:
@@ -29,18 +29,18 @@ class Recurrence(Protocol):
     """
 
     def convolve(
-        self, layout: StateLayout, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
+        self, metadata: StateMetadata, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
     ) -> torch.Tensor:
-        """`Operations.convolve` for the layout's rows. A slot is the earlier inputs, oldest first."""
+        """`Operations.convolve` for the metadata's rows. A slot is the earlier inputs, oldest first."""
 
     def delta_rule(
         self,
-        layout: StateLayout,
+        metadata: StateMetadata,
         states: torch.Tensor,
         net: GatedDeltaNet,
         weights: DeltaVectors,
         mixed: torch.Tensor,
-        steps: torch.Tensor,
-        strengths: torch.Tensor,
+        dt: torch.Tensor,
+        beta: torch.Tensor,
     ) -> torch.Tensor:
-        """`Operations.delta_rule` for the layout's rows. A slot is a [key, value] matrix for each value head."""
+        """`Operations.delta_rule` for the metadata's rows. A slot is a [key, value] matrix for each value head."""

@@ -44,7 +44,7 @@ def _unit_vector(start, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def recur(
-    out, convolved, steps, strengths, decay_rates, step_biases, states, row_starts, sources, kept, scale,
+    out, convolved, dt, beta, decay_rates, dt_bias, states, row_starts, sources, kept, scale,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     TILED: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -64,18 +64,18 @@ def recur(
 
     source = tl.load(sources + chunk).to(tl.int64)
     memory = tl.load(cells + source * STATE_WIDTH, exists & (source >= 0), 0.0)
-    rate, bias = tl.load(decay_rates + head), tl.load(step_biases + head)
+    rate, bias = tl.load(decay_rates + head), tl.load(dt_bias + head)
     for row in range(tl.load(row_starts + chunk).to(tl.int64), tl.load(row_starts + chunk + 1).to(tl.int64)):
         inputs = convolved + row * (2 * KEYS + VALUES)
         query = _unit_vector(inputs + key_head * KEY_SIZE, KEY_SIZE, KEY_BLOCK)
         key = _unit_vector(inputs + KEYS + key_head * KEY_SIZE, KEY_SIZE, KEY_BLOCK)
         value = tl.load(inputs + 2 * KEYS + head * VALUE_SIZE + column, column < VALUE_SIZE, 0.0)
-        step = tl.load(steps + row * VALUE_HEADS + head) + bias
-        softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
-        strength = 1 / (1 + tl.exp(-tl.load(strengths + row * VALUE_HEADS + head)))
+        biased = tl.load(dt + row * VALUE_HEADS + head) + bias
+        softplus = tl.maximum(biased, 0.0) + tl.log(1 + tl.exp(-tl.abs(biased)))
+        update_rate = 1 / (1 + tl.exp(-tl.load(beta + row * VALUE_HEADS + head)))
 
         memory *= tl.exp(rate * softplus)
-        memory += key * (strength * (value - tl.sum(key * memory, 0, keep_dims=True)))
+        memory += key * (update_rate * (value - tl.sum(key * memory, 0, keep_dims=True)))
         recalled = tl.sum(query * memory, 0, keep_dims=True) * scale
         tl.store(out + row * VALUES + head * VALUE_SIZE + column, recalled, column < VALUE_SIZE)
         slot = tl.load(kept + row).to(tl.int64)

@@ -5,54 +5,56 @@ import torch
 from torch.nn import functional
 
 from engine.backends.cuda.recurrence.interface import LENGTH_EPSILON, DeltaVectors
-from engine.backends.cuda.recurrence.layout import NO_SLOT, StateLayout
+from engine.backends.cuda.recurrence.metadata import NO_SLOT, StateMetadata
 from ktcore.description import GatedDeltaNet
 
 
 class TorchRecurrence:
     def convolve(
-        self, layout: StateLayout, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
+        self, metadata: StateMetadata, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
     ) -> torch.Tensor:
-        inputs, taken = _convolution_inputs(layout, states, x)
+        inputs, taken = _convolution_inputs(metadata, states, x)
         convolved = torch.zeros_like(x)
         for tap, factors in enumerate(weights.view(x.shape[1], -1).T):
             convolved.addcmul_(inputs[taken[:, tap]], factors)
         # A bucket cannot ask which rows keep their state, so it writes the others' to the spare slot.
-        for row in range(layout.rows) if layout.is_bucket else np.flatnonzero(layout.host.kept != NO_SLOT).tolist():
-            states[layout.device.kept[row : row + 1]] = inputs[taken[row, 1:]].flatten()
+        for row in (
+            range(metadata.rows) if metadata.is_bucket else np.flatnonzero(metadata.host.kept != NO_SLOT).tolist()
+        ):
+            states[metadata.device.kept[row : row + 1]] = inputs[taken[row, 1:]].flatten()
         return functional.silu(convolved, inplace=True)
 
     def delta_rule(
         self,
-        layout: StateLayout,
+        metadata: StateMetadata,
         states: torch.Tensor,
         net: GatedDeltaNet,
         weights: DeltaVectors,
         mixed: torch.Tensor,
-        steps: torch.Tensor,
-        strengths: torch.Tensor,
+        dt: torch.Tensor,
+        beta: torch.Tensor,
     ) -> torch.Tensor:
         queries, keys, values = _heads(net, mixed)
-        decays = (weights.decay_rates * functional.softplus(steps + weights.step_biases)).exp()[..., None, None]
-        strengths = strengths.sigmoid()[..., None, None]
+        decays = (weights.decay_rates * functional.softplus(dt + weights.dt_bias)).exp()[..., None, None]
+        beta = beta.sigmoid()[..., None, None]
 
         out, memory = torch.empty_like(values), mixed.new_zeros(net.value_heads, net.key_size, net.value_size)
-        for row in range(layout.rows):
-            memory = _memory_before(layout, states, row, memory) * decays[row]
-            memory.addcmul_(keys[row].mT, strengths[row] * (values[row] - keys[row] @ memory))
+        for row in range(metadata.rows):
+            memory = _memory_before(metadata, states, row, memory) * decays[row]
+            memory.addcmul_(keys[row].mT, beta[row] * (values[row] - keys[row] @ memory))
             out[row] = queries[row] @ memory
-            if layout.is_bucket or layout.host.kept[row] != NO_SLOT:
-                states[layout.device.kept[row : row + 1]] = memory.flatten()
+            if metadata.is_bucket or metadata.host.kept[row] != NO_SLOT:
+                states[metadata.device.kept[row : row + 1]] = memory.flatten()
         return out.flatten(1).mul_(net.key_size**-0.5)
 
 
 def _convolution_inputs(
-    layout: StateLayout, states: torch.Tensor, mixed: torch.Tensor
+    metadata: StateMetadata, states: torch.Tensor, mixed: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Every chunk's earlier inputs and then the step's; and for each row, which of them each tap takes."""
-    tables, count = layout.device, states.shape[1] // mixed.shape[1]
+    tables, count = metadata.device, states.shape[1] // mixed.shape[1]
     earlier = torch.where(tables.sources[:, None] == NO_SLOT, 0, states[tables.sources]).view(-1, mixed.shape[1])
-    rows = torch.arange(layout.rows, device=mixed.device)[:, None] + torch.arange(-count, 1, device=mixed.device)
+    rows = torch.arange(metadata.rows, device=mixed.device)[:, None] + torch.arange(-count, 1, device=mixed.device)
     chunks = tables.row_chunks[:, None]
     within_chunk = rows - tables.row_starts[chunks]
     return torch.cat([earlier, mixed]), torch.where(
@@ -70,11 +72,11 @@ def _heads(net: GatedDeltaNet, convolved: torch.Tensor) -> tuple[torch.Tensor, t
     return units[:, 0], units[:, 1], convolved[:, width:].reshape(rows, net.value_heads, 1, net.value_size)
 
 
-def _memory_before(layout: StateLayout, states: torch.Tensor, row: int, carried: torch.Tensor) -> torch.Tensor:
+def _memory_before(metadata: StateMetadata, states: torch.Tensor, row: int, carried: torch.Tensor) -> torch.Tensor:
     """A bucket asks the device where chunks start, because a graph replays this for other chunks."""
-    if not layout.is_bucket and layout.host.row_starts[layout.host.row_chunks[row]] != row:
+    if not metadata.is_bucket and metadata.host.row_starts[metadata.host.row_chunks[row]] != row:
         return carried
-    tables = layout.device
+    tables = metadata.device
     chunk = tables.row_chunks[row : row + 1]
     source = tables.sources[chunk]
     stored = torch.where(source == NO_SLOT, 0, states[source]).view_as(carried)

@@ -5,7 +5,7 @@ from triton import cdiv, next_power_of_2
 
 from engine.backends.cuda.recurrence import kernels
 from engine.backends.cuda.recurrence.interface import DeltaVectors
-from engine.backends.cuda.recurrence.layout import StateLayout
+from engine.backends.cuda.recurrence.metadata import StateMetadata
 from ktcore.description import GatedDeltaNet
 
 _CHANNELS = 1024
@@ -14,10 +14,10 @@ _CELLS = 1024  # of a head's matrix that one warp holds. With a single warp, no 
 
 class TritonRecurrence:
     def convolve(
-        self, layout: StateLayout, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
+        self, metadata: StateMetadata, states: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
     ) -> torch.Tensor:
-        tables, channels, out = layout.device, x.shape[1], x.new_empty(x.shape)
-        kernels.convolve[layout.rows, cdiv(channels, _CHANNELS)](
+        tables, channels, out = metadata.device, x.shape[1], x.new_empty(x.shape)
+        kernels.convolve[metadata.rows, cdiv(channels, _CHANNELS)](
             *(out, x.contiguous(), states[tables.sources], weights, states, *tables),
             *(channels, len(weights) // channels, _CHANNELS),
         )
@@ -25,25 +25,25 @@ class TritonRecurrence:
 
     def delta_rule(
         self,
-        layout: StateLayout,
+        metadata: StateMetadata,
         states: torch.Tensor,
         net: GatedDeltaNet,
         weights: DeltaVectors,
         mixed: torch.Tensor,
-        steps: torch.Tensor,
-        strengths: torch.Tensor,
+        dt: torch.Tensor,
+        beta: torch.Tensor,
     ) -> torch.Tensor:
-        tables = layout.device
-        out, key_block = mixed.new_empty(layout.rows, net.value_heads * net.value_size), next_power_of_2(net.key_size)
+        tables = metadata.device
+        out, key_block = mixed.new_empty(metadata.rows, net.value_heads * net.value_size), next_power_of_2(net.key_size)
         value_block = min(max(1, _CELLS // key_block), next_power_of_2(net.value_size))
-        kernels.recur[layout.chunks, net.value_heads, cdiv(net.value_size, value_block)](
+        kernels.recur[metadata.chunks, net.value_heads, cdiv(net.value_size, value_block)](
             *(
                 out,
                 mixed.contiguous(),
-                steps.contiguous(),
-                strengths.contiguous(),
+                dt.contiguous(),
+                beta.contiguous(),
                 weights.decay_rates,
-                weights.step_biases,
+                weights.dt_bias,
             ),
             *(states, tables.row_starts, tables.sources, tables.kept, net.key_size**-0.5),
             *(net.key_heads, net.value_heads, net.key_size, net.value_size, net.heads_are_tiled),

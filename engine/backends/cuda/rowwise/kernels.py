@@ -63,14 +63,14 @@ def _best(ranks, index, axis: tl.constexpr):
 
 @triton.jit
 def _exclude_weak_groups(ranks, member, group, voters, active_groups):
-    strengths, unused = tl.full((ranks.shape[0], ranks.shape[1], 1), 0, tl.float32), ranks
+    group_scores, unused = tl.full((ranks.shape[0], ranks.shape[1], 1), 0, tl.float32), ranks
     for _ in range(voters):
         peak, voter = _best(unused, member, 2)
-        strengths += peak
+        group_scores += peak
         unused = tl.where(member == voter, EXCLUDED, unused)
     for _ in range(active_groups):
-        strengths = tl.where(group == _best(strengths, group, 1)[1], EXCLUDED, strengths)
-    return tl.where(strengths == EXCLUDED, ranks, EXCLUDED)
+        group_scores = tl.where(group == _best(group_scores, group, 1)[1], EXCLUDED, group_scores)
+    return tl.where(group_scores == EXCLUDED, ranks, EXCLUDED)
 
 
 @triton.jit(do_not_specialize=["tokens"])

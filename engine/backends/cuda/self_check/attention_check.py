@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from engine.backends.cuda.attention import Attention, Heads, LayerCache, Layout
+from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, LayerCache
 from engine.backends.cuda.self_check.comparison import compare, random_rows
-from engine.backends.interface import PAGE_SIZE, Chunk
-from engine.backends.reference import ReferenceOperations
+from engine.backends.interface import Chunk
+from engine.backends.reference.backend import ReferenceOperations
+from engine.placement.capacity import PAGE_SIZE
 from engine.weights.tensor import from_array
 
 _HISTORIES = (0, 45, 2 * PAGE_SIZE - 1, 300)  # of four requests
@@ -48,25 +49,29 @@ class AttentionTrial:
         self._lengths = [chunk.start + len(chunk.tokens) for chunk in chunks]
         return [chunk for chunk in chunks if chunk.tokens]
 
-    def layout(self, chunks: Sequence[Chunk]) -> Layout:
-        return Layout.for_step(chunks, self._device, self._heads.cache.window)
+    def metadata(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
+        return AttentionMetadata.for_step(chunks, self._device, self._heads.cache.window)
 
-    def bucket(self, rows: int) -> Layout:
+    def bucket(self, rows: int) -> AttentionMetadata:
         context = PAGE_SIZE * len(self._tables[0])
-        return Layout.for_bucket(rows, context, self.pages, self._device, self._heads.cache.window)
+        return AttentionMetadata.for_bucket(rows, context, self.pages, self._device, self._heads.cache.window)
 
     def step(
-        self, attention: Attention, chunks: Sequence[Chunk], layout: Layout, dtype: torch.dtype = torch.float32
+        self,
+        attention: Attention,
+        chunks: Sequence[Chunk],
+        metadata: AttentionMetadata,
+        dtype: torch.dtype = torch.float32,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The kernel's result and the reference's, less any padded rows."""
         real = sum(len(chunk.tokens) for chunk in chunks)
-        inputs = [rows.to(dtype) for rows in self._inputs(layout.rows, self._heads.count)]
+        inputs = [rows.to(dtype) for rows in self._inputs(metadata.rows, self._heads.count)]
         queries, keys, values = (rows.to(self._device) for rows in inputs)
         sinks = None if self._sinks is None else self._sinks.to(self._device)
         self._spoil_behind_window(chunks)
-        attention.plan(layout)
-        attention.store(layout, self.cache, keys, values)
-        actual = attention.attend(layout, self.cache, queries, sinks)
+        attention.plan(metadata)
+        attention.store(metadata, self.cache, keys, values)
+        actual = attention.attend(metadata, self.cache, queries, sinks)
         return actual[:real], self._expect(chunks, self._sinks, *(rows[:real].float() for rows in inputs))
 
     def _spoil_behind_window(self, chunks: Sequence[Chunk]) -> None:
@@ -77,9 +82,9 @@ class AttentionTrial:
             self.cache.data[behind] = torch.nan
 
     def _write_history(self, chunks: Sequence[Chunk]) -> None:
-        layout = self.layout(chunks)
-        queries, keys, values = self._inputs(layout.rows, self._heads.cache.heads)  # the fewest queries, for speed
-        self.cache.store(layout, keys.to(self._device), values.to(self._device))
+        metadata = self.metadata(chunks)
+        queries, keys, values = self._inputs(metadata.rows, self._heads.cache.heads)  # the fewest queries, for speed
+        self.cache.store(metadata, keys.to(self._device), values.to(self._device))
         self._expect(chunks, None, queries, keys, values)
 
     def _inputs(self, rows: int, query_heads: int) -> list[torch.Tensor]:
@@ -102,7 +107,7 @@ def check_attention(attention: Attention, heads: Heads, device: torch.device) ->
     # Prompts beside decodes, a few tokens on a long context, and decodes alone.
     for counts in ((21, 18, 1, 1), (0, 0, 0, 3), (0, 0, 1, 1)):
         chunks = trial.advance(counts)
-        compare(*trial.step(attention, chunks, trial.layout(chunks)))
+        compare(*trial.step(attention, chunks, trial.metadata(chunks)))
     bucket = trial.bucket(_BUCKET_ROWS)
     for counts in ((1, 0, 0, 2), (0, 1, 0, 0)):
         chunks = trial.advance(counts)

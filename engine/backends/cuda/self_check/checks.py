@@ -1,17 +1,18 @@
-"""For each product and row operation: runs a kernel at one shape, and raises unless it agrees with the reference."""
+"""For each matmul and row operation: runs a kernel at one shape, and raises unless it agrees with the reference."""
 
 import torch
 
-from engine.backends.cuda.products.interface import Products
-from engine.backends.cuda.products.tiling import WARM_UP_TOKENS
-from engine.backends.cuda.products.weights import upload, upload_extras
+from engine.backends.cuda.matmul.interface import Matmul
+from engine.backends.cuda.matmul.tiling import WARM_UP_TOKENS
+from engine.backends.cuda.matmul.weights import upload, upload_extras
 from engine.backends.cuda.rowwise.interface import Rowwise
 from engine.backends.cuda.self_check.comparison import compare, random_rows
 from engine.backends.cuda.self_check.random_weights import RandomWeights, RandomWeightsReference
 from engine.backends.cuda.self_check.shapes import Gate, Linear, Network, Norm, Rotation, Routing, Stack
-from engine.backends.interface import Chunk, Projection
-from engine.backends.reference import ReferenceOperations
-from engine.model import GatedBiases, GatedWeights
+from engine.backends.interface import Chunk
+from engine.backends.reference.backend import ReferenceOperations
+from engine.model.operations import Projection
+from engine.weights.gated import GatedBiases, GatedWeights
 from engine.weights.tensor import from_array
 
 _ROWS = 3
@@ -22,39 +23,39 @@ _BIAS_SIZE = 4
 
 
 def _token_counts(device: torch.device, *, is_routed: bool = False) -> list[int]:
-    """One for each variant of a product, and none that fills its tiles. The interpreter is too slow for them all."""
+    """One for each variant of a matmul, and none that fills its tiles. The interpreter is too slow for them all."""
     one, two, few, many_dense, many_routed = WARM_UP_TOKENS
     if device.type != "cuda":
         return [one, few]
     return [one, two + 1, few, (many_routed if is_routed else many_dense) + 3]
 
 
-def embed(products: Products, stack: Stack, device: torch.device) -> None:
+def embed(matmul: Matmul, stack: Stack, device: torch.device) -> None:
     table, tokens = RandomWeights(stack), torch.tensor([stack.rows - 1, 0, stack.rows // 2], dtype=torch.int32)
-    actual = products.embed(upload(table.tensor, device), tokens.to(device))
+    actual = matmul.embed(upload(table.tensor, device), tokens.to(device))
     compare(actual, table.distinct_rows[table.picks[0, tokens]])
 
 
-def linear(products: Products, shape: Linear, device: torch.device) -> None:
+def linear(matmul: Matmul, shape: Linear, device: torch.device) -> None:
     stack, weights = shape.stack, RandomWeights(shape.stack)
     reference, matrices = RandomWeightsReference([weights]), upload(weights.tensor, device)
     bias = random_rows(stack.count, stack.rows) if shape.has_bias else None
     projection = Projection(weights.tensor, None if bias is None else from_array(bias.numpy()))
     for tokens in _token_counts(device):
         x = random_rows(tokens, stack.count * (stack.columns + shape.passed), tokens)
-        actual = products.linear(x.to(device), matrices, None if bias is None else bias.flatten().to(device))
+        actual = matmul.linear(x.to(device), matrices, None if bias is None else bias.flatten().to(device))
         compare(actual, reference.linear(x, projection)[0])
 
 
-def feed_forward(products: Products, network: Network, device: torch.device) -> None:
+def feed_forward(matmul: Matmul, network: Network, device: torch.device) -> None:
     reference, weights = _random_network(network)
     gate, up, down = (upload(tensor, device) for tensor in weights)
     for tokens in _token_counts(device):
         x = random_rows(tokens, gate.columns, tokens)
-        compare(products.feed_forward(x.to(device), gate, up, down), reference.feed_forward(x, weights))
+        compare(matmul.feed_forward(x.to(device), gate, up, down), reference.feed_forward(x, weights))
 
 
-def experts(products: Products, network: Network, device: torch.device) -> None:
+def experts(matmul: Matmul, network: Network, device: torch.device) -> None:
     reference, weights = _random_network(network)
     gate, up, down = (upload(tensor, device) for tensor in weights)
     extras = upload_extras(weights, device, range(gate.count))
@@ -64,7 +65,7 @@ def experts(products: Products, network: Network, device: torch.device) -> None:
         is_here = (torch.arange(ids.numel()) % 4 != 3).view_as(ids)
         routing = ids.where(is_here, -1).int().to(device), shares.to(device)
         expected = reference.feed_forward(x, weights, (ids, shares * is_here))
-        compare(products.experts(x.to(device), gate, up, down, *routing, extras), expected)
+        compare(matmul.experts(x.to(device), gate, up, down, *routing, extras), expected)
 
 
 def _random_network(network: Network) -> tuple[ReferenceOperations, GatedWeights]:

@@ -4,8 +4,8 @@ import torch
 
 from engine.backends.cuda.attention import Attention, Heads, LayerCache, TorchAttention
 from engine.backends.cuda.choice import Chooser, Library
-from engine.backends.cuda.products.interface import Products
-from engine.backends.cuda.products.torch_products import TorchProducts
+from engine.backends.cuda.matmul.interface import Matmul
+from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import Recurrence, TorchRecurrence
 from engine.backends.cuda.rowwise.interface import Rowwise
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
@@ -41,13 +41,13 @@ class Libraries:
 
         return TritonRecurrence()
 
-    def products(self, library: Library) -> Products:
+    def matmul(self, library: Library) -> Matmul:
         if library == "torch":
-            return TorchProducts()
+            return TorchMatmul()
 
-        from engine.backends.cuda.products.triton_products import TritonProducts
+        from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
 
-        return TritonProducts(self._chooser.card.dtype)
+        return TritonMatmul(self._chooser.card.dtype)
 
     def rowwise(self, library: Library) -> Rowwise:
         if library == "torch":

@@ -1,4 +1,4 @@
-"""Random weights of full size whose reference product is cheap: every row is one of a few."""
+"""Random weights of full size whose reference matmul is cheap: every row is one of a few."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from engine.backends.cuda.self_check.shapes import Stack
-from engine.backends.reference import ReferenceOperations
+from engine.backends.reference.backend import ReferenceOperations
 from engine.weights import formats
 from engine.weights.formats import Bytes
 from engine.weights.tensor import Tensor

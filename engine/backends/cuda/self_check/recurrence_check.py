@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from engine.backends.cuda.recurrence import DeltaVectors, Recurrence, StateLayout, new_states
+from engine.backends.cuda.recurrence import DeltaVectors, Recurrence, StateMetadata, new_states
 from engine.backends.cuda.self_check.comparison import Disagreement, compare, random_rows
-from engine.backends.interface import Chunk, DeltaWeights
-from engine.backends.reference import ReferenceOperations
+from engine.backends.interface import Chunk
+from engine.backends.reference.backend import ReferenceOperations
+from engine.model.operations import DeltaWeights
 from engine.weights.tensor import from_array
 from ktcore.description import GatedDeltaNet
 
@@ -43,16 +44,16 @@ class RecurrenceTrial:
         self.expected_states = [self._reference.pool(0, spec).fill_(torch.nan) for spec in specs]
 
     def step(
-        self, kernel: Recurrence, chunks: Sequence[Chunk], layout: StateLayout
+        self, kernel: Recurrence, chunks: Sequence[Chunk], metadata: StateMetadata
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The kernel's result and the reference's, less any padded rows."""
         net, real = self._net, sum(len(chunk.tokens) for chunk in chunks)
         widths = net.channels, net.value_heads, net.value_heads
         self._seed += len(widths)
-        inputs = [random_rows(layout.rows, width, self._seed + index) for index, width in enumerate(widths)]
+        inputs = [random_rows(metadata.rows, width, self._seed + index) for index, width in enumerate(widths)]
         mixed, *gates = (rows.to(self._device) for rows in inputs)
-        mixed = kernel.convolve(layout, self.states[0], self._vectors[0], mixed)
-        actual = kernel.delta_rule(layout, self.states[1], net, DeltaVectors(*self._vectors[1:]), mixed, *gates)
+        mixed = kernel.convolve(metadata, self.states[0], self._vectors[0], mixed)
+        actual = kernel.delta_rule(metadata, self.states[1], net, DeltaVectors(*self._vectors[1:]), mixed, *gates)
 
         self._reference.begin_step(chunks, [])
         mixed, *gates = (rows[:real] for rows in inputs)
@@ -68,9 +69,9 @@ class RecurrenceTrial:
 
 
 def check_recurrence(kernel: Recurrence, net: GatedDeltaNet, device: torch.device) -> None:
-    trial, bucket = RecurrenceTrial(net, device), StateLayout.for_bucket(_BUCKET_ROWS, device)
+    trial, bucket = RecurrenceTrial(net, device), StateMetadata.for_bucket(_BUCKET_ROWS, device)
     for chunks in _EAGER_STEPS:
-        compare(*trial.step(kernel, chunks, StateLayout.for_step(chunks, device)))
+        compare(*trial.step(kernel, chunks, StateMetadata.for_step(chunks, device)))
     for chunks in _BUCKET_STEPS:
         bucket.fill(chunks)
         compare(*trial.step(kernel, chunks, bucket))

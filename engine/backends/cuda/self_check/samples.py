@@ -9,10 +9,10 @@ from engine.backends.cuda.driver import Card
 from engine.backends.cuda.self_check.random_weights import RandomWeights
 from engine.backends.cuda.self_check.shapes import VECTOR_SUFFIXES, Stack
 from engine.backends.cuda.startup import start_backend
-from engine.backends.interface import PAGE_SIZE, Capacity
 from engine.families.deepseek import DEEPSEEK_V3
 from engine.families.qwen import QWEN3_MOE
 from engine.model import Model
+from engine.placement.capacity import PAGE_SIZE, Capacity
 from engine.placement.routing_counts import RoutingCounts
 from engine.weights.layout import expected_shapes
 from engine.weights.tensor import Tensor, from_array
@@ -103,7 +103,7 @@ def random_model(description: ModelDescription) -> Model:
 
 
 def _random_tensor(name: str, count: int, rows: int, columns: int, seed: int) -> Tensor:
-    if name.endswith("norm"):  # so that products keep the size of their inputs, as a trained model's do
+    if name.endswith("norm"):  # so that matmuls keep the size of their inputs, as a trained model's do
         return from_array(np.full(columns, 8 * columns**-0.5, np.float32))
     if name.endswith("ssm_a"):  # with a positive rate the state would grow without end
         return from_array(np.full(columns, -0.1, np.float32))

@@ -12,7 +12,7 @@ import torch
 
 from engine.backends.cuda.attention import Attention, Heads
 from engine.backends.cuda.choice import Chooser, Library, Option, require_code_for
-from engine.backends.cuda.products.interface import Products
+from engine.backends.cuda.matmul.interface import Matmul
 from engine.backends.cuda.recurrence import Recurrence
 from engine.backends.cuda.rowwise.interface import Rowwise
 from engine.backends.cuda.self_check import checks
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 Check = Callable[[Any, Any, torch.device], None]  # of some kernels, at one shape
 
-_PRODUCTS = "embed", "linear", "feed_forward", "experts"
+_MATMULS = "embed", "linear", "feed_forward", "experts"
 _ROWWISE = "rms_norm", "rope", "route", "gate", "add"
 _LONGEST_REASON = 600  # a compiler's whole output goes to the debug log
 
@@ -46,10 +46,10 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernels:
-    """Each operation is chosen by itself, so `products` and `rowwise` may each mix libraries."""
+    """Each operation is chosen by itself, so `matmul` and `rowwise` may each mix libraries."""
 
-    dtype: torch.dtype  # that products are computed in
-    products: Products
+    dtype: torch.dtype  # that matmuls are computed in
+    matmul: Matmul
     rowwise: Rowwise
     attention: dict[Heads, Attention]
     recurrence: Recurrence
@@ -61,7 +61,7 @@ def checked_kernels(model: Model, device: torch.device, *, no_flash_attn: bool =
     chooser = Chooser.of(device, no_flash_attn=no_flash_attn)
     logger.info("checking the kernels on %s; the first start compiles them, which can take minutes", chooser.card)
     kernels = select_kernels(Shapes.of(model), device, chooser)
-    logger.info("products are in %s, and the KV pool in float16", str(kernels.dtype).removeprefix("torch."))
+    logger.info("matmuls are in %s, and the KV pool in float16", str(kernels.dtype).removeprefix("torch."))
     operations = defaultdict(list)
     for verdict in kernels.verdicts:
         operations[verdict.explanation].append(verdict.operation)
@@ -91,9 +91,9 @@ def select_kernels(
     recurrence = selection.pick(
         "delta_net", chooser.for_others(), libraries.recurrence, check_recurrence, shapes.delta_net
     )
-    products = cast(Products, mix(_PRODUCTS, libraries.products))
+    matmul = cast(Matmul, mix(_MATMULS, libraries.matmul))
     rowwise = cast(Rowwise, mix(_ROWWISE, libraries.rowwise))
-    return Kernels(chooser.card.dtype, products, rowwise, attention, recurrence, selection.verdicts)
+    return Kernels(chooser.card.dtype, matmul, rowwise, attention, recurrence, selection.verdicts)
 
 
 class _Selection:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from engine.backends.cuda.attention import Heads
-from engine.model import GATED_PARTS, Model
+from engine.model import Model
+from engine.weights.gated import GATED_PARTS
 from engine.weights.layout import expected_shapes
 from ktcore.description import (
     Clamp,
@@ -18,7 +19,7 @@ from ktcore.description import (
     RoutingRule,
 )
 
-# Of the names of the tensors that no product reads.
+# Of the names of the tensors that no matmul reads.
 VECTOR_SUFFIXES = "norm", ".bias", "attn_sinks", "ssm_a", "ssm_conv1d"
 
 

@@ -8,10 +8,10 @@ from torch.testing import assert_close
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
 from engine.backends.cuda.rowwise.triton_rowwise import TritonRowwise
 from engine.backends.interface import Chunk
-from engine.backends.reference import ReferenceOperations
+from engine.backends.reference.backend import ReferenceOperations
 from engine.weights.tensor import from_array
 from ktcore.description import Rope, RoutingRule
-from tests.engine.cuda.products.oracle import normal
+from tests.engine.cuda.matmul.oracle import normal
 
 pytestmark = pytest.mark.parametrize("rowwise", [TorchRowwise(), TritonRowwise()], ids=["torch", "triton"])
 every_type = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

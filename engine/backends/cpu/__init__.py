@@ -1,0 +1,1 @@
+"""The `cpu` backend: the kernels of `cpp_ext`, recorded once and replayed for each step."""

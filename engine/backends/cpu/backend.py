@@ -1,0 +1,136 @@
+"""The native kernels. The decoder runs once, to record a program; each step replays it in one call."""
+
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import cpp_ext
+from engine.backends.cpu.buffers import Buffer
+from engine.backends.cpu.recorder import Recorder
+from engine.backends.interface import Chunk
+from engine.backends.mtp import with_next_tokens
+from engine.experts.client import ExpertWorkers
+from engine.model import Model
+from engine.model.decoder import Decoder
+from engine.placement.capacity import Capacity
+from engine.placement.devices import count_weight_bytes, place
+from engine.sampling.sampler import HostSampler
+from engine.weights.formats import Floats
+from engine.weights.native import NativeWeights, choose_instruction_set
+from engine.weights.progress import LoadProgress
+from ktcore import topology
+from ktcore.messages import Profile
+from ktcore.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class CpuBackend:
+    """Owns the thread pool and the recorded programs, and through them the weights, buffers and pools."""
+
+    def __init__(self, model: Model, capacity: Capacity, settings: Settings, workers: ExpertWorkers | None) -> None:
+        threads, instruction_set = settings.cpu_infer or 1, choose_instruction_set(settings)
+        logger.info("%s kernels on %d threads", instruction_set, threads)
+        device = cpp_ext.Device(threads, instruction_set)
+        if workers and topology.fills_machine(threads):
+            device.pin(sorted(os.sched_getaffinity(0)))
+        held = {tensor for name, tensor in model.tensors.items() if not (workers and name.endswith("_exps"))}
+        with LoadProgress("loading weights", sum(tensor.nbytes for tensor in held)) as progress:
+            weights = NativeWeights(device, progress.advance)
+            groups, mmap = model.description.cache_groups, settings.mmap or "none"
+            self._recorder = Recorder(device, groups, capacity, weights, mmap, workers, settings.kv_dtype)
+            decoder = Decoder(model, self._recorder)
+            self._step = _Recording(self._recorder.program, decoder.logits())
+            self._recordings = [self._step]
+            self.predictor = None
+            if model.description.prediction_layer:
+                self._recorder.begin_program()
+                drafting = _Recording(self._recorder.program, decoder.head(decoder.draft_hidden()))
+                self._recordings.append(drafting)
+                self.predictor = CpuMtpPredictor(self._step, drafting)
+        self._workers = workers
+        self.capacity = capacity
+        self.sampler = HostSampler()
+        self.weight_bytes = count_weight_bytes(model, place(model, []))
+        # Workers add up a layer in parts, so their number changes the rounding.
+        arithmetic = f"{instruction_set} {settings.kv_dtype} workers={len(workers.sockets) if workers else 0}"
+        self.pools = {spec: CpuPages(layers.values(), arithmetic) for spec, layers in self._recorder.caches.items()}
+
+    def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:
+        return self._step.run(chunks, outputs)
+
+    def finite_chunks(self) -> Sequence[bool]:
+        return self._step.program.finite_chunks()
+
+    def take_profile(self) -> Profile:
+        costs = [recording.program.take_costs() for recording in self._recordings]
+        if self._workers:
+            costs.append(self._workers.channel.take_costs())
+        expert_load = [(layer, load.tolist()) for layer, load in self._recorder.expert_load.items()]
+        for load in self._recorder.expert_load.values():
+            load.fill(0)
+        return Profile(
+            attention_seconds=sum(part.attention_seconds for part in costs),
+            expert_seconds=sum(part.expert_seconds for part in costs),
+            hand_off_seconds=sum(part.hand_off_seconds for part in costs),
+            expert_bytes=sum(part.expert_bytes for part in costs),
+            expert_load=expert_load,
+        )
+
+
+class _Recording:
+    """A program, and the buffer where it leaves its logits."""
+
+    def __init__(self, program: cpp_ext.Program, logits: Buffer) -> None:
+        self.program = program
+        self.last_chunks: Sequence[Chunk] = []
+        self._logits = logits
+
+    def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:
+        self.last_chunks = chunks
+        self.program.run(cpp_ext.Batch(chunks), outputs[: len(self._logits.array)])
+        return self._read_logits(outputs)
+
+    def _read_logits(self, outputs: Sequence[int]) -> Iterator[Floats]:
+        """Scoring a prompt wants more rows of logits than are worth holding at once."""
+        held = len(self._logits.array)
+        for first in range(0, len(outputs), held):
+            rows = outputs[first : first + held]
+            if first:
+                self.program.rerun_outputs(rows)
+            yield from self._logits.array[: len(rows)]
+
+
+class CpuMtpPredictor:
+    def __init__(self, step: _Recording, drafting: _Recording) -> None:
+        self._step = step
+        self._drafting = drafting
+
+    def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
+        chunks = with_next_tokens(self._step.last_chunks, next_tokens)
+        return [int(row.argmax()) for row in self._drafting.run(chunks, outputs)]
+
+
+class CpuPages:
+    def __init__(self, layers: Iterable[cpp_ext.LayerPages], arithmetic: str) -> None:
+        self._pages = cpp_ext.Pages(list(layers))
+        self._arithmetic = arithmetic
+        self.nbytes = self._pages.nbytes
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """It names the very build, since any change to a kernel may move a bit."""
+        build = hashlib.sha256(Path(cpp_ext.LIBRARY_PATH).read_bytes()).hexdigest()[:16]
+        return f"cpu {build} {self._arithmetic} bytes={self.nbytes}"
+
+    def read(self, page: int, out: NDArray[np.uint8]) -> None:
+        self._pages.read(page, out)
+
+    def write(self, page: int, source: NDArray[np.uint8]) -> None:
+        self._pages.write(page, source)

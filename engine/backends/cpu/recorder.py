@@ -1,0 +1,173 @@
+"""The decoder's operations, as a native program that is recorded once."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+import cpp_ext
+from engine.backends.cpu.buffers import Buffer, BufferPool
+from engine.experts.client import ExpertWorkers
+from engine.model.operations import DeltaWeights, Projection
+from engine.placement.capacity import Capacity
+from engine.weights.formats import Floats
+from engine.weights.gated import GatedWeights
+from engine.weights.native import NativeWeights
+from engine.weights.tensor import Tensor
+from ktcore.description import CacheSpec, GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSpec
+
+Routing = tuple[Buffer, Buffer]
+
+
+class Recorder:
+    """Operations that append themselves to `program`. It owns all the memory that the program names."""
+
+    def __init__(
+        self,
+        device: cpp_ext.Device,
+        groups: Iterable[CacheSpec],
+        capacity: Capacity,
+        weights: NativeWeights,
+        mmap: str = "none",
+        workers: ExpertWorkers | None = None,
+        kv_dtype: str = "f16",
+    ) -> None:
+        self.caches: dict[CacheSpec, dict[int, cpp_ext.LayerPages]] = {spec: {} for spec in groups}  # by layer
+        self.expert_load: dict[int, NDArray[np.int64]] = {}  # by layer; the program counts into these
+        self._is_cache_int8 = kv_dtype == "int8"
+        self._device = device
+        self._capacity = capacity
+        self._weights = weights
+        self._mmap = mmap
+        self._workers = workers
+        self._buffers = BufferPool()
+        self._selected_from: list[Buffer] = []
+        self.begin_program()
+
+    def begin_program(self) -> None:
+        """Programs never run at once, so they share every buffer that is not being held."""
+        self.program = cpp_ext.Program(self._device, self._capacity.tokens, self._capacity.outputs)
+        self._angles: dict[Rope, Buffer] = {}
+
+    def new_buffer(self, width: int) -> Buffer:
+        return self._buffers.take(self.program.capacity, width)
+
+    def embed(self, table: Tensor, scale: float) -> Buffer:
+        out = self.new_buffer(table.columns)
+        self.program.embed(self._matrices(table), scale, out.array)
+        return out
+
+    def rms_norm(self, x: Buffer, weight: Tensor, epsilon: float, head_size: int | None = None) -> Buffer:
+        out = self.new_buffer(x.width)
+        self.program.rms_norm(x.array, _listed(weight), epsilon, head_size or x.width, out.array)
+        return out
+
+    def linear(self, x: Buffer, *projections: Projection) -> list[Buffer]:
+        outs = [self.new_buffer(x.width + weight.count * (weight.rows - weight.columns)) for weight, _ in projections]
+        targets = zip(projections, outs, strict=True)
+        self.program.linear(x.array, [(self._matrices(w), _listed(bias), out.array) for (w, bias), out in targets])
+        return outs
+
+    def rope(self, x: Buffer, rope: Rope, head_size: int, offset: int) -> Buffer:
+        if rope not in self._angles:  # computed once per step, for all layers
+            self._angles[rope] = self.new_buffer(rope.size)
+            self.program.rope_angles(rope.frequencies, rope.magnitude, self._angles[rope].array)
+        out = self.new_buffer(x.width)
+        self.program.rope(x.array, self._angles[rope].array, head_size, offset, rope.interleaved, out.array)
+        return out
+
+    def write_cache(self, layer: int, spec: KvSpec, keys: Buffer, values: Buffer) -> None:
+        sizes = spec.heads, spec.key_size, spec.value_size
+        cache = cpp_ext.KvCache(*self._pool_of(spec), *sizes, spec.latent, self._is_cache_int8, spec.window or 0)
+        self.caches[spec][layer] = cache
+        self.program.write_cache(cache, keys.array, values.array)
+
+    def attend(self, layer: int, spec: KvSpec, queries: Buffer, scale: float, sinks: Tensor | None = None) -> Buffer:
+        cache, out = self.caches[spec][layer], self.new_buffer(queries.width // spec.key_size * spec.value_size)
+        assert isinstance(cache, cpp_ext.KvCache)
+        self.program.attend(cache, queries.array, scale, _listed(sinks), out.array)
+        return out
+
+    def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Buffer) -> Buffer:
+        convolution = cpp_ext.Convolution(*self._pool_of(spec), spec.size // x.width + 1, _listed(weights))
+        self.caches[spec][layer], out = convolution, self.new_buffer(x.width)
+        self.program.convolve(convolution, x.array, out.array)
+        return out
+
+    def delta_rule(
+        self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Buffer, dt: Buffer, beta: Buffer
+    ) -> Buffer:
+        shape = cpp_ext.DeltaShape(net.key_heads, net.value_heads, net.key_size, net.value_size, net.heads_are_tiled)
+        rule = cpp_ext.DeltaRule(*self._pool_of(net.recurrent_state), shape, *map(_listed, weights))
+        self.caches[net.recurrent_state][layer], out = rule, self.new_buffer(net.value_heads * net.value_size)
+        self.program.delta_rule(rule, mixed.array, dt.array, beta.array, out.array)
+        return out
+
+    def gate(self, x: Buffer, gates: Buffer, function: Literal["sigmoid", "silu"]) -> Buffer:
+        out = self.new_buffer(x.width)
+        self.program.gate(x.array, gates.array, function == "silu", out.array)
+        return out
+
+    def route(self, logits: Buffer, rule: RoutingRule, bias: Tensor | None) -> Routing:
+        grouping = rule.groups, rule.active_groups, rule.group_voters
+        native_rule = cpp_ext.RoutingRule(
+            rule.scoring == "sigmoid", rule.normalise, rule.scale, *grouping, _listed(bias)
+        )
+        routing = self.new_buffer(rule.active), self.new_buffer(rule.active)
+        self.program.route(native_rule, logits.array, _arrays(routing))
+        return routing
+
+    def feed_forward(self, x: Buffer, weights: GatedWeights, routing: Routing | None = None) -> Buffer:
+        layer, out = self._expert_layer(weights), self.new_buffer(x.width)
+        if routing is None:
+            self.program.feed_forward(layer, x.array, out.array)
+        else:
+            self.program.experts(layer, x.array, _arrays(routing), out.array)
+        return out
+
+    def start_experts(self, layer: int, x: Buffer, weights: GatedWeights, routing: Routing) -> Callable[[], Buffer]:
+        self.expert_load[layer] = np.zeros(weights.gate.count, np.int64)
+        self.program.count_routing(_arrays(routing), self.expert_load[layer])
+        out = self.new_buffer(x.width)
+        if self._workers is None:
+            self.program.routed_experts(self._expert_layer(weights), x.array, _arrays(routing), out.array)
+            return lambda: out
+        channel = self._workers.channel
+        self.program.submit(channel, layer, x.array, _arrays(routing))
+
+        def wait() -> Buffer:
+            self.program.wait(channel, out.array)
+            return out
+
+        return wait
+
+    def add(self, x: Buffer, y: Buffer, scale: float) -> Buffer:
+        out = self.new_buffer(x.width)
+        self.program.add(x.array, y.array, scale, out.array)
+        return out
+
+    def select_outputs(self, x: Buffer) -> Buffer:
+        self._selected_from.append(x)  # never reused, since a rerun reads it again
+        out = self._buffers.take(self._capacity.outputs, x.width)
+        self.program.select_outputs(x.array, out.array)
+        return out
+
+    def _pool_of(self, spec: CacheSpec) -> tuple[int, int]:
+        """The number of its group, and the size of that group's pool."""
+        return list(self.caches).index(spec), self._capacity.pool_size(spec)
+
+    def _expert_layer(self, weights: GatedWeights) -> cpp_ext.ExpertLayer:
+        from_file = self._mmap == "all" or (self._mmap == "experts" and weights.gate.count > 1)
+        return self._weights.expert_layer(weights, from_file=from_file)
+
+    def _matrices(self, tensor: Tensor) -> cpp_ext.Matrices:
+        return self._weights.matrices(tensor, from_file=self._mmap == "all")
+
+
+def _listed(vector: Tensor | None) -> list[float]:
+    return [] if vector is None else list(vector.vector().tolist())
+
+
+def _arrays(routing: Routing) -> tuple[NDArray[np.int32], Floats]:
+    return routing[0].array.view(np.int32), routing[1].array

@@ -1,0 +1,152 @@
+"""Where a step's tokens are: their positions, their slots and the pages that they attend to."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from engine.backends.interface import Chunk
+from engine.placement.capacity import PAGE_SIZE
+
+Array = TypeVar("Array")
+Integers = NDArray[np.int32]
+
+_ALIGNMENT = 4  # entries: Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
+
+
+class Tables(NamedTuple, Generic[Array]):
+    """All int32. Chunk r has rows [row_starts[r], row_starts[r + 1]) and pages[page_starts[r] : page_starts[r + 1]]."""
+
+    tokens: Array  # for each row
+    positions: Array
+    row_pages: Array  # where each row's key and value go
+    row_slots: Array
+    row_starts: Array  # for each chunk, and one more
+    page_starts: Array
+    lengths: Array  # of each chunk's context, its own rows included
+    pages: Array
+
+
+class _Context(NamedTuple):
+    tokens: list[int]
+    length: int  # from the start of the first page to the last of the tokens
+    pages: Sequence[int]
+
+
+class _Source(NamedTuple):
+    """Which of a chunk's tables metadata reads. With no group it is only for the tokens and their positions."""
+
+    group: int | None
+    window: int | None
+
+    def context(self, tokens: list[int], start: int, tables: Sequence[Sequence[int]]) -> _Context:
+        """Leaves out the pages that are wholly behind the window, so that no kernel can read them."""
+        end = start + len(tokens)
+        first, stop = max(0, start + 1 - (self.window or end)) // PAGE_SIZE, -(-end // PAGE_SIZE)
+        pages = [0] * stop if self.group is None else tables[self.group][first:stop]
+        if len(pages) < stop - first:
+            raise ValueError("a chunk has too few pages")
+        return _Context(tokens, end - first * PAGE_SIZE, pages)
+
+
+class AttentionMetadata:
+    """The same tables on the host and on a device, where they keep their addresses from one `fill` to the next.
+
+    Metadata for a sliding window has the window's pages, and counts a chunk's positions from the first that it can see.
+    """
+
+    def __init__(
+        self, rows: int, chunks: int, pages: int, width: int, device: torch.device, spare: int | None, source: _Source
+    ) -> None:
+        self.rows = rows
+        self.chunks = chunks
+        self.width = width  # no chunk has more pages
+        self._spare_page = spare
+        self._source = source
+        sizes = [rows] * 4 + [chunks + 1] * 2 + [chunks, pages]
+        starts = np.cumsum([0] + [aligned(size) for size in sizes[:-1]]).tolist()
+        self._pages_start = starts[-1]
+        self._host = np.zeros(starts[-1] + pages, np.int32)
+        self._device = torch.zeros(len(self._host), dtype=torch.int32, device=device)
+        parts = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+        self.host: Tables[Integers] = Tables(*(self._host[part] for part in parts))
+        self.device: Tables[torch.Tensor] = Tables(*(self._device[part] for part in parts))
+
+    @classmethod
+    def for_step(
+        cls, chunks: Sequence[Chunk], device: torch.device, window: int | None = None, group: int | None = 0
+    ) -> "AttentionMetadata":
+        """Fits these chunks exactly, and is filled."""
+        source, rows = _Source(group, window), sum(len(chunk.tokens) for chunk in chunks)
+        counts = [len(source.context(chunk.tokens, chunk.start, chunk.tables).pages) for chunk in chunks]
+        metadata = cls(rows, len(chunks), sum(counts), max(counts), device, None, source)
+        metadata.fill(chunks)
+        return metadata
+
+    @classmethod
+    def for_bucket(
+        cls,
+        rows: int,
+        context: int,
+        spare_page: int,
+        device: torch.device,
+        window: int | None = None,
+        group: int | None = 0,
+    ) -> "AttentionMetadata":
+        """For a graph: takes any chunks of at most `rows` tokens in all, drafts included. It starts as all padding."""
+        width = -(-min(context, window + PAGE_SIZE - 1 if window else context) // PAGE_SIZE)
+        metadata = cls(rows, rows, rows * width, width, device, spare_page, _Source(group, window))
+        metadata.fill([])
+        return metadata
+
+    @property
+    def is_bucket(self) -> bool:
+        return self._spare_page is not None
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether every chunk has one row."""
+        return self.rows == self.chunks
+
+    def fill(self, chunks: Sequence[Chunk]) -> None:
+        if self._spare_page is None:
+            contexts = [self._source.context(tokens, start, tables) for tokens, start, tables, _ in chunks]
+        else:
+            # All keys are stored before any is read, so each token can be a chunk of its own.
+            contexts = [
+                self._source.context([token], position, tables)
+                for tokens, start, tables, _ in chunks
+                for position, token in enumerate(tokens, start)
+            ]
+            contexts += [_Context([0], 1, [self._spare_page])] * (self.rows - len(contexts))
+        row_counts, page_counts = [len(each.tokens) for each in contexts], [len(each.pages) for each in contexts]
+        if (len(contexts), sum(row_counts)) != (self.chunks, self.rows) or max(page_counts) > self.width:
+            raise ValueError(f"the step does not fit metadata of {self.rows} rows and {self.width} pages a chunk")
+
+        host = self.host
+        np.cumsum(row_counts, out=host.row_starts[1:])
+        np.cumsum(page_counts, out=host.page_starts[1:])
+        host.lengths[:] = [context.length for context in contexts]
+        for context, first in zip(contexts, host.page_starts.tolist(), strict=False):
+            host.pages[first : first + len(context.pages)] = context.pages
+        host.tokens[:] = [token for context in contexts for token in context.tokens]
+        host.positions[:] = np.arange(self.rows) + np.repeat(host.lengths - host.row_starts[1:], row_counts)
+        host.row_pages[:] = host.pages[np.repeat(host.page_starts[:-1], row_counts) + host.positions // PAGE_SIZE]
+        host.row_slots[:] = host.positions % PAGE_SIZE
+
+        self._upload(self._pages_start + sum(page_counts))
+
+    def replace_tokens(self, tokens: Sequence[int]) -> None:
+        """Plans stay valid."""
+        self.host.tokens[: len(tokens)] = tokens
+        self._upload(self.rows)
+
+    def _upload(self, entries: int) -> None:
+        # The driver has taken its copy of pageable memory by the time that this returns.
+        self._device[:entries].copy_(torch.from_numpy(self._host[:entries]), non_blocking=True)
+
+
+def aligned(entries: int) -> int:
+    return -(-entries // _ALIGNMENT) * _ALIGNMENT

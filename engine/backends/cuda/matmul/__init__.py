@@ -1,0 +1,1 @@
+"""Matmul of activations with weights that stay on the device as their files hold them."""

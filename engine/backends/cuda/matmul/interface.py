@@ -1,0 +1,39 @@
+"""What the backend asks of a set of matmul kernels."""
+
+from typing import Protocol
+
+import torch
+
+from engine.backends.cuda.matmul.weights import PLAIN, DeviceMatrices, Extras
+
+SYNC_FREE_TOKENS = 256  # a step of up to this many tokens never waits for the device, and so can be captured
+
+
+class Matmul(Protocol):
+    """Rows come in as float32 or float16, and go out as float32: real models' sums overflow float16."""
+
+    def embed(self, table: DeviceMatrices, tokens: torch.Tensor) -> torch.Tensor:
+        """The table's row for each token."""
+
+    def linear(self, x: torch.Tensor, matrices: DeviceMatrices, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """A stack has one matrix per head of x. Values beyond its columns follow that head's matmul unchanged.
+
+        The bias is float32, with a value for each row of the whole stack.
+        """
+
+    def feed_forward(
+        self, x: torch.Tensor, gate: DeviceMatrices, up: DeviceMatrices, down: DeviceMatrices
+    ) -> torch.Tensor:
+        """down(silu(gate(x)) * up(x))"""
+
+    def experts(
+        self,
+        x: torch.Tensor,
+        gate: DeviceMatrices,
+        up: DeviceMatrices,
+        down: DeviceMatrices,
+        ids: torch.Tensor,
+        shares: torch.Tensor,
+        extras: Extras = PLAIN,
+    ) -> torch.Tensor:
+        """The weighted sum of each token's experts. `ids` and `shares` are [tokens, choices]; -1 adds nothing."""

@@ -1,0 +1,182 @@
+"""Matmul by Triton kernels that read the file's blocks. They launch on torch's current device and stream."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from triton import cdiv
+
+from engine.backends.cuda.matmul import kernels
+from engine.backends.cuda.matmul.tiling import (
+    MATRIX_VECTOR_TOKENS,
+    ROUTED_MATRIX_VECTOR_TOKENS,
+    group_by_expert,
+    matrix_vector_tiling,
+    tiled_tiling,
+)
+from engine.backends.cuda.matmul.triton_fields import DECODERS
+from engine.backends.cuda.matmul.weights import PLAIN, DeviceMatrices, Extras
+from engine.weights.formats import FLOAT8_FORMATS, block_of
+from ktcore.description import Clamp
+
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.int16}
+_EMBED_GROUPS = 128
+_PASS_ROWS, _PASS_WIDTH = 8, 256  # a program of the kernels that only pass over activations
+
+
+@functools.cache
+def _format(name: str) -> tuple[object, int, int, bool]:
+    """The kernels' four constants. They are separate arguments so that Triton's cache sees the decoder's source."""
+    if name in _FLOAT_TYPES:
+        return None, 1, 1, False
+    return getattr(DECODERS, name.lower()), *block_of(name), name in FLOAT8_FORMATS
+
+
+def _typed_blocks(matrices: DeviceMatrices) -> torch.Tensor:
+    return matrices.blocks.view(_FLOAT_TYPES.get(matrices.format, torch.uint8))
+
+
+class _Activation(NamedTuple):
+    """g * sigmoid(sharpness * g) * (u + shift), with gate g at most the limit and up u within it."""
+
+    limit: float
+    sharpness: float
+    shift: float
+
+    @classmethod
+    def of(cls, clamp: Clamp | None) -> "_Activation":
+        return cls(float(clamp.limit), float(clamp.sharpness), 1.0) if clamp else _SILU
+
+
+_SILU = _Activation(torch.inf, 1.0, 0.0)
+
+
+class _Inputs:
+    """Rows to multiply, in each form that a kernel has asked for."""
+
+    def __init__(self, rows: torch.Tensor, columns: int, pairs_per_row: int = 1) -> None:
+        self.rows = rows.float().contiguous()
+        self.pairs_per_row = pairs_per_row
+        self._columns = columns
+
+    @functools.cached_property
+    def narrowed(self) -> tuple[torch.Tensor, torch.Tensor]:
+        x, count, columns = self.rows, len(self.rows), self._columns
+        out, scales = x.new_empty(count, columns, dtype=torch.float16), x.new_empty(count)
+        grid = (cdiv(count, _PASS_ROWS),)
+        kernels.narrow[grid](out, scales, x, x.stride(0), count, columns, _PASS_ROWS, _PASS_WIDTH)
+        return out, scales
+
+
+class _Pairs:
+    """Which matrix each row of a matmul's output comes from: its head's, or the one that `ids` names."""
+
+    def __init__(self, tokens: int, heads: int = 1, ids: torch.Tensor | None = None) -> None:
+        self.tokens, self.heads, self.ids = tokens, heads, ids
+        self.is_routed = ids is not None
+        self.items = tokens if ids is None else ids.numel()
+        self._groups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def grouped(self, experts: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.ids is not None
+        if size not in self._groups:
+            self._groups[size] = group_by_expert(self.ids, experts, size)
+        return self._groups[size]
+
+
+class TritonMatmul:
+    def __init__(self, dtype: torch.dtype = torch.float32, scratch: int = 1 << 25) -> None:
+        """Tiled matmuls round their operands to `dtype`; float16 puts them on tensor cores. The rest is float32."""
+        self._dtype = dtype
+        self._scratch = scratch  # the most values of the experts' separate outputs that are held at once
+
+    def embed(self, table: DeviceMatrices, tokens: torch.Tensor) -> torch.Tensor:
+        out = tokens.new_empty(len(tokens), table.columns, dtype=torch.float32)
+        source = (_typed_blocks(table), table.table, table.rows, table.columns, *_format(table.format))
+        grid = (len(tokens), cdiv(table.columns, 16 * _EMBED_GROUPS))
+        kernels.embed[grid](out, tokens.contiguous(), *source, _EMBED_GROUPS)
+        return out
+
+    def linear(self, x: torch.Tensor, matrices: DeviceMatrices, bias: torch.Tensor | None = None) -> torch.Tensor:
+        tokens, heads, rows, columns = len(x), matrices.count, matrices.rows, matrices.columns
+        inputs = _Inputs(x.reshape(tokens * heads, x.shape[1] // heads), columns)
+        passed = inputs.rows[:, columns:]
+        out = passed.new_empty(tokens * heads, rows + passed.shape[1])
+        self._multiply(out, inputs, matrices, _Pairs(tokens, heads), bias)
+        if passed.shape[1]:
+            out[:, rows:] = passed
+        return out.view(tokens, heads * out.shape[1])
+
+    def feed_forward(
+        self, x: torch.Tensor, gate: DeviceMatrices, up: DeviceMatrices, down: DeviceMatrices
+    ) -> torch.Tensor:
+        return self.linear(self._inner(_Inputs(x, gate.columns), gate, up, _Pairs(len(x)), PLAIN), down)
+
+    def experts(
+        self,
+        x: torch.Tensor,
+        gate: DeviceMatrices,
+        up: DeviceMatrices,
+        down: DeviceMatrices,
+        ids: torch.Tensor,
+        shares: torch.Tensor,
+        extras: Extras = PLAIN,
+    ) -> torch.Tensor:
+        (tokens, choices), ids, shares = ids.shape, ids.int().contiguous(), shares.float().contiguous()
+        pairs = _Pairs(tokens, ids=ids)
+        inner = _Inputs(self._inner(_Inputs(x, gate.columns, choices), gate, up, pairs, extras), down.columns)
+        out = shares.new_empty(tokens, down.rows)
+        step = max(1, self._scratch // max(1, pairs.items) // _PASS_WIDTH) * _PASS_WIDTH
+        for row in range(0, down.rows, step):
+            part = down.take_rows(row, row + step)
+            outputs = out.new_empty(pairs.items, part.rows)
+            bias = None if extras.down_bias is None else extras.down_bias[:, row : row + step].contiguous()
+            self._multiply(outputs, inner, part, pairs, bias)
+            kernels.combine[cdiv(tokens, _PASS_ROWS), cdiv(part.rows, _PASS_WIDTH)](
+                out[:, row:], down.rows, outputs, ids, shares, tokens, choices, part.rows, _PASS_ROWS, _PASS_WIDTH
+            )
+        return out
+
+    def _inner(
+        self, inputs: _Inputs, gate: DeviceMatrices, up: DeviceMatrices, pairs: _Pairs, extras: Extras
+    ) -> torch.Tensor:
+        inner = inputs.rows.new_empty(pairs.items, gate.rows)
+        self._multiply(inner, inputs, gate, pairs, extras.gate_bias)
+        self._multiply(inner, inputs, up, pairs, extras.up_bias, _Activation.of(extras.clamp))
+        return inner
+
+    def _multiply(
+        self,
+        out: torch.Tensor,
+        inputs: _Inputs,
+        matrices: DeviceMatrices,
+        pairs: _Pairs,
+        bias: torch.Tensor | None = None,
+        activation: _Activation | None = None,
+    ) -> None:
+        # Options are flags at run time, and absent tensors have a stand-in, so that one variant serves them all.
+        blocks, format = _typed_blocks(matrices), _format(matrices.format)
+        weights = (blocks, blocks.stride(0), matrices.table, matrices.rows, matrices.columns)
+        options = (
+            out if bias is None else bias,
+            int(bias is not None),
+            int(activation is not None),
+            *(activation or _SILU),
+        )
+        shared = (*weights, *options, inputs.pairs_per_row, int(pairs.is_routed))
+        x, scales, unused = inputs.rows, None, out.view(torch.int32)
+        own: tuple[torch.Tensor | int | None, ...]
+        if pairs.tokens <= (ROUTED_MATRIX_VECTOR_TOKENS if pairs.is_routed else MATRIX_VECTOR_TOKENS):
+            tiling = matrix_vector_tiling(matrices.columns, 1 if pairs.is_routed else pairs.tokens)
+            kernel, tiles = kernels.matrix_vector, cdiv(pairs.items, tiling.tokens)
+            own = (unused if pairs.ids is None else pairs.ids,)
+        else:
+            # Float32 weights are never rounded: they are routers, where rounding changes the choice of experts.
+            if self._dtype == torch.float16 and matrices.format != "F32":
+                x, scales = inputs.narrowed
+            tiling = tiled_tiling(x.dtype, pairs.tokens, pairs.is_routed)
+            order, spans = pairs.grouped(matrices.count, tiling.tokens) if pairs.is_routed else (unused, unused)
+            kernel, tiles = kernels.tiled, len(spans) if pairs.is_routed else cdiv(pairs.items, tiling.tokens)
+            own = (scales, order, spans, tiles)
+        grid = (tiles * cdiv(matrices.rows, tiling.rows), pairs.heads)
+        kernel[grid](out, out.stride(0), x, x.stride(0), *shared, *own, pairs.items, *format, **tiling.arguments)

@@ -1,1 +1,0 @@
-"""Products of activations with weights that stay on the device as their files hold them."""

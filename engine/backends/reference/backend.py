@@ -1,0 +1,277 @@
+"""Plain torch in float32: the oracle for the other backends. It favours being obviously right over speed."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Literal
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from engine.backends.interface import Chunk
+from engine.backends.mtp import with_next_tokens
+from engine.backends.reference.delta_net import advance_state, convolve_token
+from engine.backends.tensor_pages import TensorPages
+from engine.model import Model
+from engine.model.decoder import Decoder
+from engine.model.operations import DeltaWeights, Projection
+from engine.placement.capacity import PAGE_SIZE, Capacity
+from engine.placement.devices import count_weight_bytes, place
+from engine.sampling.sampler import HostSampler
+from engine.weights.formats import Floats
+from engine.weights.gated import GatedWeights
+from engine.weights.tensor import Tensor
+from ktcore.description import CacheSpec, GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSpec
+from ktcore.messages import Profile
+
+Rows = torch.Tensor
+
+_INT8_GROUP = 32
+_LARGEST_INT8 = 127 * 515.5  # with the next float16 scale, the largest code would overflow float16
+
+
+class ReferenceBackend:
+    def __init__(self, model: Model, capacity: Capacity, threads: int, kv_dtype: str = "f16") -> None:
+        torch.set_num_threads(threads)
+        sizes = {spec: capacity.pool_size(spec) for spec in model.description.cache_groups}
+        self._operations = ReferenceOperations(sizes, kv_dtype)
+        self._decoder = Decoder(model, self._operations)
+        self.capacity = capacity
+        self.sampler = HostSampler()
+        self.weight_bytes = count_weight_bytes(model, place(model, []))
+        self.predictor = self if model.description.prediction_layer else None
+        self._chunks: Sequence[Chunk] = []
+        self._finite_chunks: Sequence[bool] = []
+        identity = f"reference torch={torch.__version__} {kv_dtype}"
+        self.pools = {
+            spec: TensorPages([self._operations.pool(layer, spec) for layer in layers], sizes[spec], identity)
+            for spec, layers in model.description.cache_groups.items()
+        }
+
+    def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:
+        self._operations.begin_step(chunks, outputs)
+        with torch.inference_mode():
+            logits = self._decoder.logits()
+        self._chunks, self._finite_chunks = chunks, self._operations.finite_chunks
+        return iter(logits.numpy())
+
+    def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
+        self._operations.begin_step(with_next_tokens(self._chunks, next_tokens), outputs)
+        with torch.inference_mode():
+            return self._decoder.head(self._decoder.draft_hidden()).argmax(-1).tolist()
+
+    def finite_chunks(self) -> Sequence[bool]:
+        return self._finite_chunks
+
+    def take_profile(self) -> Profile:
+        costs, self._operations.costs = self._operations.costs, _Costs()
+        load = [(layer, counts.tolist()) for layer, counts in costs.expert_load.items()]
+        return Profile(costs.attention_seconds, costs.expert_seconds, expert_bytes=costs.expert_bytes, expert_load=load)
+
+
+@dataclass
+class _Costs:
+    attention_seconds: float = 0.0
+    expert_seconds: float = 0.0
+    expert_bytes: int = 0
+    expert_load: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+def round_to_int8(x: Rows) -> Rows:
+    """What the cpu backend reads back from an int8 cache, for each head in the last dimension."""
+    padded = functional.pad(x.clamp(-_LARGEST_INT8, _LARGEST_INT8), (0, -x.shape[-1] % _INT8_GROUP))
+    groups = torch.unflatten(padded, -1, (-1, _INT8_GROUP))
+    peaks = groups.abs().amax(-1, keepdim=True)
+    inverses = torch.where(peaks > 1e-30, torch.tensor(127.0) / peaks, 0)
+    codes = (groups.double() * inverses).round().float()  # rounded once, as by a fused multiply-add
+    return (codes * (peaks / 127).half()).half().float().flatten(-2)[..., : x.shape[-1]]
+
+
+class ReferenceOperations:
+    def __init__(self, pool_sizes: Mapping[CacheSpec, int] | None = None, kv_dtype: str = "f16") -> None:
+        """The sizes are in the groups' order. A cache is float32, and with "int8" holds what that rounding leaves."""
+        self._pool_sizes = pool_sizes or {}
+        self._groups = {spec: group for group, spec in enumerate(self._pool_sizes)}
+        self._round: Callable[[Rows], Rows] = round_to_int8 if kv_dtype == "int8" else lambda x: x
+        self._weights: dict[Tensor, torch.Tensor] = {}
+        self._pools: dict[tuple[int, CacheSpec], torch.Tensor] = {}
+        self.costs = _Costs()
+        self.begin_step([], [])
+
+    def begin_step(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> None:
+        self._chunks = chunks
+        self._rows = [
+            slice(*edges) for edges in pairwise(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
+        ]
+        self._outputs = list(outputs)
+        self.finite_chunks = [True] * len(chunks)
+        self._tokens = [token for chunk in chunks for token in chunk.tokens]
+        self._positions = torch.tensor([chunk.start + index for chunk in chunks for index in range(len(chunk.tokens))])
+
+    def embed(self, table: Tensor, scale: float) -> Rows:
+        return self._load(table)[0, self._tokens] * scale
+
+    def rms_norm(self, x: Rows, weight: Tensor, epsilon: float, head_size: int | None = None) -> Rows:
+        heads = torch.unflatten(x, 1, (-1, head_size or x.shape[1])).clone()
+        size = weight.columns
+        heads[..., :size] = functional.rms_norm(heads[..., :size], (size,), self._load(weight).flatten(), epsilon)
+        return heads.flatten(1)
+
+    def linear(self, x: Rows, *projections: Projection) -> list[Rows]:
+        return [self._project(x, *projection) for projection in projections]
+
+    def _project(self, x: Rows, weight: Tensor, bias: Tensor | None) -> Rows:
+        heads = torch.unflatten(x, 1, (weight.count, -1))
+        inputs = heads[..., : weight.columns].unbind(1)
+        products = torch.stack([self.multiply(rows, weight, head) for head, rows in enumerate(inputs)], 1)
+        if bias is not None:
+            products = products + self._load(bias)
+        return torch.cat([products, heads[..., weight.columns :]], -1).flatten(1)
+
+    def multiply(self, x: Rows, weight: Tensor, matrix: int) -> Rows:
+        return x @ self._load(weight)[matrix].T
+
+    def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
+        angles = (self._positions[:, None] * torch.tensor(rope.frequencies))[:, None]
+        cosines, sines = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+        heads = torch.unflatten(x, 1, (-1, head_size)).clone()
+        turned = heads[..., offset : offset + rope.size]
+        a, b = (turned[..., 0::2], turned[..., 1::2]) if rope.interleaved else turned.chunk(2, -1)
+        a[:], b[:] = a * cosines - b * sines, b * cosines + a * sines
+        return heads.flatten(1)
+
+    def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
+        began = time.perf_counter()
+        stored = list(zip(self._keys_and_values(layer, spec), (keys, values), strict=True))[: 1 if spec.latent else 2]
+        for index, (chunk, rows) in enumerate(zip(self._chunks, self._rows, strict=True)):
+            places = self._places(spec, chunk, self._positions[rows])
+            for cache, fresh in stored:
+                cache[places] = self._round(torch.unflatten(fresh[rows], 1, (spec.heads, -1)))
+                self.finite_chunks[index] &= bool(fresh[rows].isfinite().all())
+        self.costs.attention_seconds += time.perf_counter() - began
+
+    def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
+        began, (keys, values), results = time.perf_counter(), self._keys_and_values(layer, spec), []
+        for chunk, rows in zip(self._chunks, self._rows, strict=True):
+            end = chunk.start + len(chunk.tokens)
+            window = spec.window or end
+            positions = torch.arange(max(chunk.start + 1 - window, 0), end)
+            places = self._places(spec, chunk, positions)
+            grouped = torch.unflatten(queries[rows], 1, (spec.heads, -1, spec.key_size))
+            scores = torch.einsum("thgd,shd->hgts", grouped, keys[places]) * scale
+            ages = self._positions[rows, None] - positions
+            weights = self._softmax(scores.masked_fill((ages < 0) | (ages >= window), -torch.inf), sinks)
+            results.append(torch.einsum("hgts,shd->thgd", weights, values[places]).flatten(1))
+        self.costs.attention_seconds += time.perf_counter() - began
+        return torch.cat(results)
+
+    def _keys_and_values(self, layer: int, spec: KvSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each is [page, offset, head, value]. In a latent cache they overlap."""
+        entries = torch.unflatten(self.pool(layer, spec), 1, (PAGE_SIZE, spec.heads, -1))
+        return entries[..., : spec.key_size], entries[..., 0 if spec.latent else spec.key_size :][
+            ..., : spec.value_size
+        ]
+
+    def _places(self, spec: KvSpec, chunk: Chunk, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.tensor(chunk.tables[self._groups[spec]])[positions // PAGE_SIZE], positions % PAGE_SIZE
+
+    def _softmax(self, scores: Rows, sinks: Tensor | None) -> Rows:
+        if sinks is None:
+            return scores.softmax(-1)
+        sunk = self._load(sinks).view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+        return torch.cat([scores, sunk], -1).softmax(-1)[..., :-1]
+
+    def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Rows) -> Rows:
+        taps = self._load(weights)[0]
+        return self._scan(layer, spec, lambda state, row: convolve_token(state, taps, x[row]))
+
+    def delta_rule(
+        self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Rows, dt: Rows, beta: Rows
+    ) -> Rows:
+        rates, biases = (self._load(tensor)[0] for tensor in weights)
+        decays, beta = (rates * functional.softplus(dt + biases)).exp(), beta.sigmoid()
+        return self._scan(
+            layer,
+            net.recurrent_state,
+            lambda state, row: advance_state(net, state, mixed[row], decays[row], beta[row]),
+        )
+
+    def _scan(self, layer: int, spec: StateSpec, advance: Callable[[torch.Tensor, int], torch.Tensor]) -> Rows:
+        """`advance` takes a row of the step into a state, and returns that row's result."""
+        began, slots, results = time.perf_counter(), self.pool(layer, spec), []
+        for chunk, rows in zip(self._chunks, self._rows, strict=True):
+            (source,), kept = chunk.tables[self._groups[spec]], dict(chunk.kept_states)
+            state = slots[source].clone() if chunk.start else torch.zeros_like(slots[0])
+            for count, row in enumerate(range(rows.start, rows.stop), 1):
+                results.append(advance(state, row))
+                if count in kept:
+                    slots[kept[count]] = state
+        self.costs.attention_seconds += time.perf_counter() - began
+        return torch.stack(results)
+
+    def gate(self, x: Rows, gates: Rows, function: Literal["sigmoid", "silu"]) -> Rows:
+        return x * (gates.sigmoid() if function == "sigmoid" else functional.silu(gates))
+
+    def route(self, logits: Rows, rule: RoutingRule, bias: Tensor | None) -> tuple[Rows, Rows]:
+        scores = logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(-1)
+        ranks = scores if bias is None else scores + self._load(bias).flatten()
+        if rule.active_groups < rule.groups:
+            grouped = torch.unflatten(ranks, 1, (rule.groups, -1))
+            best = grouped.topk(rule.group_voters).values.sum(-1).topk(rule.active_groups).indices
+            is_weak = torch.ones(grouped.shape[:2], dtype=torch.bool).scatter(1, best, False)
+            ranks = grouped.masked_fill(is_weak[..., None], -torch.inf).flatten(1)
+        experts = ranks.topk(rule.active).indices
+        weights = scores.gather(1, experts)
+        if rule.normalise:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return experts, weights * rule.scale
+
+    def feed_forward(self, x: Rows, weights: GatedWeights, routing: tuple[Rows, Rows] | None = None) -> Rows:
+        experts, shares = routing or (torch.zeros(len(x), 1, dtype=torch.long), torch.ones(len(x), 1))
+        total = torch.zeros_like(x)
+        for expert in sorted(set(experts.flatten().tolist())):
+            tokens, choices = torch.where(experts == expert)
+            total[tokens] += self._expert(x[tokens], weights, expert) * shares[tokens, choices, None]
+        return total
+
+    def _expert(self, x: Rows, weights: GatedWeights, expert: int) -> Rows:
+        biases = [self._load(bias)[0, expert] for bias in weights.biases] if weights.biases else [torch.zeros(1)] * 3
+        gate = self.multiply(x, weights.gate, expert) + biases[0]
+        up = self.multiply(x, weights.up, expert) + biases[1]
+        if clamp := weights.clamp:
+            gate = gate.clamp(max=clamp.limit)
+            inner = gate * (clamp.sharpness * gate).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + 1)
+        else:
+            inner = functional.silu(gate) * up
+        return self.multiply(inner, weights.down, expert) + biases[2]
+
+    def start_experts(
+        self, layer: int, x: Rows, weights: GatedWeights, routing: tuple[Rows, Rows]
+    ) -> Callable[[], Rows]:
+        began, costs = time.perf_counter(), self.costs
+        total = self.feed_forward(x, weights, routing)
+        costs.expert_seconds += time.perf_counter() - began
+        load = routing[0].flatten().bincount(minlength=weights.gate.count)
+        costs.expert_load[layer] = load + costs.expert_load.get(layer, 0)
+        costs.expert_bytes += int(load.count_nonzero()) * sum(4 * tensor.rows * tensor.columns for tensor in weights)
+        return lambda: total
+
+    def add(self, x: Rows, y: Rows, scale: float) -> Rows:
+        return x + scale * y
+
+    def select_outputs(self, x: Rows) -> Rows:
+        return x[self._outputs]
+
+    def _load(self, tensor: Tensor) -> torch.Tensor:
+        if tensor not in self._weights:
+            self._weights[tensor] = torch.from_numpy(np.stack([tensor.floats(index) for index in range(tensor.count)]))
+        return self._weights[tensor]
+
+    def pool(self, layer: int, spec: CacheSpec) -> torch.Tensor:
+        """A row for each page or slot."""
+        if (layer, spec) not in self._pools:
+            width = spec.size if isinstance(spec, StateSpec) else PAGE_SIZE * spec.values_per_entry
+            self._pools[layer, spec] = torch.empty(self._pool_sizes[spec], width)
+        return self._pools[layer, spec]

@@ -1,0 +1,160 @@
+"""Opens a model: its description and unread tensors, checked against each other."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from engine.families import FAMILIES, find_family
+from engine.families.config import Config, folder_config, gguf_config
+from engine.families.mtp import arrange_mtp_layer
+from engine.families.names import name_tensors
+from engine.families.parts import Family, LayerSource
+from engine.families.unread import check_unread_settings
+from engine.weights.gated import GATED_PARTS, GatedBiases, GatedWeights
+from engine.weights.layout import expected_shapes
+from engine.weights.quantize import QuantizeCache
+from engine.weights.tensor import Tensor
+from ktcore.description import ModelDescription
+from ktcore.errors import UserError
+from ktcore.files.checkpoint import Checkpoint, open_checkpoint
+from ktcore.files.locate import ModelFiles, locate_model
+from ktcore.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_SHAPE_KEYS = ("hidden_size", "num_attention_heads", "num_experts", "kv_lora_rank")
+
+
+@dataclass(frozen=True)
+class Model:
+    family: Family
+    description: ModelDescription
+    tensors: Mapping[str, Tensor]  # exactly those of `expected_shapes`; tied embeddings are one object twice
+    quantize_cache: QuantizeCache | None = None
+    converted_files: tuple[Path, ...] = ()  # where `--quantize` keeps tensors, once they have been read
+
+    def gated_weights(self, layer: int, suffix: str) -> GatedWeights:
+        names = [f"blk.{layer}.ffn_{part}{suffix}" for part in GATED_PARTS]
+        gate, up, down = (self.tensors[name] for name in names)
+        if suffix != "_exps":
+            return GatedWeights(gate, up, down)
+        experts = self.description.expert_layers[layer]
+        biases = GatedBiases(*(self.tensors[f"{name}.bias"] for name in names)) if experts.has_biases else None
+        return GatedWeights(gate, up, down, biases, experts.clamp)
+
+
+def fetch_model(settings: Settings) -> ModelFiles:
+    """Finds the model's files, and downloads them only once their headers have shown a model that we can run."""
+    return locate_model(settings, check=lambda headers: open_model(settings, headers, check_sizes=False))
+
+
+def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = True) -> Model:
+    checkpoint = open_checkpoint(files, check_sizes=check_sizes)
+    config = gguf_config(checkpoint) if checkpoint.is_gguf else folder_config(checkpoint)
+    family = find_family(config, checkpoint.tensors)
+    if checkpoint.is_gguf and checkpoint.config:
+        folder = folder_config(checkpoint)
+        _check_same_model(folder, config, family)
+        _warn_of_other_scaling(folder, config)
+    _check_supported(config)
+    config = config.with_defaults(family.defaults)
+
+    layers, predicts = _count_layers(config), settings.speculate == "mtp"
+    tensors = name_tensors(checkpoint, config, family, layers, predicts)
+    description = family.finish(_describe(family, config, tensors), config)
+    if predicts:
+        source = LayerSource(config, tensors, layers)
+        arrange_mtp_layer(source)
+        description = replace(description, prediction_layer=family.describe_layer(source))
+    tensors.pop("rope_freqs", None)  # now part of the description
+    is_tied = "output" not in tensors if config.is_gguf else config.flag("tie_word_embeddings", "output" not in tensors)
+    if is_tied:
+        tensors.pop("output", None)
+    _check_tensors(config, description, tensors | ({"output": tensors["token_embd"]} if is_tied else {}))
+    check_unread_settings(config, description)
+
+    # The MTP layer has a file of its own, so that turning it on or off converts nothing else again.
+    drafting = {name: tensors.pop(name) for name in list(tensors) if name.startswith(f"blk.{layers}.")}
+    cache = _plan_conversion(settings, checkpoint, tensors)
+    drafting_cache = _plan_conversion(settings, checkpoint, drafting, "-mtp")
+    tensors |= (cache.tensors if cache else {}) | drafting | (drafting_cache.tensors if drafting_cache else {})
+    tensors.setdefault("output", tensors["token_embd"])
+    return Model(family, description, tensors, cache, tuple(each.path for each in (cache, drafting_cache) if each))
+
+
+def _count_layers(config: Config) -> int:
+    key = "prediction_layers_in_block_count"
+    return config.count("num_hidden_layers") - (config.count(key) if config.is_set(key) else 0)
+
+
+def _count_key_heads(config: Config) -> int:
+    return config.count("num_key_value_heads", config.count("num_attention_heads"))
+
+
+def _describe(family: Family, config: Config, tensors: dict[str, Tensor]) -> ModelDescription:
+    if "token_embd" not in tensors or _count_layers(config) < 1:
+        raise config.complaint("the model has no token embedding, or no layers")
+    description = ModelDescription(
+        vocab_size=tensors["token_embd"].rows,
+        hidden_size=config.count("hidden_size"),
+        context_length=config.count("max_position_embeddings"),
+        norm_epsilon=config.number("rms_norm_eps"),
+        layers=tuple(family.describe_layer(LayerSource(config, tensors, i)) for i in range(_count_layers(config))),
+    )
+    if description.window is None and config.is_set("sliding_window") and config.flag("use_sliding_window", True):
+        # This family's windows are not described. Within one, sliding attention is full attention.
+        return replace(description, context_length=min(description.context_length, config.count("sliding_window")))
+    return description
+
+
+def _check_supported(config: Config) -> None:
+    if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
+        raise config.complaint(f"the activation {activation!r} is not supported")
+    match config.values.get("quantization_config"):
+        case {"quant_method": method} if method not in ("fp8", "mxfp4"):
+            raise config.complaint(f"{method!r} quantisation is not supported; use a GGUF, or 16-bit or FP8 weights")
+
+
+def _check_tensors(config: Config, description: ModelDescription, tensors: Mapping[str, Tensor]) -> None:
+    """A tensor left over in a layer that we run would mean a model that we compute wrongly."""
+    shapes = expected_shapes(description)
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise config.complaint(f"the model has no tensor for {name}")
+        if tensors[name].shape != shape:
+            raise config.complaint(f"{name} has the shape {tensors[name].shape}, but the settings give {shape}")
+    if unknown := sorted(tensors.keys() - shapes.keys()):
+        raise config.complaint(f"the tensor {unknown[0]!r} is no part of {config.architecture} as we know it")
+
+
+def _check_same_model(folder: Config, weights: Config, family: Family) -> None:
+    """One release's folder may go with another's weights, so only the architecture and shapes must agree."""
+    mismatch = f"--model-path is another model than the weights in {weights.source}"
+    relatives = [other for other in FAMILIES if other.gguf_architecture == family.gguf_architecture]
+    if not any(folder.architecture in other.model_types for other in relatives):
+        raise folder.complaint(f"{mismatch}: it is {folder.architecture}, and they are {weights.architecture}")
+    pairs = {key: (folder.values.get(key) or 0, weights.values.get(key) or 0) for key in _SHAPE_KEYS}
+    if not weights.is_set("kv_lora_rank"):  # for latent attention, files disagree on what a key head is
+        pairs["num_key_value_heads"] = (_count_key_heads(folder), _count_key_heads(weights))
+    pairs["num_hidden_layers"] = (_count_layers(folder), _count_layers(weights))
+    for key, (ours, theirs) in pairs.items():
+        if ours != theirs:
+            raise folder.complaint(f"{mismatch}: this {folder.architecture} has {key} {ours}, and they have {theirs}")
+
+
+def _warn_of_other_scaling(folder: Config, weights: Config) -> None:
+    """Someone who adds YaRN to the folder's config expects it to act, but a GGUF's own settings are what we run."""
+    theirs, ours = ([config.values.get(key) for key in ("rope_type", "factor")] for config in (folder, weights))
+    if theirs[0] in ("yarn", "linear") and theirs != ours:
+        logger.warning("ignoring the RoPE scaling (rope_scaling) in %s: the GGUF's own settings hold", folder.source)
+
+
+def _plan_conversion(
+    settings: Settings, checkpoint: Checkpoint, tensors: Mapping[str, Tensor], suffix: str = ""
+) -> QuantizeCache | None:
+    if settings.quantize is None:
+        return None
+    if checkpoint.is_gguf:
+        raise UserError(f"--quantize converts safetensors, and {checkpoint.files.gguf_shards[0]} is GGUF; leave it out")
+    return QuantizeCache(checkpoint, tensors, settings.quantize.upper(), settings.cache_dir, suffix)

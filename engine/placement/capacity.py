@@ -1,0 +1,33 @@
+"""How large a backend's pools and buffers are."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from engine.speculation.drafters import MAX_DRAFT
+from ktcore.description import CacheSpec, KvSpec, StateSpec
+from kvpool.table import count_window_pages
+
+PAGE_SIZE = 16
+_SPARE_STATES = 4  # slots for checkpoints and drafts while the batch is full
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int  # of each paged group
+    tokens: int  # in a step
+    outputs: int  # rows of logits computed at once
+    requests: int = 1  # in a step
+
+    def pool_size(self, spec: CacheSpec) -> int:
+        """The pages or slots in the pool of this spec's group."""
+        if isinstance(spec, StateSpec):
+            return self.requests + _SPARE_STATES
+        if spec.window:
+            return count_window_pages(spec.window, PAGE_SIZE, self.requests, self.tokens, MAX_DRAFT)
+        return self.pages
+
+
+def page_size_for(specs: Iterable[CacheSpec]) -> int:
+    """The tokens in a page of the paged groups, which must be a whole number of entries for each."""
+    return math.lcm(PAGE_SIZE, *(spec.tokens_per_entry for spec in specs if isinstance(spec, KvSpec)))

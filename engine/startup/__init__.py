@@ -1,0 +1,1 @@
+"""From settings to a model that has run one step, with its backend, workers and cache tiers."""

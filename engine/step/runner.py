@@ -1,0 +1,199 @@
+"""Runs the scheduler's steps."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from engine.backends.interface import Backend, Chunk, MtpPredictor
+from engine.sampling.guide import Guides, MaskDeadline
+from engine.speculation.drafters import Drafter, MtpDrafter, NgramDrafter
+from engine.speculation.policy import DraftPolicy
+from engine.step.pools import SnapshotMemory, describe_groups
+from engine.step.rollback import StateRollback
+from engine.step.sequence import Sequence
+from ktcore.messages import Admission, ChunkResult, ScheduledChunk, Step, StepResult
+from kvpool.snapshots import SnapshotStore
+
+_NOT_FINITE = "the model produced NaN or infinite values; its weights may be damaged"
+
+# A request whose mask is later than this sits the step out, and computes its last position again in the next.
+_MASK_WAIT_SECONDS = 0.002
+_LONE_MASK_WAIT_SECONDS = 0.05
+
+
+class StepRunner:
+    """Owns the sequences that one scheduler has admitted, and turns each of its steps into one call to the backend.
+
+    It allocates nothing: every page and slot that it touches is named by a step. After a step, each sequence's caches
+    hold exactly its first `num_computed` tokens, whatever was drafted, unless the sequence has failed.
+    """
+
+    def __init__(
+        self,
+        backend: Backend[Any],
+        guides: Guides | None = None,
+        speculate: str = "off",
+        snapshots: SnapshotStore | None = None,
+    ) -> None:
+        groups = describe_groups(backend)
+        self._rollback = StateRollback(groups) if any(group.kind == "state" for group in groups) else None
+        self._snapshots = snapshots
+        self._snapshot_memory = SnapshotMemory(backend)
+        self._backend = backend
+        self._guides = guides
+        self._speculate = speculate
+        self._draft_policy = DraftPolicy()
+        self._sequences: dict[str, Sequence] = {}
+
+    def run(self, step: Step) -> StepResult:
+        started = time.perf_counter()
+        self._update_sequences(step)
+        deadline = MaskDeadline(_MASK_WAIT_SECONDS if step.chunks[1:] else _LONE_MASK_WAIT_SECONDS)
+        scheduled = {self._sequences[each.request_id]: each for each in step.chunks}
+        chunks = {
+            sequence: chunk
+            for sequence, each in scheduled.items()
+            if (chunk := self._prepare(sequence, each, deadline))
+        }
+        is_decoding = all(len(chunk.tokens) == 1 for chunk in chunks.values())
+        may_draft = any(each.num_lookahead_slots for each in step.chunks)
+        num_drafted = self._add_drafts(chunks, scheduled) if may_draft else 0
+        computed = self._compute(chunks, scheduled, deadline) if chunks else {}
+        results = [computed.get(sequence) or _unused(sequence, each) for sequence, each in scheduled.items()]
+        seconds = time.perf_counter() - started
+        if chunks and is_decoding:
+            self._draft_policy.record(len(chunks), len(chunks) + num_drafted, seconds)
+        return StepResult(step.step_id, results, seconds, num_drafted)
+
+    def _update_sequences(self, step: Step) -> None:
+        for request_id in step.released:
+            self._sequences.pop(request_id, None)
+        for admission in step.admitted:
+            self._sequences[admission.request_id] = self._admit(admission)
+        for checkpoint in step.checkpoints:
+            self._sequences[checkpoint.request_id].checkpoints[checkpoint.position] = checkpoint.slot
+        if self._rollback:
+            self._rollback.spare = list(step.spare_states)
+
+    def _admit(self, admission: Admission) -> Sequence:
+        reply = admission.tokens[len(admission.tokens) - admission.num_output_tokens :]
+        guide = self._guides.start(admission.sampling, reply) if self._guides else None
+        drafter: Drafter | None = None
+        if self._speculate != "off":
+            drafter = NgramDrafter(admission.tokens) if self._speculate == "ngram" else MtpDrafter()
+        return Sequence(admission, guide, drafter)
+
+    def _prepare(self, sequence: Sequence, scheduled: ScheduledChunk, deadline: MaskDeadline) -> Chunk | None:
+        """The chunk without its drafts, or None if the sequence sits this step out."""
+        if not sequence.tables:
+            self._start(sequence, scheduled)
+        elif scheduled.new_pages:
+            for table, pages in zip(sequence.tables, scheduled.new_pages, strict=True):
+                table += pages
+        start = sequence.num_computed
+        tokens = sequence.tokens[start : start + scheduled.count]
+        # A state cannot take a token twice, so the last one waits until it can be sampled from.
+        is_to_sample = start + scheduled.count >= len(sequence.tokens)
+        if self._rollback and is_to_sample and sequence.guide and not deadline.wait_for(sequence.guide):
+            tokens.pop()
+        return Chunk(tokens, start, sequence.tables) if tokens and not sequence.error else None
+
+    def _start(self, sequence: Sequence, first: ScheduledChunk) -> None:
+        sequence.tables, sequence.num_computed = [list(pages) for pages in first.new_pages], first.start
+        if self._rollback:
+            self._rollback.place(sequence.tables)
+        if sequence.snapshot is not None:
+            assert self._snapshots
+            self._snapshot_memory.write(sequence.tables, first.start, self._snapshots.get(sequence.snapshot))
+
+    def _add_drafts(self, chunks: dict[Sequence, Chunk], scheduled: dict[Sequence, ScheduledChunk]) -> int:
+        offers = [
+            (
+                sequence.drafter,
+                scheduled[sequence].num_lookahead_slots if chunk.start + 1 == len(sequence.tokens) else 0,
+            )
+            for sequence, chunk in chunks.items()
+        ]
+        drafts = self._draft_policy.choose(offers, len(self._rollback.spare) if self._rollback else None)
+        for chunk, tokens in zip(chunks.values(), drafts, strict=True):
+            chunk.tokens.extend(tokens)
+        return sum(map(len, drafts))
+
+    def _compute(
+        self, chunks: dict[Sequence, Chunk], scheduled: dict[Sequence, ScheduledChunk], deadline: MaskDeadline
+    ) -> dict[Sequence, ChunkResult]:
+        outputs, wanted, first_row = [], [], 0
+        for sequence, chunk in chunks.items():
+            if self._rollback:
+                positions = sequence.checkpoints_reached(chunk.start + len(chunk.tokens))
+                chunks[sequence] = self._rollback.keep_states(chunk, sequence.count_drafts(chunk), positions)
+            wanted.append(sequence.positions_needing_logits(chunk))
+            outputs += [first_row + position - chunk.start for position in wanted[-1]]
+            first_row += len(chunk.tokens)
+        logits = self._backend.run(list(chunks.values()), outputs)
+        results, are_finite = {}, self._backend.finite_chunks()
+        for (sequence, chunk), positions, is_finite in zip(chunks.items(), wanted, are_finite, strict=True):
+            # A NaN that comes from a rejected draft spoils nothing, and one from a kept position shows in its logits.
+            if not is_finite and not sequence.count_drafts(chunk):
+                sequence.error = _NOT_FINITE
+            result = self._sample(sequence, chunk, positions, logits, deadline)
+            # Tokens from before an error may end the reply, so the next chunk reports it, as it would without drafts.
+            if result.tokens or sequence.error is None:
+                self._advance(sequence, chunk)
+                each, results[sequence] = scheduled[sequence], result
+                result.num_unused = each.count + each.num_lookahead_slots - (sequence.num_computed - chunk.start)
+        if predictor := self._backend.predictor:
+            _predict(predictor, chunks)
+        return results
+
+    def _sample(
+        self, sequence: Sequence, chunk: Chunk, positions: list[int], logits: Iterator[Any], deadline: MaskDeadline
+    ) -> ChunkResult:
+        result, sampler, num_known = ChunkResult(sequence.id, []), self._backend.sampler, len(sequence.tokens)
+        for position in positions:
+            row = next(logits)
+            if sequence.error or (position >= num_known and not _was_sampled(sequence, chunk, position)):
+                continue
+            if not sampler.is_finite(row):
+                sequence.error = _NOT_FINITE
+            elif position + 1 < num_known:
+                sequence.score(sampler, row, position, result)
+            else:
+                sequence.extend(sampler, row, deadline, result)
+        return result
+
+    def _advance(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Keeps the positions whose next token is now known, and takes the snapshots among them."""
+        sequence.num_computed = min(chunk.start + len(chunk.tokens), len(sequence.tokens) - 1)
+        for position in sequence.checkpoints_reached(sequence.num_computed) if sequence.checkpoints else ():
+            assert self._snapshots
+            tables = self._rollback.tables_at(chunk, position) if self._rollback else chunk.tables
+            self._snapshots.put(sequence.checkpoints.pop(position), self._snapshot_memory.read(tables, position))
+        if self._rollback:
+            self._rollback.accept(sequence.tables, chunk, sequence.num_computed)
+
+
+def _unused(sequence: Sequence, scheduled: ScheduledChunk) -> ChunkResult:
+    return ChunkResult(
+        sequence.id, [], error=sequence.error, num_unused=scheduled.count + scheduled.num_lookahead_slots
+    )
+
+
+def _was_sampled(sequence: Sequence, chunk: Chunk, position: int) -> bool:
+    """Whether the draft at this position, and so each one before it, turned out to be the reply's token."""
+    return position == len(sequence.tokens) - 1 and sequence.tokens[position] == chunk.tokens[position - chunk.start]
+
+
+def _predict(predictor: MtpPredictor, chunks: dict[Sequence, Chunk]) -> None:
+    """Every row goes through the MTP layer, which attends to them later."""
+    next_tokens: list[int] = []
+    rows, drafters = [], []
+    for sequence, chunk in chunks.items():
+        start, length = chunk.start, len(chunk.tokens)
+        following = sequence.tokens[start + 1 : start + 1 + length]
+        if isinstance(sequence.drafter, MtpDrafter) and following and start + length + 1 >= len(sequence.tokens):
+            rows.append(len(next_tokens) + len(following) - 1)
+            drafters.append(sequence.drafter)
+        next_tokens += following + [0] * (length - len(following))  # the others will be computed again
+    for drafter, token in zip(drafters, predictor.predict(next_tokens, rows), strict=True):
+        drafter.prediction = token

@@ -1,0 +1,92 @@
+"""The matmul and row kernels compile for real cards, at DeepSeek-V3's shapes."""
+
+import os
+
+import pytest
+import torch
+
+from engine.backends.cuda.matmul.tiling import OLDEST_CAPABILITY, WARM_UP_TOKENS, operand_type
+from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
+from engine.backends.cuda.matmul.weights import Extras, view
+from engine.backends.cuda.rowwise.triton_rowwise import TritonRowwise
+from engine.weights.formats import row_bytes
+from ktcore.description import Clamp, Rope, RoutingRule
+from tests.engine.cuda.ahead_of_time import SHARED_BYTES, compile_launches
+from tests.engine.cuda.matmul.oracle import FORMATS
+
+pytestmark = pytest.mark.slow
+
+CAPABILITIES = (10 * OLDEST_CAPABILITY[0] + OLDEST_CAPABILITY[1], 70, 80, 90, 120)
+HIDDEN, INNER = 7168, 2048
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def stack(format, count, rows, columns):
+    return view(empty(count * rows * row_bytes(format, columns), dtype=torch.uint8), format, count, rows, columns)
+
+
+def launch_matmuls(capability, formats, token_counts, is_thorough=True):
+    matmul = TritonMatmul(operand_type(divmod(capability, 10)))
+    for format in formats:
+        gate, down = stack(format, 8, INNER, HIDDEN), stack(format, 8, HIDDEN, INNER)
+        is_whole = is_thorough or format == formats[0]
+        for tokens in token_counts if is_whole else (token_counts[0], token_counts[-1]):
+            x, ids = empty(tokens, HIDDEN), empty(tokens, 8, dtype=torch.int32)
+            matmul.embed(gate, empty(tokens, dtype=torch.int32))
+            matmul.linear(x, gate.take_matrices(0, 1), empty(INNER))
+            if is_whole:
+                matmul.linear(empty(tokens, 128 * 512), stack(format, 128, 128, 512))
+            matmul.experts(x, gate, gate, down, ids, empty(tokens, 8))
+            extras = Extras(empty(8, INNER), empty(8, INNER), empty(8, HIDDEN), Clamp(7, 1.702))
+            matmul.experts(x, gate, gate, down, ids, empty(tokens, 8), extras)
+
+
+def launch_rowwise():
+    rowwise, x, positions = TritonRowwise(), empty(3, HIDDEN), empty(3, dtype=torch.int32)
+    rowwise.add(x, x, 1.0)
+    rowwise.gate(x, x, "sigmoid")
+    rowwise.gate(x, x, "silu")
+    rowwise.route(empty(3, 512), RoutingRule(10, normalise=True), None)
+    rowwise.rms_norm(x, empty(HIDDEN), 1e-6)
+    rowwise.rms_norm(x, empty(128), 1e-6, 128)
+    rowwise.rope(empty(3, 128 * 192), positions, empty(32), Rope((1.0,) * 32, 1.0, True), 192, 128)
+    rowwise.rope(x, positions, empty(64), Rope((1.0,) * 64, 1.0, False), 128, 0)
+    rowwise.route(empty(3, 256), RoutingRule(8, "sigmoid", True, 2.5, True, 8, 4, 2), empty(256))
+    rowwise.route(empty(3, 60), RoutingRule(4), None)
+    rowwise.route(empty(3, 1), RoutingRule(1, "sigmoid"), None)
+
+
+def launch_all(capability):
+    """Every format for every card takes many minutes, so unless that is asked for the cards share the formats out.
+
+    Only a card's first format then gets every variant. The others get one of each kernel.
+    """
+    is_thorough = bool(os.environ.get("COMPILE_EVERY_FORMAT"))
+    formats = FORMATS if is_thorough else FORMATS[CAPABILITIES.index(capability) :: len(CAPABILITIES)]
+    launch_matmuls(capability, formats, WARM_UP_TOKENS, is_thorough)
+    TritonMatmul().linear(empty(9, HIDDEN), stack("F32", 1, 1, HIDDEN))  # Triton makes a size of one a constant
+    launch_rowwise()
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_kernel_compiles(capability):
+    kernels = compile_launches(launch_all, capability)
+    names = {"embed", "matrix_vector", "tiled", "combine", "add", "gate", "rms_norm", "rope", "route"}
+    assert {kernel.name for kernel in kernels} >= names
+    # ptxas trades a few words for occupancy, and a sine needs some. A tile that is too large spills kilobytes.
+    assert [kernel for kernel in kernels if kernel.stack > 64] == []
+    # A 3090 or 4090 is given the same tiles as an A100, and has less room for them.
+    assert capability != 80 or max(kernel.shared for kernel in kernels) <= SHARED_BYTES[86]
+    for kernel in kernels:
+        if kernel.name == "tiled" and kernel.constants["DECODE"]:
+            assert kernel.uses_tensor_cores == (capability >= 80)
+
+
+def test_no_step_needs_a_variant_that_the_warm_up_lacks():
+    counts = [*WARM_UP_TOKENS, 3, 8, 9, 16, 32, 127, 1000, 4096, 5001]
+    kernels = compile_launches(launch_matmuls, 86, ["Q8_0"], counts)
+    # Matrix-vector for one token or several, and for wide matrices or narrow; tiles small or large.
+    assert sorted(k.name for k in kernels) == ["combine", "embed", *["matrix_vector"] * 4, "narrow", *["tiled"] * 2]
