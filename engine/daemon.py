@@ -38,7 +38,7 @@ from kvpool.tiers import Tiers
 _SECONDS_BETWEEN_PROFILES = 1.0
 
 
-class _Tally:
+class _StepStats:
     """Counts the steps since the last profile was sent."""
 
     def __init__(self) -> None:
@@ -62,12 +62,12 @@ class _Daemon:
     ) -> None:
         self._loaded = loaded
         self._tiers = tiers
-        self._ready = _announcement(loaded, model_id(files), tiers, snapshots)
+        self._ready = _ready_message(loaded, model_id(files), tiers, snapshots)
         self._snapshots = snapshots
         self._guides = Guides(_read_vocabulary(files), self._ready.vocab_size, self._ready.max_batch_size)
         self._scheduler = b""
         self._runner = self._new_runner()
-        self._tally = _Tally()
+        self._stats = _StepStats()
         self._fetches: deque[Future[Fetched]] = deque()
         self._fetch_finished = os.eventfd(0, os.EFD_CLOEXEC)
         loaded.backend.take_profile()  # the warm-up's
@@ -95,7 +95,7 @@ class _Daemon:
                     notify.alive()
             while self._fetches and self._fetches[0].done():
                 listener.send(self._scheduler, self._fetches.popleft().result())
-            if self._tally.num_steps and time.monotonic() >= self._tally.due:
+            if self._stats.num_steps and time.monotonic() >= self._stats.due:
                 self._send_profile(listener)
 
     def _new_runner(self) -> StepRunner:
@@ -115,24 +115,24 @@ class _Daemon:
             self._fetches.append(fetch)
             fetch.add_done_callback(lambda _: os.eventfd_write(self._fetch_finished, 1))
         outcome = self._runner.run(step)
-        self._tally.add(outcome)
+        self._stats.add(outcome)
         return outcome
 
     def _send_profile(self, listener: Listener) -> None:
-        tally, self._tally = self._tally, _Tally()
+        stats, self._stats = self._stats, _StepStats()
         profile = replace(
             self._loaded.backend.take_profile(),
-            num_steps=tally.num_steps,
-            step_seconds=tally.seconds,
-            num_drafted=tally.num_drafted,
-            num_accepted=tally.num_accepted,
+            num_steps=stats.num_steps,
+            step_seconds=stats.seconds,
+            num_drafted=stats.num_drafted,
+            num_accepted=stats.num_accepted,
             tiers=self._tiers.fill() if self._tiers else [],
         )
         listener.send(self._scheduler, profile)
         self._loaded.record(profile)
 
 
-def _announcement(
+def _ready_message(
     loaded: LoadedModel, identity: str, tiers: Tiers | None, snapshots: SnapshotStore | None
 ) -> EngineReady:
     assert loaded.settings.max_batch_size  # resolved

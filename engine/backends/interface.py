@@ -62,6 +62,8 @@ class MtpPredictor(Protocol):
 
 
 class Backend(Protocol[Logits]):
+    """Owns the loaded weights and the cache pools, and computes steps. One thread runs them, one at a time."""
+
     @property
     def capacity(self) -> Capacity: ...
 

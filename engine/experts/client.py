@@ -21,7 +21,11 @@ _RETRY_SECONDS = 0.02
 
 
 class ExpertWorkers:
-    """The channel exists from the start, so the engine can load its own weights while the workers load theirs."""
+    """Owns the shared-memory channel that the expert hand-off goes through, and a socket to each worker.
+
+    The hand-off itself has no Python in it: see `Channel` in cpp_ext/src/ops/channel.h. The channel is made before the
+    workers are connected, so that the engine can load its own weights while they load theirs.
+    """
 
     def __init__(self, settings: Settings, model: Model, capacity: int) -> None:
         count = settings.expert_workers

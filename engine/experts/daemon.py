@@ -12,7 +12,7 @@ from engine.experts import handshake
 from engine.experts.slicing import slice_experts
 from engine.experts.staging import RingFiller
 from engine.model import Model, fetch_model, open_model
-from engine.placement.holdings import Holding
+from engine.placement.memory_claims import MemoryClaim
 from engine.placement.preflight import resolve_settings
 from engine.weights.native import NativeWeights, choose_instruction_set
 from engine.weights.progress import LoadProgress
@@ -43,6 +43,8 @@ def start_device(settings: Settings) -> tuple[cpp_ext.Device, list[int]]:
 
 
 class Worker:
+    """Owns a thread pool and its slice of each layer's routed experts. It keeps both when an engine dies."""
+
     def __init__(self, settings: Settings, model: Model, on_loaded: Callable[[], None] = lambda: None) -> None:
         self._index, self._count = settings.worker_index, settings.expert_workers
         self._model = model
@@ -100,8 +102,8 @@ def _load_and_serve(settings: Settings, model: Model, watch: ModelWatch) -> None
             f"--worker-index {settings.worker_index} must be below --expert-workers, which is {settings.expert_workers}"
         )
     path = settings.worker_socket(settings.worker_index)
-    with contextlib.closing(Holding(path)) as holding:
-        worker = Worker(settings, model, holding.publish)
+    with contextlib.closing(MemoryClaim(path)) as claim:
+        worker = Worker(settings, model, claim.publish)
         watch.finish_loading(settings, model.converted_files)
         _serve_engines(worker, path, watch)
 

@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 and R1, and their relatives Kimi-K2 and Moonlight: latent attention and grouped routing."""
+"""DeepSeek V2, V3 and R1, and their relatives Kimi-K2 and Moonlight: MLA and grouped routing."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -45,7 +45,7 @@ def biased_routing(layer: LayerSource) -> RoutingRule:
     return replace(_routing(layer, "sigmoid"), has_bias=True, group_voters=2)
 
 
-def _latent_attention(layer: LayerSource) -> LatentAttention:
+def _mla(layer: LayerSource) -> LatentAttention:
     config = layer.config
     heads, rope_size = config.count("num_attention_heads"), config.count("qk_rope_head_dim")
     query_rank = layer["attn_q_a"].rows if "attn_q_a" in layer else None
@@ -71,7 +71,7 @@ def _latent_attention(layer: LayerSource) -> LatentAttention:
 
 
 def _absorb(layer: LayerSource, heads: int, content_size: int) -> None:
-    """Splits the joint projection by head. The key half is turned, to carry queries into the latent space."""
+    """Makes MLA's absorbed form: `kv_b_proj` is split by head, and its key half transposed to apply to queries."""
     joint = layer.pop_split("attn_kv_b", heads)
     # Some files have both layouts, with halves that were requantised from this one. The original is better.
     layer["attn_k_b"] = joint.take_rows(0, content_size).transpose()
@@ -89,7 +89,7 @@ def _describe_layer(layer: LayerSource, routing: Callable[[LayerSource], Routing
     if config.is_gguf and config.is_set("num_experts"):
         published = _UNRECORDED_SETTINGS.get((config.count("hidden_size"), config.count("num_experts")), {})
         layer = replace(layer, config=config.with_defaults(published))
-    return Layer(_latent_attention(layer), dense_or_experts(layer, routing))
+    return Layer(_mla(layer), dense_or_experts(layer, routing))
 
 
 _TENSOR_NAMES = {

@@ -1,4 +1,4 @@
-"""GLM-4.5 and 4.6: grouped-query attention with half of each head rotated, and DeepSeek-V3's routing."""
+"""GLM-4.5 and 4.6: GQA with half of each head rotated, and DeepSeek-V3's routing."""
 
 from engine.families.deepseek import biased_routing
 from engine.families.parts import Family, LayerSource, ModuleNames, dense_or_experts, grouped_query_attention

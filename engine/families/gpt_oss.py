@@ -45,7 +45,7 @@ def _slides_by_pattern(layer: LayerSource) -> bool:
 
 
 def _arrange_experts(layer: LayerSource) -> None:
-    """In safetensors the outputs of gate and up take turns. Matrices are MXFP4 in two parts, or floats turned over."""
+    """Safetensors interleave the rows of gate and up, as MXFP4 codes with separate scales, or as transposed floats."""
     if "down_blocks" in layer:
         for kind in ("blocks", "scales"):
             _unzip(layer, f"gate_up_{kind}", f"gate_{kind}", f"up_{kind}")

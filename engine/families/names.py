@@ -52,13 +52,13 @@ _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d+)")
 
 
 def name_tensors(
-    checkpoint: Checkpoint, config: Config, family: Family, layers: int, predicts: bool
+    checkpoint: Checkpoint, config: Config, family: Family, layers: int, has_mtp: bool
 ) -> dict[str, Tensor]:
-    """Names lose their ".weight". Layers beyond `layers` predict further tokens, and at most one is kept."""
+    """Names lose their ".weight". Layers beyond `layers` are MTP layers, of which `has_mtp` keeps the first."""
     files, layer_names = MappedFiles(), {**_LAYER_NAMES, **family.tensor_names}
     tensors = {}
     for stored in checkpoint.tensors:
-        name = _translate(stored, layers, predicts, layer_names)
+        name = _translate(stored, layers, has_mtp, layer_names)
         if name is not None:
             tensors[name] = open_tensor(files, checkpoint, stored)
     for name in tensors:
@@ -69,7 +69,7 @@ def name_tensors(
     return tensors
 
 
-def _translate(stored: str, layers: int, predicts: bool, layer_names: Mapping[str, str]) -> str | None:
+def _translate(stored: str, layers: int, has_mtp: bool, layer_names: Mapping[str, str]) -> str | None:
     if stored.startswith(_VISION_PREFIXES) or stored.endswith((FLOAT8_SCALE_SUFFIX, "rotary_emb.inv_freq")):
         return None
     stored = stored.replace("model.language_model.", "model.")
@@ -78,7 +78,7 @@ def _translate(stored: str, layers: int, predicts: bool, layer_names: Mapping[st
     in_layer = _IN_LAYER.fullmatch(stem)
     if in_layer is None:
         return _MODEL_NAMES.get(stem, stem) + suffix
-    if int(in_layer[1]) >= layers + predicts:
+    if int(in_layer[1]) >= layers + has_mtp:
         return None
     expert = _EXPERT_NUMBER.search(in_layer[2])
     pattern = _EXPERT_NUMBER.sub("#", in_layer[2])

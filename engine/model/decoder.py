@@ -12,6 +12,12 @@ _SIGMOID_GATE = RoutingRule(active=1, scoring="sigmoid")
 
 
 class Decoder(Generic[Rows]):
+    """The forward pass, as calls to a backend's operations.
+
+    The `reference` and `cuda` backends compute each call as it comes. The `cpu` backend records one pass and replays it
+    for every step, so nothing here may branch on a step's tokens or on their number.
+    """
+
     def __init__(self, model: Model, operations: Operations[Rows]) -> None:
         self._model = model
         self._ops = operations
@@ -40,7 +46,10 @@ class Decoder(Generic[Rows]):
         return ops.select_outputs(x)
 
     def draft_hidden(self) -> Rows:
-        """`hidden` for the token after next. The step is the last one again, with each token replaced by its next."""
+        """Runs the multi-token-prediction (MTP) layer, whose output is `hidden` for the token after next.
+
+        The backend first sets up the last step again, with each token replaced by the one that followed it.
+        """
         ops, description, tensors = self._ops, self._model.description, self._model.tensors
         assert self.final_rows is not None
         index = len(description.layers)
@@ -62,11 +71,13 @@ class Decoder(Generic[Rows]):
         layer = _Layer(self._model, ops, index)
         x = ops.add(x, layer.mix(x), scale)
         if selecting:
-            x = ops.select_outputs(x)  # from here on no token affects another
+            x = ops.select_outputs(x)  # after the last attention, only the rows that are sampled matter
         return ops.add(x, layer.feed_forward(x), scale)
 
 
 class _Layer(Generic[Rows]):
+    """One layer's two sublayers: its mixer (attention or a delta net) and its feed-forward."""
+
     def __init__(self, model: Model, operations: Operations[Rows], index: int) -> None:
         self._model = model
         self._ops = operations
@@ -111,7 +122,11 @@ class _Layer(Generic[Rows]):
         return self._ops.gate(self._norm(recalled, "ssm_norm", net.value_size), gates, "silu")
 
     def _mla(self, x: Rows, attention: LatentAttention) -> Rows:
-        """Always absorbed, prefill included, so that a token's arithmetic does not depend on its step."""
+        """Multi-head latent attention (MLA), in the absorbed form: `attn_k_b` acts on queries, `attn_v_b` on outputs.
+
+        Other engines expand the keys and values for a prefill. That rounds differently, so a token's logits would
+        depend on whether it was computed in a prefill or in a decode step.
+        """
 
         def norm(compressed: Rows, name: str) -> Rows:
             return self._ops.rms_norm(compressed, self._tensor(name), attention.norm_epsilon)
@@ -129,6 +144,7 @@ class _Layer(Generic[Rows]):
         return self._project(latents, "attn_v_b")[0]
 
     def _experts(self, x: Rows, experts: Experts) -> Rows:
+        """The MoE block. The shared expert is computed while the expert workers, if any, compute the routed ones."""
         ops, model = self._ops, self._model
         routing = ops.route(self._project(x, "ffn_gate_inp")[0], experts.routing, self._optional("exp_probs_b.bias"))
         finish_routed = ops.start_experts(self._index, x, model.gated_weights(self._index, "_exps"), routing)

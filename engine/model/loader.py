@@ -28,6 +28,8 @@ _SHAPE_KEYS = ("hidden_size", "num_attention_heads", "num_experts", "kv_lora_ran
 
 @dataclass(frozen=True)
 class Model:
+    """A description, and tensors that have been checked against it but not read."""
+
     family: Family
     description: ModelDescription
     tensors: Mapping[str, Tensor]  # exactly those of `expected_shapes`; tied embeddings are one object twice
@@ -60,10 +62,10 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     _check_supported(config)
     config = config.with_defaults(family.defaults)
 
-    layers, predicts = _count_layers(config), settings.speculate == "mtp"
-    tensors = name_tensors(checkpoint, config, family, layers, predicts)
+    layers, has_mtp = _count_layers(config), settings.speculate == "mtp"
+    tensors = name_tensors(checkpoint, config, family, layers, has_mtp)
     description = family.finish(_describe(family, config, tensors), config)
-    if predicts:
+    if has_mtp:
         source = LayerSource(config, tensors, layers)
         arrange_mtp_layer(source)
         description = replace(description, prediction_layer=family.describe_layer(source))
@@ -75,12 +77,12 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     check_unread_settings(config, description)
 
     # The MTP layer has a file of its own, so that turning it on or off converts nothing else again.
-    drafting = {name: tensors.pop(name) for name in list(tensors) if name.startswith(f"blk.{layers}.")}
+    mtp_tensors = {name: tensors.pop(name) for name in list(tensors) if name.startswith(f"blk.{layers}.")}
     cache = _plan_conversion(settings, checkpoint, tensors)
-    drafting_cache = _plan_conversion(settings, checkpoint, drafting, "-mtp")
-    tensors |= (cache.tensors if cache else {}) | drafting | (drafting_cache.tensors if drafting_cache else {})
+    mtp_cache = _plan_conversion(settings, checkpoint, mtp_tensors, "-mtp")
+    tensors |= (cache.tensors if cache else {}) | mtp_tensors | (mtp_cache.tensors if mtp_cache else {})
     tensors.setdefault("output", tensors["token_embd"])
-    return Model(family, description, tensors, cache, tuple(each.path for each in (cache, drafting_cache) if each))
+    return Model(family, description, tensors, cache, tuple(each.path for each in (cache, mtp_cache) if each))
 
 
 def _count_layers(config: Config) -> int:
@@ -135,7 +137,7 @@ def _check_same_model(folder: Config, weights: Config, family: Family) -> None:
     if not any(folder.architecture in other.model_types for other in relatives):
         raise folder.complaint(f"{mismatch}: it is {folder.architecture}, and they are {weights.architecture}")
     pairs = {key: (folder.values.get(key) or 0, weights.values.get(key) or 0) for key in _SHAPE_KEYS}
-    if not weights.is_set("kv_lora_rank"):  # for latent attention, files disagree on what a key head is
+    if not weights.is_set("kv_lora_rank"):  # for MLA, files disagree on what a KV head is
         pairs["num_key_value_heads"] = (_count_key_heads(folder), _count_key_heads(weights))
     pairs["num_hidden_layers"] = (_count_layers(folder), _count_layers(weights))
     for key, (ours, theirs) in pairs.items():

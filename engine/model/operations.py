@@ -30,13 +30,17 @@ class Operations(Protocol[Rows]):
         """Normalises as many values of each head as the weight has, and passes the rest through."""
 
     def linear(self, x: Rows, *projections: Projection) -> list[Rows]:
-        """A stack has one matrix per head of x. Values beyond its columns follow that head's product unchanged."""
+        """A matmul of x with each weight.
+
+        A weight that is a stack has one matrix for each head of x, as MLA's absorbed projections do. If a head is wider
+        than the matrix, its remaining values (MLA's RoPE part) are appended to that head's result unchanged.
+        """
 
     def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
         """Rotates each head's values from `offset` on by its token's position."""
 
     def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
-        """Stores each token's key and value in the layer's pages. A latent cache ignores `values`."""
+        """Stores each token's key and value in the layer's KV cache. MLA's latent cache ignores `values`."""
 
     def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
         """Causal attention over what has been written to the layer's pages, in this step too."""
@@ -67,7 +71,10 @@ class Operations(Protocol[Rows]):
     def start_experts(
         self, layer: int, x: Rows, weights: GatedWeights, routing: tuple[Rows, Rows]
     ) -> Callable[[], Rows]:
-        """`feed_forward`, wherever the routed experts live. Other work may be done before calling for the result."""
+        """Starts `feed_forward` for a layer's routed experts, and returns a function that waits for the result.
+
+        With expert workers this is the hand-off: it submits the rows to them through shared memory.
+        """
 
     def add(self, x: Rows, y: Rows, scale: float) -> Rows:
         """x + scale * y"""

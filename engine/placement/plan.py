@@ -40,6 +40,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class DevicePlan:
+    """The bytes that one card, or the host's RAM, has and needs."""
+
     free: int
     weights: Mapping[Role, int]  # bytes held in this device's memory
     cache_bytes_per_token: int
@@ -64,6 +66,8 @@ class DevicePlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """What each device will hold, and the sizes of the KV pool, a step and a batch that follow from that."""
+
     devices: Mapping[str, DevicePlan]
     mmap: Mmap
     bytes_in_files: int  # weights that are read through the page cache instead

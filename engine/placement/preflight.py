@@ -1,4 +1,4 @@
-"""Settles every open setting for this machine, and refuses what cannot run, before any weight is loaded."""
+"""Fills in every setting that the user left open, and refuses what cannot run, before any weight is loaded."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from typing import Literal
 
 from engine.model import Model, open_model
 from engine.placement.capacity import PAGE_SIZE
-from engine.placement.holdings import held_by_daemons
+from engine.placement.memory_claims import held_by_daemons
 from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
@@ -42,7 +42,7 @@ def resolve_settings(settings: Settings, model: Model) -> Settings:
     if not all((has_pool, settings.chunk_size, settings.max_batch_size, settings.cpu_infer, settings.mmap)):
         return _plan(settings, model, hardware.available_memory() + held_by_daemons(settings.runtime_dir), "total")
     choose_instruction_set(settings)
-    return settings.model_copy(update=_reconcile_sizes(settings) | _settle_processes(settings, model))
+    return settings.model_copy(update=_reconcile_sizes(settings) | _choose_threads_and_workers(settings, model))
 
 
 def obstacle_to_cuda(settings: Settings, model: Model, cards: Sequence[int]) -> str | None:
@@ -90,7 +90,7 @@ def _plan(settings: Settings, model: Model, ram: int, card_memory: Literal["free
     _report(plan, model, settings)
     pool = None if uses_cards and settings.cache_lens is None else plan.pool_tokens
     sizes = {"cache_lens": pool, "chunk_size": plan.chunk_size, "max_batch_size": plan.max_batch_size}
-    return settings.model_copy(update={**sizes, "mmap": plan.mmap, **_settle_processes(settings, model)})
+    return settings.model_copy(update={**sizes, "mmap": plan.mmap, **_choose_threads_and_workers(settings, model)})
 
 
 def _required_cards(kind: Literal["free", "total"]) -> list[int]:
@@ -113,7 +113,7 @@ def _report(plan: Plan, model: Model, settings: Settings) -> None:
         logger.info("a context of %d tokens, in a pool of %d", context, plan.pool_tokens)
 
 
-def _settle_processes(settings: Settings, model: Model) -> dict[str, int]:
+def _choose_threads_and_workers(settings: Settings, model: Model) -> dict[str, int]:
     threads = settings.cpu_infer or hardware.usable_cores()
     if threads > hardware.allowed_cpus():
         threads = hardware.allowed_cpus()

@@ -22,6 +22,8 @@ _MAX_COUNT = 2**62
 
 
 class RoutingCounts:
+    """Owns the counts and their file. The cuda backend keeps the busiest experts on the card by them."""
+
     def __init__(self, description: ModelDescription, path: Path | None = None) -> None:
         self.layers = {layer: np.zeros(experts.count, np.int64) for layer, experts in description.expert_layers.items()}
         self._path = path

@@ -1,4 +1,4 @@
-"""Which tokens a reply may go on with, under a grammar or a reasoning budget."""
+"""Guided decoding (structured output): the mask of tokens that a grammar or a reasoning budget allows next."""
 
 import functools
 import threading
@@ -80,7 +80,10 @@ class Guides:
 
 
 class Guide:
-    """`mask` is for the next token. It is None if any is allowed, and raises GrammarError if none is."""
+    """Owns one request's place in its grammar and in its reasoning block.
+
+    `mask` is for the next token. It is None if any is allowed, and raises GrammarError if none is.
+    """
 
     def __init__(self, guides: Guides, sampling: Sampling, reply: Sequence[int]) -> None:
         self._guides = guides
@@ -184,7 +187,7 @@ class Guide:
 
 
 class MaskDeadline:
-    """How long one step may wait for masks, in all."""
+    """The time that one step has left to wait for grammar masks, which all its requests share."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

@@ -4,6 +4,8 @@ from ktcore.messages import Thought
 
 
 class ReasoningReader:
+    """Knows whether a reply is inside its reasoning block (the thought), and whether that has used up its budget."""
+
     def __init__(self, thought: Thought) -> None:
         self._opening, self._closing = thought.opening.encode(), thought.closing.encode()
         self._budget = thought.budget

@@ -11,7 +11,10 @@ from ktcore.messages import Sampling
 
 
 class SamplingState:
-    """`tokens` is the owner's own list, which it may append to. Each token is looked at once."""
+    """Owns what one request's penalties need: which tokens it has seen, and how often the reply has used each.
+
+    `tokens` is the sequence's own list, which the sequence appends to. Each token is counted once.
+    """
 
     def __init__(self, sampling: Sampling, tokens: list[int], num_prompt_tokens: int) -> None:
         self._sampling = sampling
@@ -55,6 +58,6 @@ def _as_offsets(amounts: dict[int, float]) -> Offsets | None:
 
 
 def _uniform(seed: int, position: int) -> float:
-    """In [0, 1). There is no generator to carry, so a request can resume anywhere with the same draws."""
+    """In [0, 1). It is a hash and keeps no state, so a request can resume anywhere with the same draws."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53

@@ -1,1 +1,1 @@
-"""Guesses at a reply's next tokens. A guess counts only if the model then samples it, so no reply changes."""
+"""Speculative decoding. A draft token counts only if the model then samples it, so no reply changes."""

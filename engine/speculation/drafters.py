@@ -28,7 +28,7 @@ class Drafter(Protocol):
 
 
 class NgramDrafter:
-    """Copies from the last place where the context had the tokens that it now ends with."""
+    """Prompt lookup: copies from the last place where the context had the tokens that it now ends with."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = array("I", tokens)

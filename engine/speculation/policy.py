@@ -1,4 +1,4 @@
-"""How many guesses are worth running. Each one touches more experts, so it may well be none."""
+"""How many draft tokens are worth verifying. Each one touches more experts, so it may well be none."""
 
 import math
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ _HOPELESS = 0.05
 
 
 class DraftPolicy:
-    """Takes a step's time to grow as a power of its rows, and fits the exponent to consecutive steps.
+    """Chooses how many draft tokens a step verifies, from their chances and from what an extra row costs.
 
-    Those are close in time and have the same requests, so the fit is blind to the machine's other load
-    and to the length of the context.
+    It takes a step's time to grow as a power of its rows, and fits the exponent to consecutive steps. Those are close
+    in time and have the same requests, so the fit is blind to the machine's other load and to the context's length.
     """
 
     def __init__(self) -> None:

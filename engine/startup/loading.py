@@ -11,7 +11,7 @@ from engine.backends.interface import Backend, Chunk
 from engine.experts.client import ExpertWorkers
 from engine.model import Model, open_model
 from engine.placement.capacity import Capacity, page_size_for
-from engine.placement.holdings import Holding
+from engine.placement.memory_claims import MemoryClaim
 from engine.placement.plan import roomy_pool_tokens
 from engine.placement.preflight import resolve_settings
 from engine.placement.routing_counts import RoutingCounts
@@ -27,6 +27,8 @@ _FEWEST_OUTPUTS = 32  # so that scoring a prompt reads the output matrix once pe
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """Everything that a running engine holds. It is valid within `loading`."""
+
     settings: Settings  # resolved
     model: Model
     backend: Backend[Any]
@@ -50,14 +52,14 @@ def loading(settings: Settings, files: ModelFiles) -> Iterator[LoadedModel]:
             cleanup.callback(workers.close)
         backend = load_backend(settings, model, capacity, workers, counts)
         if workers:
-            cleanup.callback(Holding(settings.engine_socket).close)
+            cleanup.callback(MemoryClaim(settings.engine_socket).close)
             workers.connect()
         _warm_up(backend)
         yield LoadedModel(settings, model, backend, workers, counts)
 
 
 def _routing_counts_path(settings: Settings, model: Model, files: ModelFiles) -> Path | None:
-    """Where they decide which experts a card holds, they are kept unasked."""
+    """On cuda the counts decide which experts the card holds, so there they are saved even without the flag."""
     if settings.routing_counts is None and settings.backend == "cuda" and model.description.expert_layers:
         return settings.cache_dir / "routing" / f"{model_id(files)}.json"
     return settings.routing_counts

@@ -14,6 +14,8 @@ _SECONDS_BETWEEN_REPORTS = 3
 
 
 class LoadProgress:
+    """Counts one activity's bytes, and reports them every few seconds to the log and to the supervisor."""
+
     def __init__(self, activity: str, total_bytes: int) -> None:
         self._activity = activity
         self._total = total_bytes

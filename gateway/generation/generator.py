@@ -60,7 +60,7 @@ class _Generation:
         self, request: GenerationRequest, jobs: list[Job], inbox: Inbox, dispatcher: Dispatcher, metrics: Metrics
     ) -> None:
         self._choices_per_prompt = request.choices_per_prompt
-        self._transcribers = [job.detokenizer for job in jobs]
+        self._detokenizers = [job.detokenizer for job in jobs]
         self._inbox = inbox
         self._dispatcher = dispatcher
         self._metrics = metrics
@@ -77,7 +77,7 @@ class _Generation:
                     turn_began = time.monotonic()
                 if index not in self._unfinished:
                     continue  # it was on its way when a stop string ended the choice
-                for event in self._transcribers[index].process_update(update):
+                for event in self._detokenizers[index].process_update(update):
                     if isinstance(event, Finish):
                         self._finish(index, event)
                     yield event
@@ -102,12 +102,12 @@ class _Generation:
 
     def usage(self) -> Usage:
         # A prompt's later choices find it in the cache only because its first has just put it there.
-        firsts = self._transcribers[:: self._choices_per_prompt]
+        firsts = self._detokenizers[:: self._choices_per_prompt]
         return Usage(
             prompt_tokens=sum(each.num_prompt_tokens for each in firsts),
-            completion_tokens=sum(each.num_output_tokens for each in self._transcribers),
+            completion_tokens=sum(each.num_output_tokens for each in self._detokenizers),
             cached_tokens=sum(each.num_cached_tokens for each in firsts),
-            reasoning_tokens=sum(each.num_reasoning_tokens for each in self._transcribers),
+            reasoning_tokens=sum(each.num_reasoning_tokens for each in self._detokenizers),
         )
 
     def ending(self) -> str | ApiError:
@@ -115,7 +115,7 @@ class _Generation:
             return self._failure
         if self._unfinished:
             return CLIENT_LEFT
-        return "; ".join(dict.fromkeys(each.ending for each in self._transcribers))
+        return "; ".join(dict.fromkeys(each.ending for each in self._detokenizers))
 
     def _finish(self, index: int, finish: Finish) -> None:
         self._unfinished.remove(index)

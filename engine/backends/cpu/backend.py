@@ -51,9 +51,9 @@ class CpuBackend:
             self.predictor = None
             if model.description.prediction_layer:
                 self._recorder.begin_program()
-                drafting = _Recording(self._recorder.program, decoder.head(decoder.draft_hidden()))
-                self._recordings.append(drafting)
-                self.predictor = CpuMtpPredictor(self._step, drafting)
+                mtp = _Recording(self._recorder.program, decoder.head(decoder.draft_hidden()))
+                self._recordings.append(mtp)
+                self.predictor = CpuMtpPredictor(self._step, mtp)
         self._workers = workers
         self.capacity = capacity
         self.sampler = HostSampler()
@@ -108,16 +108,20 @@ class _Recording:
 
 
 class CpuMtpPredictor:
-    def __init__(self, step: _Recording, drafting: _Recording) -> None:
+    """Replays the MTP layer's program over the positions of the step that was just run."""
+
+    def __init__(self, step: _Recording, mtp: _Recording) -> None:
         self._step = step
-        self._drafting = drafting
+        self._mtp = mtp
 
     def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
         chunks = with_next_tokens(self._step.last_chunks, next_tokens)
-        return [int(row.argmax()) for row in self._drafting.run(chunks, outputs)]
+        return [int(row.argmax()) for row in self._mtp.run(chunks, outputs)]
 
 
 class CpuPages:
+    """One cache group's pool, as the bytes that the cache tiers and snapshots copy."""
+
     def __init__(self, layers: Iterable[cpp_ext.LayerPages], arithmetic: str) -> None:
         self._pages = cpp_ext.Pages(list(layers))
         self._arithmetic = arithmetic

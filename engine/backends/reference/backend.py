@@ -33,6 +33,8 @@ _LARGEST_INT8 = 127 * 515.5  # with the next float16 scale, the largest code wou
 
 
 class ReferenceBackend:
+    """Runs the decoder afresh for each step, and keeps the last step's chunks for the MTP layer."""
+
     def __init__(self, model: Model, capacity: Capacity, threads: int, kv_dtype: str = "f16") -> None:
         torch.set_num_threads(threads)
         sizes = {spec: capacity.pool_size(spec) for spec in model.description.cache_groups}
@@ -90,6 +92,8 @@ def round_to_int8(x: Rows) -> Rows:
 
 
 class ReferenceOperations:
+    """Owns float32 copies of the weights and the cache pools. `begin_step` says which tokens the rows are."""
+
     def __init__(self, pool_sizes: Mapping[CacheSpec, int] | None = None, kv_dtype: str = "f16") -> None:
         """The sizes are in the groups' order. A cache is float32, and with "int8" holds what that rounding leaves."""
         self._pool_sizes = pool_sizes or {}

@@ -15,7 +15,9 @@ _RECORD = "1 {:020}\n"  # a version, and bytes; of one length, so that a single 
 _RECORD_PATTERN = re.compile(rb"1 (\d{20})\n")
 
 
-class Holding:
+class MemoryClaim:
+    """This daemon's file, which it keeps locked for as long as it lives."""
+
     def __init__(self, socket: Path) -> None:
         self._path = socket.with_suffix(_SUFFIX)
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
