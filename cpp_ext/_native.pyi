@@ -52,7 +52,7 @@ class ExpertLayer:
         biases: Sequence[NDArray[np.float32]] = (),
         clamp: tuple[float, float] | None = None,
     ) -> None:
-        """`biases` is empty, or one flat [expert, row] array for each product. `clamp` is a limit and a sharpness."""
+        """`biases` is empty, or one flat [expert, row] array for each matrix. `clamp` is a limit and a sharpness."""
 
 class LayerPages:
     """One cache of one layer. `group` says which of a chunk's tables numbers it. A page takes memory once written."""

@@ -102,8 +102,8 @@ void Program::convolve(std::shared_ptr<Convolution> convolution, Rows x, Rows ou
 
 void Program::delta_rule(std::shared_ptr<DeltaRule> rule, DeltaInputs inputs, Rows out) {
   const DeltaShape& shape = rule->shape;
-  require(size_t(inputs.mixed.width) == shape.channels() && inputs.steps.width == shape.value_heads &&
-              inputs.strengths.width == shape.value_heads && out.width == shape.value_heads * shape.value_size,
+  require(size_t(inputs.mixed.width) == shape.channels() && inputs.dt.width == shape.value_heads &&
+              inputs.beta.width == shape.value_heads && out.width == shape.value_heads * shape.value_size,
           "delta_rule: widths do not fit the layer");
   // The rule first gathers each head's rows. Convolving them on the way saves a pass over all the channels.
   const auto last = std::exchange(last_convolution_, std::nullopt);

@@ -17,8 +17,10 @@
 
 namespace kt {
 
+// Owns the recorded operations, and shares the weights, caches and channels that they name. The buffers belong to the
+// caller, who keeps them alive, each with at least `capacity()` rows.
+//
 // Recording checks every shape, and running checks every index, so that the operations need check nothing.
-// The buffers belong to the caller, who keeps them alive, each with at least `capacity()` rows.
 class Program {
  public:
   Program(std::shared_ptr<Device> device, int max_tokens, int max_outputs);

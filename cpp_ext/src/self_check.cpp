@@ -25,11 +25,12 @@ bool agree(const Floats& ours, const Floats& theirs, float tolerance) {
   return std::ranges::equal(ours, theirs, [&](float a, float b) { return std::abs(a - b) <= tolerance; });
 }
 
+// Owns a one-thread device for the kernels under test, one for the portable kernels, and a seeded random generator.
 class Comparison {
  public:
   explicit Comparison(const Kernels& kernels) : tested_(1, kernels), portable_(1, portable_kernels) {}
 
-  bool products_agree(int format) {
+  bool matmuls_agree(int format) {
     const std::vector<std::byte> bytes = random_weights(format);
     const Matrices ours = load(tested_, format, bytes), theirs = load(portable_, format, bytes);
     const Floats x = random_floats(kTokenBlock * kColumns);
@@ -41,22 +42,22 @@ class Comparison {
       inputs[token] = static_cast<const std::byte*>(kFormats[format].quantised ? quantised : &x[token * kColumns]);
     }
 
-    Floats expected(kTokenBlock * kStripRows), products(expected.size()), tolerances;
-    theirs.multiply(0, 0, inputs, kTokenBlock, expected.data(), nullptr);
+    Floats expected(kTokenBlock * kStripRows), outputs(expected.size()), tolerances;
+    theirs.matmul(0, 0, inputs, kTokenBlock, expected.data(), nullptr);
     for (int row = 0; row < kStripRows; ++row) {
-      if (expand(ours, row) != expand(theirs, row)) return false;
-      tolerances.push_back(kRounding * kColumns * peak(expand(theirs, row)) + 1e-30f);
+      if (dequantise_row(ours, row) != dequantise_row(theirs, row)) return false;
+      tolerances.push_back(kRounding * kColumns * peak(dequantise_row(theirs, row)) + 1e-30f);
     }
     for (int tokens : {1, 2, 3, 4, 13, kTokenBlock}) {  // each takes another path
-      ours.multiply(0, 0, inputs, tokens, products.data(), nullptr);
+      ours.matmul(0, 0, inputs, tokens, outputs.data(), nullptr);
       for (int index = 0; index < tokens * kStripRows; ++index) {
-        if (!(std::abs(products[index] - expected[index]) <= tolerances[index % kStripRows])) return false;
+        if (!(std::abs(outputs[index] - expected[index]) <= tolerances[index % kStripRows])) return false;
       }
     }
     return true;
   }
 
-  // Whole numbers and a peak of 127, so that there is one right answer.
+  // The input is whole numbers whose largest magnitude is 127, so that there is only one right answer.
   bool quantisers_agree() {
     Floats x = random_floats(kColumns);
     for (int index = 0; index < kColumns; ++index) x[index] = index % 31 == 0 ? -127 : std::round(x[index] * 127);
@@ -81,7 +82,7 @@ class Comparison {
       kernels.swiglu(out.data(), y.data(), kColumns);
       kernels.clamped_swiglu(out.data(), x.data(), kColumns, {0.4f, 1.7f});
       for (bool is_silu : {false, true}) kernels.gate(y.data(), out.data(), is_silu, kColumns - 1, out.data());
-      kernels.blend(out.data(), 0.5f, y.data(), 0.25f, kColumns - 3, out.data());
+      kernels.axpby(out.data(), 0.5f, y.data(), 0.25f, kColumns - 3, out.data());
       kernels.rms_norm(out.data(), x.data(), kColumns - 5, 1e-6f, out.data());
       return out;
     });
@@ -109,7 +110,7 @@ class Comparison {
                            .sums = &out[query * kValueSize]};
       }
       kernels.attend(segment, partials, kQueries);
-      for (const PartialAttention& partial : partials) out.insert(out.end(), {partial.peak, partial.total});
+      for (const PartialAttention& partial : partials) out.insert(out.end(), {partial.max_score, partial.sum_exp});
       return out;
     });
   }
@@ -118,16 +119,16 @@ class Comparison {
     constexpr int kKeySize = 21, kTokens = 3, kTaps = 4;
     const Floats queries = random_floats(kTokens * kKeySize), keys = random_floats(kTokens * kKeySize);
     const Floats x = random_floats(kColumns), weights = random_floats(kTaps * kColumns);
-    const Floats before = random_floats(kKeySize * kMemoryColumns);
+    const Floats before = random_floats(kKeySize * kStateColumns);
     const DeltaGates gates[kTokens] = {{0.9f, 0.1f}, {0.5f, 0.2f}, {1, 0.15f}};
     return results_agree(kRounding * kKeySize, [&](const Kernels& kernels) {
       const float* taps[kTaps] = {&x[0], &x[1], &x[2], &x[3]};
       Floats values(kColumns - kTaps - 1), results;
       kernels.convolve(taps, weights.data(), kTaps, values.size(), values.data());
-      for (int columns : {kMemoryColumns, 19}) {
-        Floats after(before.size()), out(kTokens * kMemoryColumns);
+      for (int columns : {kStateColumns, 19}) {
+        Floats after(before.size()), out(kTokens * kStateColumns);
         kernels.delta_rule({kTokens, kKeySize, columns, queries.data(), keys.data(), gates, values.data(),
-                            kMemoryColumns, out.data(), kMemoryColumns},
+                            kStateColumns, out.data(), kStateColumns},
                            before.data(), after.data());
         for (const Floats& part : {values, after, out}) results.insert(results.end(), part.begin(), part.end());
       }
@@ -135,7 +136,7 @@ class Comparison {
     });
   }
 
-  bool cache_expansions_agree() {
+  bool kv_dequantisers_agree() {
     constexpr int kSize = 80, kCodes = kPageSize * kSize;  // its last group is short
     std::vector<int8_t> codes(kCodes);
     for (int8_t& code : codes) code = random_();
@@ -144,8 +145,8 @@ class Comparison {
     portable_kernels.to_half(floats.data(), floats.size(), scales.data());
     return results_agree(0, [&](const Kernels& kernels) {
       std::vector<Half> halves(2 * kCodes);
-      kernels.expand_keys(codes.data(), scales.data(), kSize, &halves[0]);
-      kernels.expand_values(codes.data(), scales.data(), kSize, &halves[kCodes]);
+      kernels.dequantise_keys(codes.data(), scales.data(), kSize, &halves[0]);
+      kernels.dequantise_values(codes.data(), scales.data(), kSize, &halves[kCodes]);
       return Floats(halves.begin(), halves.end());
     });
   }
@@ -162,14 +163,15 @@ class Comparison {
     return values;
   }
 
-  // Random bytes, but for rows whose scales came out huge. Clearing bit 6 of each byte tames every exponent.
+  // Random bytes as weights. In a row whose scales came out huge, bit 6 of each byte is cleared, which makes every
+  // exponent small.
   std::vector<std::byte> random_weights(int format) {
     const size_t row_bytes = kColumns / kFormats[format].block_size * kFormats[format].block_bytes;
     std::vector<std::byte> bytes(kStripRows * row_bytes);
     for (std::byte& byte : bytes) byte = std::byte(random_());
     const Matrices untamed = load(portable_, format, bytes);
     for (int row = 0; row < kStripRows; ++row) {
-      if (peak(expand(untamed, row)) < 1e20f) continue;
+      if (peak(dequantise_row(untamed, row)) < 1e20f) continue;
       for (std::byte& byte : std::span(bytes).subspan(row * row_bytes, row_bytes)) byte &= ~std::byte{0x40};
     }
     return bytes;
@@ -181,9 +183,9 @@ class Comparison {
     return matrices;
   }
 
-  static Floats expand(const Matrices& matrices, int row) {
+  static Floats dequantise_row(const Matrices& matrices, int row) {
     Floats weights(kColumns);
-    matrices.expand_row(row, weights.data());
+    matrices.dequantise_row(row, weights.data());
     return weights;
   }
 
@@ -199,9 +201,9 @@ std::optional<std::string> find_disagreement(const Kernels& kernels) {
   if (!comparison.rows_agree()) return "normalising and activation";
   if (!comparison.attention_agrees()) return "attention";
   if (!comparison.delta_nets_agree()) return "the delta net";
-  if (!comparison.cache_expansions_agree()) return "reading an int8 cache";
+  if (!comparison.kv_dequantisers_agree()) return "reading an int8 cache";
   for (int format = 0; format < kFormatCount; ++format) {
-    if (!comparison.products_agree(format)) return "the " + std::string(kFormats[format].name) + " product";
+    if (!comparison.matmuls_agree(format)) return "the " + std::string(kFormats[format].name) + " product";
   }
   return std::nullopt;
 }

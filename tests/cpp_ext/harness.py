@@ -21,7 +21,7 @@ def normal(*shape, seed=0):
 
 
 def exactly_quantisable(tokens, width, seed=0):
-    """Activations that int8 groups hold without error, so a product can be checked to float rounding."""
+    """Activations that int8 groups hold without error, so a matmul can be checked to float rounding."""
     random = np.random.default_rng(seed)
     groups = random.integers(-127, 128, (tokens, width // 32, 32))
     groups[..., 5] = 127

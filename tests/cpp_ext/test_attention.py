@@ -17,7 +17,7 @@ LENGTH = 590  # more than two segments
 SHAPES = {
     "grouped": (KvSpec(2, 64, 64), 6),
     "odd sizes": (KvSpec(3, 24, 24), 3),
-    "latent": (KvSpec(1, 112, 80, latent=True), 50),
+    "mla": (KvSpec(1, 112, 80, latent=True), 50),
     "window": (KvSpec(1, 64, 64, window=128), 8),
     "window of one": (KvSpec(2, 24, 24, window=1), 2),
     "window within a tile of queries": (KvSpec(2, 24, 24, window=3), 2),

@@ -1,4 +1,4 @@
-"""Matrix products in every format, against `gguf.dequantize` and float64."""
+"""Matmuls in every format, against `gguf.dequantize` and float64."""
 
 from dataclasses import replace
 
@@ -31,20 +31,20 @@ def dequantised(tensor, matrix=0):
     return gguf.dequantize(tensor.read(matrix), gguf.GGMLQuantizationType[tensor.format]).astype(np.float64)
 
 
-def product_with(tensor, bias=None):
+def matmul_with(tensor, bias=None):
     return lambda ops, x: ops.linear(x, Projection(tensor, bias))[0]
 
 
-def assert_is_product(got, x, weights):
+def assert_is_matmul(got, x, weights):
     bound = ROUNDING * np.abs(x).sum(axis=1, keepdims=True) * np.abs(weights).max(axis=1)
     assert (np.abs(got - x @ weights.T) <= bound).all()
 
 
 @pytest.mark.parametrize("format", FILE_FORMATS)
-def test_product_matches_the_dequantised_weights(isa, format):
+def test_matmul_matches_the_dequantised_weights(isa, format):
     tensor = random_tensor(format, 1, ROWS, columns_for(format))
     x = (normal if format in FLOAT_FORMATS else exactly_quantisable)(45, tensor.columns)
-    assert_is_product(Native(isa, product_with(tensor))(x), x, dequantised(tensor))
+    assert_is_matmul(Native(isa, matmul_with(tensor))(x), x, dequantised(tensor))
 
 
 @pytest.mark.parametrize("format", FILE_FORMATS)
@@ -58,12 +58,12 @@ def test_embedding_is_the_dequantised_row(isa, format):
 @pytest.mark.parametrize("format", FILE_FORMATS)
 def test_a_token_gets_the_same_bits_in_any_batch_and_from_the_file(isa, format):
     tensor = replace(random_tensor(format, 1, ROWS, columns_for(format)), is_mapped=True)
-    x, product = normal(70, tensor.columns), Native(isa, product_with(tensor))
-    whole = product(x)
+    x, matmul = normal(70, tensor.columns), Native(isa, matmul_with(tensor))
+    whole = matmul(x)
     for count in (*range(1, 9), 13, 32):  # up to eight, each count has a kernel or a remainder of its own
         rows = slice(count + 2, 2 * count + 2)
-        assert np.array_equal(product(x[rows]), whole[rows])
-    assert np.array_equal(Native(isa, product_with(tensor), threads=5, mmap="all")(x), whole)
+        assert np.array_equal(matmul(x[rows]), whole[rows])
+    assert np.array_equal(Native(isa, matmul_with(tensor), threads=5, mmap="all")(x), whole)
 
 
 @pytest.mark.parametrize("format", QUANTISED_FORMATS)
@@ -79,15 +79,15 @@ def test_extreme_codes_and_activations_do_not_saturate(isa, format):
     rows = candidates[(peaks > 1e-20) & (peaks < 1e20)]
     tensor = Tensor(format, 1, len(rows), size, lambda _: rows)
     signs = [[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [-1, -1, 1, 1], [1, -1, 1, -1]]  # of each four
-    extremes, product = 127 * np.tile(np.float32(signs), size // 4), Native(isa, product_with(tensor))
+    extremes, matmul = 127 * np.tile(np.float32(signs), size // 4), Native(isa, matmul_with(tensor))
     for x in (extremes[:1], extremes[1:2], extremes[:2], extremes):
-        assert_is_product(product(x), x, dequantised(tensor))
+        assert_is_matmul(matmul(x), x, dequantised(tensor))
 
 
 def test_activations_are_rounded_to_the_nearest_step(isa):
     x = normal(9, 64) * np.repeat(np.float32([1e-12, 3e4]), 32)
     x[4] = 0
-    got = Native(isa, product_with(from_array(127 * np.eye(64, dtype=np.float32), "Q8_0")))(x) / 127
+    got = Native(isa, matmul_with(from_array(127 * np.eye(64, dtype=np.float32), "Q8_0")))(x) / 127
     steps = np.repeat(np.abs(x).reshape(9, 2, 32).max(axis=2), 32, axis=1) / 127
     assert (np.abs(got - x) <= 0.5001 * steps).all()
 
@@ -96,7 +96,7 @@ def test_activations_are_rounded_to_the_nearest_step(isa):
 def test_a_nan_spoils_its_own_token_and_no_other(isa, format):
     x = normal(3, 256)
     x[1, 100] = np.nan
-    got = Native(isa, product_with(random_tensor(format, 1, ROWS, 256)))(x)
+    got = Native(isa, matmul_with(random_tensor(format, 1, ROWS, 256)))(x)
     assert np.isnan(got[1]).all() and np.isfinite(got[[0, 2]]).all()
 
 
@@ -108,8 +108,8 @@ def test_float8_matches_torch(isa, format):
     weights = torch.from_numpy(codes).view(torch.float8_e4m3fn).double().numpy() * scales
     rows = np.concatenate([codes, scales.view(np.uint8)], axis=2).reshape(ROWS, -1)
     x = normal(5, 2 * size)
-    got = Native(isa, product_with(Tensor(format, 1, ROWS, 2 * size, lambda _: rows)))(x)
-    assert_is_product(got, x, weights.reshape(ROWS, -1))
+    got = Native(isa, matmul_with(Tensor(format, 1, ROWS, 2 * size, lambda _: rows)))(x)
+    assert_is_matmul(got, x, weights.reshape(ROWS, -1))
 
 
 def test_projections_of_mixed_formats_share_one_input(isa):
@@ -126,7 +126,7 @@ def test_projections_of_mixed_formats_share_one_input(isa):
 
 @pytest.mark.parametrize("format", ["F16", "Q5_0"])
 def test_a_stack_multiplies_each_head_and_passes_the_rest_through(isa, format):
-    operation, x = product_with(random_tensor(format, 3, 40, 64)), exactly_quantisable(35, 3 * 96)
+    operation, x = matmul_with(random_tensor(format, 3, 40, 64)), exactly_quantisable(35, 3 * 96)
     np.testing.assert_allclose(Native(isa, operation)(x), Reference(operation)(x), rtol=0, atol=1e-5)
 
 

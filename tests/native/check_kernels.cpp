@@ -36,17 +36,17 @@ std::vector<float> random_floats(int count) {
   return values;
 }
 
-// The outputs and the memory after 12 tokens, given `chunk` at a time.
+// The outputs and the state after 12 tokens, given `chunk` at a time.
 std::vector<float> delta_rule_in_chunks(const Kernels& kernels, int columns, int chunk) {
   constexpr int kTokens = 12, kKeySize = 21;
-  const std::vector<float> x = random_floats(kTokens * (kKeySize + kMemoryColumns));
+  const std::vector<float> x = random_floats(kTokens * (kKeySize + kStateColumns));
   const std::vector<DeltaGates> gates(kTokens, {0.9f, 0.3f});
   std::vector<float> results = random_floats((kTokens + kKeySize) * columns);
-  float* memory = &results[kTokens * columns];
+  float* state = &results[kTokens * columns];
   for (int first = 0; first < kTokens; first += chunk) {
     kernels.delta_rule({chunk, kKeySize, columns, &x[first * kKeySize + 7], &x[first * kKeySize], &gates[first],
                         &x[first * columns], size_t(columns), &results[first * columns], size_t(columns)},
-                       memory, memory);
+                       state, state);
   }
   return results;
 }
@@ -70,13 +70,13 @@ std::vector<float> window_in_chunks(const Kernels& kernels, int window, int chun
     }
     kernels.attend(segment, queries + first, chunk);
   }
-  for (const PartialAttention& query : queries) results.insert(results.end(), {query.peak, query.total});
+  for (const PartialAttention& query : queries) results.insert(results.end(), {query.max_score, query.sum_exp});
   return results;
 }
 
 std::optional<std::string> find_fault(const Kernels& kernels) {
   for (int chunk : {4, 12}) {
-    for (int columns : {19, kMemoryColumns}) {
+    for (int columns : {19, kStateColumns}) {
       if (delta_rule_in_chunks(kernels, columns, chunk) != delta_rule_in_chunks(kernels, columns, 1))
         return "chunks change the delta rule";
     }
@@ -90,8 +90,8 @@ std::optional<std::string> find_fault(const Kernels& kernels) {
 
 bool notices_a_wrong_kernel() {
   Kernels broken = portable_kernels;
-  broken.formats[format_index("Q4_K")].multiply = [](Strip strip, const std::byte* const* x, int tokens, float* out) {
-    portable_kernels.formats[format_index("Q4_K")].multiply(strip, x, tokens, out);
+  broken.formats[format_index("Q4_K")].matmul = [](Strip strip, const std::byte* const* x, int tokens, float* out) {
+    portable_kernels.formats[format_index("Q4_K")].matmul(strip, x, tokens, out);
     if (tokens == kTokenBlock) out[tokens * kStripRows - 1] *= 1.05f;
   };
   return find_disagreement(broken) == "the Q4_K product";

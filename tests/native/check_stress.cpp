@@ -146,7 +146,7 @@ void check_channel() {
   expect(channel.failure().has_value(), "the C functions return after it, and the failure stays");
 }
 
-// Step after step of two requests. The first keeps a state in mid-run, and has dropped the pages behind its window.
+// Step after step of two requests. The first keeps a state in mid-chunk, and has dropped the pages behind its window.
 Batch batch_at(int step, int window) {
   constexpr int kFirstCount = kTokens - 1;
   std::vector<int32_t> pages(kPages - 1), tokens(kFirstCount);
@@ -176,7 +176,7 @@ std::vector<float> run_layer(int threads, const Kernels& kernels, bool latent, b
   };
 
   const Rows embedded = fresh(kHidden), normed = fresh(kHidden), angles = fresh(4), queries = fresh(kHidden);
-  const Rows attended = fresh(kHeads * value_size), expanded = fresh(kHidden), summed = fresh(kHidden);
+  const Rows attended = fresh(kHeads * value_size), expert_sums = fresh(kHidden), summed = fresh(kHidden);
   program.embed(random_matrices(*device, 1, kVocabulary, kHidden), 2, embedded);
   program.rms_norm(embedded, std::vector(20, 0.5f), 1e-6f, kHeadSize, normed);
   program.rope_angles({1, 0.1f}, 1, angles);
@@ -187,21 +187,21 @@ std::vector<float> run_layer(int threads, const Kernels& kernels, bool latent, b
   program.attend(cache, queries, 0.1f, random_floats(kHeads), attended);
   // With heads of 128 values, the convolution and the delta rule are fused.
   const DeltaShape shape = quantised ? DeltaShape{1, 2, 128, 128, false} : DeltaShape{1, 2, 13, 35, false};
-  const Rows convolved = fresh(shape.channels()), steps = project(normed, 1, 2), strengths = project(normed, 2, 1);
-  const Rows recalled = fresh(2 * shape.value_size), gated = fresh(recalled.width);
+  const Rows convolved = fresh(shape.channels()), dt = project(normed, 1, 2), beta = project(normed, 2, 1);
+  const Rows delta_out = fresh(2 * shape.value_size), gated = fresh(delta_out.width);
   program.convolve(std::make_shared<Convolution>(1, 3, 4, random_floats(shape.channels() * 4)),
                    project(attended, 1, shape.channels()), convolved);
   program.delta_rule(std::make_shared<DeltaRule>(1, 3, shape, std::vector{-0.1f, -3.0f}, random_floats(2)),
-                     {convolved, steps, strengths}, recalled);
-  program.gate(recalled, project(normed, 1, gated.width), latent, gated);
+                     {convolved, dt, beta}, delta_out);
+  program.gate(delta_out, project(normed, 1, gated.width), latent, gated);
   const Rows mixed = project(gated, 2, kHidden / 2);
   std::vector<int32_t> chosen(kTokens * kActive);
   const Routing routing{{chosen.data(), kActive, kActive}, fresh(kActive)};
   program.route({true, true, 1, 3, 2, 2, std::vector(kExperts, 0.1f)}, project(mixed, 1, kExperts), routing);
   std::vector<int64_t> load(kExperts);
   program.count_routing(routing, load);
-  program.routed_experts(random_experts(*device), mixed, routing, expanded);
-  program.add(mixed, expanded, 0.5f, summed);
+  program.routed_experts(random_experts(*device), mixed, routing, expert_sums);
+  program.add(mixed, expert_sums, 0.5f, summed);
   program.select_outputs(summed, buffers.emplace_back(2, kHidden));
 
   for (int step = 0; step < kSteps; ++step) {

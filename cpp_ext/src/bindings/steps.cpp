@@ -60,8 +60,8 @@ void bind_program(nb::module_& module) {
       .def("convolve", [](Program& p, std::shared_ptr<Convolution> convolution, Buffer x,
                           Buffer out) { p.convolve(convolution, rows(p, x), rows(p, out)); })
       .def("delta_rule",
-           [](Program& p, std::shared_ptr<DeltaRule> rule, Buffer mixed, Buffer steps, Buffer strengths, Buffer out) {
-             p.delta_rule(rule, {rows(p, mixed), rows(p, steps), rows(p, strengths)}, rows(p, out));
+           [](Program& p, std::shared_ptr<DeltaRule> rule, Buffer mixed, Buffer dt, Buffer beta, Buffer out) {
+             p.delta_rule(rule, {rows(p, mixed), rows(p, dt), rows(p, beta)}, rows(p, out));
            })
       .def("gate", [](Program& p, Buffer x, Buffer gates, bool is_silu,
                       Buffer out) { p.gate(rows(p, x), rows(p, gates), is_silu, rows(p, out)); })

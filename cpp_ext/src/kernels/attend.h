@@ -1,5 +1,5 @@
-// Attention over one segment. Scores have a lane per position and outputs a lane per value, so neither
-// product sums across lanes, and a query's arithmetic is the same in a tile of any height.
+// Attention over one segment of the KV cache. In Q K^T a lane is a position, and in P V it is one element of the value.
+// So neither matmul sums across lanes, and a query's arithmetic is the same however many queries share its tile.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -12,7 +12,7 @@ static_assert(kSegmentSize % kPositionTile == 0);
 
 using Scores = float[kSegmentSize];
 
-// Slots that no query attends to may hold anything, and so may their scores.
+// Q K^T for kRows queries. Cache slots that no query attends to may hold anything, and so may their scores.
 template <int kRows>
 KT_INLINE void score_keys(const Segment& segment, const PartialAttention* queries, Scores* scores) {
   const int begin = queries[0].begin, end = queries[kRows - 1].end;
@@ -32,7 +32,7 @@ KT_INLINE void score_keys(const Segment& segment, const PartialAttention* querie
       F32 key[kAttentionVectors];
       KT_UNROLL for (int vector = 0; vector < kAttentionVectors; ++vector) {
         key[vector] = from_half(load<U16>(keys[vector] + index * kPageSize));
-        // A short tile is a decode step's, which waits on memory rather than on arithmetic.
+        // A tile of few queries comes from a decode step, which is bound by memory, so it prefetches.
         if constexpr (kRows < kAttentionRows) __builtin_prefetch(upcoming[vector] + index * kPageSize);
       }
       KT_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -50,30 +50,31 @@ KT_INLINE void score_keys(const Segment& segment, const PartialAttention* querie
   }
 }
 
-// Turns the scores that the query can see into weights.
-inline void soften(PartialAttention& query, float* scores) {
+// Replaces the scores in the query's [begin, end) with softmax weights, which are not yet normalised.
+inline void softmax_weights(PartialAttention& query, float* scores) {
   I32 lanes;
   KT_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   const int begin = query.begin, end = query.end, aligned = begin - begin % kLanes;
-  // A position before `begin` wraps around to a huge one.
+  // As an unsigned offset, a position before `begin` is huge, so one comparison checks both ends.
   const auto is_seen = [&](int first) KT_INLINE_LAMBDA { return U32(lanes + (first - begin)) < uint32_t(end - begin); };
 
-  F32 peaks = splat(scores[begin]);
+  F32 maxima = splat(scores[begin]);
   for (int first = aligned; first < end; first += kLanes) {
-    peaks = is_seen(first) ? max(load<F32>(scores + first), peaks) : peaks;
+    maxima = is_seen(first) ? max(load<F32>(scores + first), maxima) : maxima;
   }
-  const float peak = max_lanes(peaks);
+  const float max_score = max_lanes(maxima);
 
   F32 totals = {};
   for (int first = aligned; first < end; first += kLanes) {
-    const F32 weights = is_seen(first) ? exp(load<F32>(scores + first) - peak) : F32{};
+    const F32 weights = is_seen(first) ? exp(load<F32>(scores + first) - max_score) : F32{};
     store(scores + first, weights);
     totals += weights;
   }
-  query.peak = peak;
-  query.total = sum_lanes(totals);
+  query.max_score = max_score;
+  query.sum_exp = sum_lanes(totals);
 }
 
+// P V for kRows queries, over kVectors vectors of the value from `first_value` on.
 template <int kRows, int kVectors>
 KT_INLINE void weigh_values(const Segment& segment, const PartialAttention* queries, const Scores* weights,
                             int first_value) {
@@ -83,7 +84,7 @@ KT_INLINE void weigh_values(const Segment& segment, const PartialAttention* quer
     KT_UNROLL for (int vector = 0; vector < kVectors; ++vector) value[vector] =
         from_half(load<U16>(values + vector * kLanes));
     KT_UNROLL for (int row = 0; row < kRows; ++row) {
-      // A weight of zero would let a NaN through.
+      // A masked position is skipped rather than given a weight of zero, because its slot may hold a NaN.
       if (!all_see_it && (position < queries[row].begin || position >= queries[row].end)) continue;
       const F32 weight = splat(weights[row][position]);
       KT_UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] =
@@ -129,7 +130,7 @@ void attend_tile(const Segment& segment, PartialAttention* queries, int rows) {
   }
   alignas(kCacheLine) Scores scores[kRows];
   score_keys<kRows>(segment, queries, scores);
-  for (int row = 0; row < kRows; ++row) soften(queries[row], scores[row]);
+  for (int row = 0; row < kRows; ++row) softmax_weights(queries[row], scores[row]);
   int first = 0;
   for (; first + kAttentionVectors * kLanes <= segment.value_stride; first += kAttentionVectors * kLanes) {
     weigh_values<kRows, kAttentionVectors>(segment, queries, scores, first);
@@ -143,7 +144,8 @@ inline void attend(const Segment& segment, PartialAttention* queries, int count)
   }
 }
 
-// Latent attention stores only keys, whose leading part is the value. `value_size` is a multiple of 16.
+// An MLA cache stores only keys, whose leading part is the value. This turns that part of a page from the keys' layout
+// into the values'. `value_size` is a multiple of 16.
 inline void transpose_page(const Half* keys, int value_size, Half* values) {
   using Row = Half __attribute__((vector_size(16)));
   for (int value = 0; value < value_size; value += 8) {

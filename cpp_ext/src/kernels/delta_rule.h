@@ -1,5 +1,5 @@
-// The gated delta net's kernels. A lane is a column of a head's memory, so nothing is summed across lanes, and the
-// memory is float32 between any two tokens, so a run may be cut anywhere.
+// The gated delta net's kernels. A lane is a column of a head's recurrent state, so nothing is summed across lanes. The
+// state is float32 between any two tokens, so the bits do not depend on where a prompt is cut into chunks.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -17,36 +17,38 @@ inline void convolve(const float* const* inputs, const float* weights, int taps,
   });
 }
 
+// Some columns of one head's state S. For each token, S = decay * S, then S += k (beta * (v - k S))^T, and the output
+// is q S. Unless kIsWhole, the tile has fewer than kStateColumns columns.
 template <bool kIsWhole>
-class MemoryTile {
+class StateTile {
  public:
-  // Each token makes one pass over the tile, which stays in the first-level cache. The pass that writes a token
-  // also reads what its query recalls, and what the next key does.
+  // Each token makes one pass over the tile, which stays in the first-level cache. That pass updates the state, and
+  // computes both q S for this token and k S for the next.
   static void advance(const DeltaTokens& tokens, const float* before, float* after) {
-    const MemoryTile tile{tokens.key_size, kIsWhole ? kMemoryColumns : tokens.columns};
-    F32 known[kVectors] = {};
-    tile.recall(before, tokens.keys, known);
+    const StateTile tile{tokens.key_size, kIsWhole ? kStateColumns : tokens.columns};
+    F32 predicted[kVectors] = {};
+    tile.predict(before, tokens.keys, predicted);
     for (int token = 0; token < tokens.count; ++token, before = after) {
-      const auto [decay, strength] = tokens.gates[token];
-      F32 corrections[kVectors], answers[kVectors] = {};
+      const auto [decay, beta] = tokens.gates[token];
+      F32 deltas[kVectors], outputs[kVectors] = {};
       KT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
         const F32 values = tile.read(tokens.values + token * tokens.value_stride, vector);
-        corrections[vector] = (values - known[vector] * decay) * strength;
-        known[vector] = F32{};
+        deltas[vector] = (values - predicted[vector] * decay) * beta;
+        predicted[vector] = F32{};
       }
       const float *query = tokens.queries + token * tile.rows, *key = tokens.keys + token * tile.rows;
       const float* next_key = token + 1 < tokens.count ? key + tile.rows : key;
       for (int row = 0; row < tile.rows; ++row) {
         const F32 by_key = splat(key[row]), by_query = splat(query[row]), by_next_key = splat(next_key[row]);
         KT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-          const F32 cells = fma(by_key, corrections[vector], tile.read(before + row * tile.columns, vector) * decay);
+          const F32 cells = fma(by_key, deltas[vector], tile.read(before + row * tile.columns, vector) * decay);
           tile.write(after + row * tile.columns, vector, cells);
-          answers[vector] = fma(by_query, cells, answers[vector]);
-          known[vector] = fma(by_next_key, cells, known[vector]);
+          outputs[vector] = fma(by_query, cells, outputs[vector]);
+          predicted[vector] = fma(by_next_key, cells, predicted[vector]);
         }
       }
       KT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        tile.write(tokens.out + token * tokens.out_stride, vector, answers[vector]);
+        tile.write(tokens.out + token * tokens.out_stride, vector, outputs[vector]);
       }
     }
   }
@@ -54,16 +56,17 @@ class MemoryTile {
   const int rows, columns;
 
  private:
-  static constexpr int kVectors = kMemoryColumns / kLanes;
+  static constexpr int kVectors = kStateColumns / kLanes;
 
-  // The first pass, which in a decode step waits on memory. The next tile follows this one.
-  KT_INLINE void recall(const float* memory, const float* key, F32 (&sums)[kVectors]) const {
-    for (int row = 0; row < rows; ++row, memory += columns) {
-      KT_UNROLL for (size_t line = 0; line < kMemoryColumns; line += kCacheLine / sizeof(float)) {
-        __builtin_prefetch(memory + rows * columns + line, 0, 2);
+  // k S for the first token. In a decode step this pass waits on memory, so it prefetches the next tile, which lies
+  // directly after this one.
+  KT_INLINE void predict(const float* state, const float* key, F32 (&sums)[kVectors]) const {
+    for (int row = 0; row < rows; ++row, state += columns) {
+      KT_UNROLL for (size_t line = 0; line < kStateColumns; line += kCacheLine / sizeof(float)) {
+        __builtin_prefetch(state + rows * columns + line, 0, 2);
       }
       KT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        sums[vector] = fma(splat(key[row]), read(memory, vector), sums[vector]);
+        sums[vector] = fma(splat(key[row]), read(state, vector), sums[vector]);
       }
     }
   }
@@ -77,7 +80,7 @@ class MemoryTile {
 };
 
 inline void delta_rule(const DeltaTokens& tokens, const float* before, float* after) {
-  (tokens.columns == kMemoryColumns ? MemoryTile<true>::advance : MemoryTile<false>::advance)(tokens, before, after);
+  (tokens.columns == kStateColumns ? StateTile<true>::advance : StateTile<false>::advance)(tokens, before, after);
 }
 
 }  // namespace kt::KT_ISA

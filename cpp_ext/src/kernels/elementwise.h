@@ -64,7 +64,8 @@ KT_INLINE F32 exp(F32 x) {
 
 KT_INLINE F32 times_sigmoid(F32 x, F32 gates) { return x / (1.0f + exp(-gates)); }
 
-// Each lane has the sum of its values in the group's first half, plus 2^16 times that in the second.
+// Fills in the group's `negated_sums` and `centring`. In `sums`, each lane has the sum of its values in the group's
+// first half, plus 2^16 times that in the second.
 KT_INLINE void record_sums(U32 sums, ActivationGroup& group) {
   U32 is_odd_pair;
   KT_UNROLL for (int lane = 0; lane < kLanes; ++lane) is_odd_pair[lane] = lane & 2 ? ~0u : 0;
@@ -132,7 +133,7 @@ inline void rms_norm(const float* x, const float* weight, int count, float epsil
   for (index = 0; index < count; ++index) out[index] = x[index] * scale * weight[index];
 }
 
-inline void blend(const float* x, float x_scale, const float* y, float y_scale, int count, float* out) {
+inline void axpby(const float* x, float x_scale, const float* y, float y_scale, int count, float* out) {
   int index = 0;
   for (; index + kLanes <= count; index += kLanes) {
     store(out + index, fma(load<F32>(y + index), splat(y_scale), load<F32>(x + index) * x_scale));

@@ -1,7 +1,7 @@
-// The innermost loops. They are written once and compiled for each instruction set; this is all that
-// the rest of the code sees of them.
+// The table of SIMD kernels. They are written once, compiled for each instruction set (see table.cpp), and chosen at
+// start-up. The rest of the code calls them only through `Kernels`.
 //
-// No kernel's result for a token depends on which other tokens it is given with.
+// Every kernel is batch-invariant: its result for a token does not depend on which other tokens it is given with.
 #pragma once
 
 #include <array>
@@ -16,9 +16,11 @@ namespace kt {
 
 // Activations are quantised in groups of this many.
 constexpr int kGroupSize = 32;
-// Products are computed in strips of rows. A strip's output is exactly one group of the next product's input.
+// A matmul kernel takes one strip of this many weight rows at a time. Because that is the size of a group, a task can
+// quantise its own strip of outputs as input for the next matmul.
 constexpr int kStripRows = kGroupSize;
 
+// The tokens in one page (vLLM's block) of the KV cache.
 constexpr int kPageSize = 16;
 // Attention is summed within segments that start at multiples of this, and the segments are merged in order.
 constexpr int kSegmentSize = 256;
@@ -26,15 +28,18 @@ constexpr int kSegmentPages = kSegmentSize / kPageSize;
 
 using Half = uint16_t;
 
+// A group of activations quantised to int8, like ggml's Q8_1 block: value = scale * values[i].
 struct alignas(8) ActivationGroup {
   int8_t values[kGroupSize];
   float scale;
-  // Of the first 16 values, the last 16, and all. Weights' zero points and minimums multiply these.
+  // Minus the sum of the first 16 values, of the last 16, and of all. A dot product multiplies these by the weights'
+  // zero points and minimums, so that it need not subtract those from each weight.
   int32_t negated_sums[3];
   // For each 16 values, -32 times the sum of their even pairs and of their odd pairs. See simd/avx2.h.
   int16_t centring[2][2];
 };
 
+// kStripRows rows of a weight matrix, interleaved as weights/matrices.h describes. `blocks` counts those of one row.
 struct Strip {
   const std::byte* data;
   const std::byte* upcoming;  // what the caller reads next; only ever prefetched
@@ -42,11 +47,11 @@ struct Strip {
 };
 
 struct FormatKernels {
-  void (*multiply)(Strip strip, const std::byte* const* activations, int tokens, float* out);
-  void (*expand)(const std::byte* strip, int row, int columns, float* out);
+  void (*matmul)(Strip strip, const std::byte* const* activations, int tokens, float* out);
+  void (*dequantise_row)(const std::byte* strip, int row, int columns, float* out);
 };
 
-// One head's cache for one segment.
+// One KV head's pages for one segment of positions.
 struct Segment {
   const Half* keys[kSegmentPages];    // each [key_size][kPageSize]
   const Half* values[kSegmentPages];  // each [kPageSize][value_stride]
@@ -55,28 +60,30 @@ struct Segment {
   float scale;
 };
 
-// One query's softmax over part of its keys, not yet divided by `total`.
+// One query's attention over one segment, as in online softmax. Each position's weight is exp(score - max_score).
+// `sums` is the weighted sum of the values, not yet divided by `sum_exp`, the sum of the weights.
 struct PartialAttention {
   const float* query;
   int begin, end;  // the segment's positions that it attends to; at least one
-  float peak;
-  float total;
+  float max_score;
+  float sum_exp;
   float* sums;  // [value_stride]
 };
 
-// A delta net's memory is advanced in tiles of all its keys by this many values.
-constexpr int kMemoryColumns = 32;
+// A gated delta net's recurrent state is a [key_size][value_size] matrix for each value head. It is updated in tiles of
+// this many columns.
+constexpr int kStateColumns = 32;
 
 struct DeltaGates {
-  float decay;     // multiplies the memory before the token is written
-  float strength;  // how far the token's key is moved toward its value
+  float decay;  // multiplies the state before the token's update
+  float beta;   // the update's step size, after the sigmoid
 };
 
-// Consecutive tokens, as one tile of one head's memory sees them.
+// The inputs and outputs of consecutive tokens, for one tile of one head's state.
 struct DeltaTokens {
   int count;
   int key_size;
-  int columns;                  // at most kMemoryColumns
+  int columns;                  // at most kStateColumns
   const float *queries, *keys;  // [count][key_size]
   const DeltaGates* gates;
   const float* values;
@@ -85,13 +92,14 @@ struct DeltaTokens {
   size_t out_stride;
 };
 
-// Replaces silu(g) * u with g * sigmoid(sharpness * g) * (u + 1), where g is at most the limit and u is within it.
+// gpt-oss's clamped SwiGLU: g * sigmoid(sharpness * g) * (u + 1), where g is at most the limit and u is within plus or
+// minus the limit. Its authors call the sharpness alpha.
 struct Clamp {
   float limit;
   float sharpness;
 };
 
-// Most tokens that pass a strip together: enough to pay for unpacking it, few enough to stay in cache.
+// The most tokens in one matmul call: enough to pay for unpacking the strip, and few enough to stay in cache.
 constexpr int kTokenBlock = 64;
 
 struct Kernels {
@@ -104,19 +112,21 @@ struct Kernels {
   // x * sigmoid(gates), or x * silu(gates)
   void (*gate)(const float* x, const float* gates, bool is_silu, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
-  void (*blend)(const float* x, float x_scale, const float* y, float y_scale, int count, float* out);
+  // out = x * x_scale + y * y_scale
+  void (*axpby)(const float* x, float x_scale, const float* y, float y_scale, int count, float* out);
   void (*to_half)(const float* x, int count, Half* out);  // saturates instead of overflowing
   void (*transpose_page)(const Half* keys, int value_size, Half* values);
   // Codes are laid out as a Segment's keys or values are, and scales as [group][kPageSize].
-  void (*expand_keys)(const int8_t* codes, const Half* scales, int key_size, Half* out);
-  void (*expand_values)(const int8_t* codes, const Half* scales, int value_stride, Half* out);
-  // Neither `begin` nor `end` may decrease. It reads only pages between the first `begin` and the last `end`.
+  void (*dequantise_keys)(const int8_t* codes, const Half* scales, int key_size, Half* out);
+  void (*dequantise_values)(const int8_t* codes, const Half* scales, int value_stride, Half* out);
+  // From one query to the next, neither `begin` nor `end` may decrease. The kernel reads only the pages between the
+  // first `begin` and the last `end`.
   void (*attend)(const Segment& segment, PartialAttention* queries, int count);
   // The silu of the sum of inputs[tap] * weights[tap], which are [taps][count].
   void (*convolve)(const float* const* inputs, const float* weights, int taps, int count, float* out);
-  // The tile is [key_size][columns]. `before` may be `after`.
+  // `before` and `after` are the state's tile, [key_size][columns], and may be the same memory.
   void (*delta_rule)(const DeltaTokens& tokens, const float* before, float* after);
-  uint32_t (*read_through)(const std::byte* data, size_t bytes);  // as fast as the core can, to measure that
+  uint32_t (*stream_read)(const std::byte* data, size_t bytes);  // only for measuring memory bandwidth
 };
 
 extern const Kernels portable_kernels;

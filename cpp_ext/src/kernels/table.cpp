@@ -2,18 +2,18 @@
 #include KT_ISA_HEADER
 // The rest is written in terms of those primitives.
 #include "kernels/attend.h"
-#include "kernels/cache.h"
 #include "kernels/delta_rule.h"
 #include "kernels/elementwise.h"
 #include "kernels/formats/floats.h"
 #include "kernels/formats/grids.h"
 #include "kernels/formats/small_blocks.h"
 #include "kernels/formats/super_blocks.h"
-#include "kernels/multiply.h"
-#ifdef KT_MULTIPLIER
-#include KT_MULTIPLIER_HEADER
+#include "kernels/kv_dequantise.h"
+#include "kernels/matmul.h"
+#ifdef KT_MATMUL
+#include KT_MATMUL_HEADER
 #else
-#define KT_MULTIPLIER Multiplier
+#define KT_MATMUL Matmul
 #endif
 
 namespace kt {
@@ -25,7 +25,7 @@ template <class... Unpackers>
 constexpr std::array<FormatKernels, kFormatCount> tabulate() {
   static_assert(sizeof...(Unpackers) == kFormatCount);
   std::array<FormatKernels, kFormatCount> table{};
-  ((table[Block<Unpackers>::kIndex] = {KT_MULTIPLIER<Unpackers>::multiply, Multiplier<Unpackers>::expand}), ...);
+  ((table[Block<Unpackers>::kIndex] = {KT_MATMUL<Unpackers>::matmul, Matmul<Unpackers>::dequantise_row}), ...);
   return table;
 }
 
@@ -42,15 +42,15 @@ extern constinit const Kernels KT_ISA_TABLE{
     .clamped_swiglu = clamped_swiglu,
     .gate = gate,
     .rms_norm = rms_norm,
-    .blend = blend,
+    .axpby = axpby,
     .to_half = to_halves,
     .transpose_page = transpose_page,
-    .expand_keys = expand_keys,
-    .expand_values = expand_values,
+    .dequantise_keys = dequantise_keys,
+    .dequantise_values = dequantise_values,
     .attend = attend,
     .convolve = convolve,
     .delta_rule = delta_rule,
-    .read_through = read_through,
+    .stream_read = stream_read,
 };
 
 }  // namespace kt

@@ -7,7 +7,8 @@
 
 namespace kt {
 
-// Rows prepared as inputs of a product: int8 groups for quantised weights, padded floats for the others.
+// A matmul's input rows: int8 groups for quantised weights, padded floats for the others, or both. They live in the
+// given Scratch, and so are valid only until it is next reserved.
 class Activations {
  public:
   struct Kinds {
@@ -24,7 +25,7 @@ class Activations {
     const size_t groups = ceil_div(width, kGroupSize);
     quantised_bytes_ = kinds.quantised ? round_up(groups * sizeof(ActivationGroup), kCacheLine) : 0;
     has_floats_ = kinds.floats;
-    // An odd number of lines, or the same column of every row would fall into a few cache sets.
+    // The stride is an odd number of cache lines, or the same column of every row would fall into a few cache sets.
     stride_ = (quantised_bytes_ + (kinds.floats ? groups * kGroupSize * sizeof(float) : 0)) | kCacheLine;
     data_ = scratch.reserve<std::byte>(stride_ * rows);
   }
@@ -37,7 +38,7 @@ class Activations {
     }
     if (has_floats_) {
       float* floats = reinterpret_cast<float*>(start + quantised_bytes_) + first;
-      std::fill(std::copy_n(values, count, floats), floats + round_up(count, kFloatRun), 0.0f);
+      std::fill(std::copy_n(values, count, floats), floats + round_up(count, kFloatBlock), 0.0f);
     }
   }
 

@@ -4,8 +4,9 @@
 
 namespace kt {
 
-// Causal attention of each token's query heads over its chunk's pages, as far back as the cache's window.
-// `sinks` is empty, or has a score for each query head that takes part in its softmax and has no value.
+// Paged causal attention, for MHA, GQA and absorbed MLA. Each token's query heads attend to its chunk's pages, as far
+// back as the cache's sliding window. `sinks` is empty, or has a score for each query head that takes part in its
+// softmax and has no value.
 void attention(Device& device, const KvCache& cache, const Batch& batch, Rows queries, float scale,
                std::span<const float> sinks, Rows out);
 

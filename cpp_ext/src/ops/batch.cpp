@@ -12,7 +12,7 @@ void Batch::append(std::span<const int32_t> chunk_tokens, Chunk chunk) {
   chunk.first_row = tokens.size();
   chunk.count = chunk_tokens.size();
   tokens.insert(tokens.end(), chunk_tokens.begin(), chunk_tokens.end());
-  owners.resize(tokens.size(), chunks.size());
+  chunk_of_row.resize(tokens.size(), chunks.size());
   for (int index = 0; index < chunk.count; ++index) positions.push_back(chunk.start + index);
   chunks.push_back(std::move(chunk));
 }

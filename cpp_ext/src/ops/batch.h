@@ -11,8 +11,9 @@ namespace kt {
 // Consecutive tokens of one request, which are rows [first_row, first_row + count) of the step.
 struct Chunk {
   int start;  // the position of the first
-  // One for each cache group. A window's pages that are wholly behind it may be any number. A state group has one
-  // entry, the slot with the state before the chunk, which is not read if the chunk starts at position 0.
+  // A page table (vLLM's block table) for each cache group. Entries for pages wholly behind a sliding window are not
+  // read. A group of recurrent states has one entry: the slot with the state before the chunk, which is not read if the
+  // chunk starts at position 0.
   std::vector<std::vector<int32_t>> tables;
   std::vector<std::pair<int, int>> kept_states;  // after this many of its tokens, the state is written to this slot
   int first_row = 0;
@@ -24,8 +25,9 @@ constexpr int window_start(int position, int window) {
   return window && position >= window ? position + 1 - window : 0;
 }
 
+// The tokens of one step, a row each. The chunks' rows follow each other without gaps.
 struct Batch {
-  // Sets the chunk's rows.
+  // Adds a chunk after the others, and sets its `first_row` and `count`.
   void append(std::span<const int32_t> chunk_tokens, Chunk chunk);
 
   // Each throws unless everything that the group's layers would touch is among this many pages or slots.
@@ -34,7 +36,7 @@ struct Batch {
 
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
-  std::vector<int32_t> owners;  // each row's chunk
+  std::vector<int32_t> chunk_of_row;  // each row's chunk
   std::vector<Chunk> chunks;
 };
 

@@ -25,7 +25,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kSpinPatience = 2000us;
+constexpr auto kSpinLimit = 2000us;
 constexpr auto kLivenessInterval = 100ms;
 constexpr size_t kHeaderBytes = 2 * kCacheLine, kReportBytes = 2 * kCacheLine;
 
@@ -43,7 +43,7 @@ bool has_closed(int socket) {
 }
 
 bool await(Signal& signal, uint32_t seen, bool is_expected_soon) {
-  return (is_expected_soon && signal.spin_past(seen, kSpinPatience)) || signal.sleep_past(seen, kLivenessInterval);
+  return (is_expected_soon && signal.spin_past(seen, kSpinLimit)) || signal.sleep_past(seen, kLivenessInterval);
 }
 
 }  // namespace
@@ -103,7 +103,7 @@ void Channel::wait(Device& device, Rows out) {
   for_each_row(device, header().tokens, [&](int token) {
     std::copy_n(sums(0)[token], out.width, out[token]);
     for (int worker = 1; worker < shape.workers; ++worker) {
-      device.kernels.blend(out[token], 1, sums(worker)[token], 1, out.width, out[token]);
+      device.kernels.axpby(out[token], 1, sums(worker)[token], 1, out.width, out[token]);
     }
   });
   record_costs(seconds_before_waiting);
@@ -158,7 +158,8 @@ void Channel::record_costs(double seconds_before_waiting) {
     costs_.expert_bytes += report(worker).bytes;
   }
   costs_.expert_seconds += slowest;
-  // A free hand-off would end with the slowest worker, or with what the engine did meanwhile.
+  // If the hand-off cost nothing, the job would last as long as the slowest worker, or as the engine's own work
+  // meanwhile. Any time beyond that is the hand-off's.
   const double meanwhile = seconds_before_waiting - seconds_submitting_;
   costs_.hand_off_seconds += std::max(0.0, job_clock_.seconds() - std::max(slowest, meanwhile));
 }

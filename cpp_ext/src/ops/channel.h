@@ -31,6 +31,8 @@ struct WorkerLost : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// One process's end of the channel. It owns its mapping of the shared memory, but not the sockets. On the engine's
+// side, submitting and waiting must alternate, and a lost worker stays lost.
 class Channel {
  public:
   static size_t size_in_bytes(const ChannelShape& shape);
@@ -67,7 +69,8 @@ class Channel {
   // Of the jobs since the last call. Any thread may ask.
   Costs take_costs();
 
-  // A worker's side. Returns after a moment so that the caller can see to its signals: false once the engine is gone.
+  // A worker's side: does the engine's jobs. It returns about every 100 ms so that Python can handle signals, and
+  // returns false once the engine is gone.
   bool serve(Device& device, int worker, const std::map<int, ExpertLayer>& layers);
 
  private:

@@ -8,8 +8,8 @@
 
 namespace kt {
 
-inline void require(bool condition, const char* complaint) {
-  if (!condition) throw std::invalid_argument(complaint);
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
 }
 
 inline bool all_below(std::span<const int32_t> values, int limit) {

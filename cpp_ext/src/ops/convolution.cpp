@@ -6,7 +6,7 @@ namespace kt {
 namespace {
 
 constexpr int kMaxTaps = 16;
-// Rows are far apart, so the hardware does not see the next one coming.
+// How far ahead input rows are prefetched. They are too far apart for the hardware's prefetcher to follow.
 constexpr int kRowsAhead = 4;
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 namespace kt {
 
-// One layer's causal convolution, channel by channel and followed by SiLU: its weights, and its slots of state.
+// One layer's depthwise causal conv1d, followed by SiLU. It owns the weights, and the slots of convolution state.
 //
 // The channels go in blocks, of which the last may be narrower. A slot is float32, and holds for each block its last
 // taps - 1 inputs, oldest first.

@@ -21,30 +21,30 @@ struct DeltaShape {
   size_t channels() const { return first_channel(heads()); }
 };
 
-// One layer's gated delta rule: its weights, and its slots of state as pages.
+// One layer's gated delta rule. It owns the weights, and the slots of recurrent state.
 //
-// A slot is float32. It holds each value head's memory, as tiles of [key_size][kMemoryColumns] of which the last may
+// A slot is float32. It holds each value head's state, as tiles of [key_size][kStateColumns] of which the last may
 // be narrower.
 class DeltaRule : public LayerPages {
  public:
   // The vectors have a value for each value head.
-  DeltaRule(int group, int slots, DeltaShape shape, std::vector<float> decay_rates, std::vector<float> step_biases);
+  DeltaRule(int group, int slots, DeltaShape shape, std::vector<float> decay_rates, std::vector<float> dt_bias);
 
   const DeltaShape shape;
 
-  DeltaGates gates(int value_head, float step, float strength) const;
+  DeltaGates gates(int value_head, float dt, float beta) const;
 
-  float* memory(int slot, int value_head, int column) const {
+  float* state(int slot, int value_head, int column) const {
     return reinterpret_cast<float*>(page(slot)) + (size_t(value_head) * shape.value_size + column) * shape.key_size;
   }
 
  private:
-  std::vector<float> decay_rates_, step_biases_;
+  std::vector<float> decay_rates_, dt_bias_;
 };
 
 struct DeltaInputs {
-  Rows mixed;  // the channels
-  Rows steps, strengths;
+  Rows mixed;     // the queries, keys and values, in DeltaShape's order
+  Rows dt, beta;  // for each value head, before the softplus and the sigmoid
   // If set, `mixed` goes through it first, in the same pass. Each of its blocks must be one head.
   std::shared_ptr<Convolution> convolution;
 };

@@ -9,12 +9,12 @@
 
 namespace kt {
 
-// Added to the three products. Each is [expert][row].
+// Added to the outputs of the three projections. Each is [expert][row].
 struct ExpertBiases {
   std::vector<float> gate, up, down;
 };
 
-// Gated feed-forward networks: down(silu(gate x) * up x). A dense layer is a stack of one.
+// A stack of SwiGLU MLPs: down(silu(gate x) * up x). A dense layer is a stack of one.
 struct ExpertLayer {
   std::shared_ptr<Matrices> gate, up, down;
   int first_expert = 0;  // the model's number for the first one held here; others are someone else's work

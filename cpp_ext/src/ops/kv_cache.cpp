@@ -6,7 +6,7 @@ namespace kt {
 namespace {
 
 constexpr int kMaxHeadSize = 1024;
-// 127 times the largest float16 scale whose products all fit float16.
+// Larger values saturate in an int8 cache. 515.5 is the largest float16 scale at which a code of 127 fits float16.
 constexpr float kLargestQuantised = 127 * 515.5f;
 
 // Writes each code `step` after the last, and each scale kPageSize after the last.
@@ -55,45 +55,45 @@ KvCache::KvCache(int group, int pages, int heads, int key_size, int value_size, 
   allocate(pages, head_bytes_ * heads);
 }
 
-void KvCache::store(const Kernels& kernels, int number, int offset, int head, const float* key,
+void KvCache::store(const Kernels& kernels, int page_id, int offset, int head, const float* key,
                     const float* value) const {
   if (quantised) {
-    store_quantised(kernels, key, key_size, field<int8_t>(number, head, 0) + offset, kPageSize,
-                    field<Half>(number, head, key_scales_offset_) + offset);
+    store_quantised(kernels, key, key_size, field<int8_t>(page_id, head, 0) + offset, kPageSize,
+                    field<Half>(page_id, head, key_scales_offset_) + offset);
     if (latent) return;
-    store_quantised(kernels, value, value_size, field<int8_t>(number, head, values_offset_) + offset * value_stride, 1,
-                    field<Half>(number, head, value_scales_offset_) + offset);
+    store_quantised(kernels, value, value_size, field<int8_t>(page_id, head, values_offset_) + offset * value_stride, 1,
+                    field<Half>(page_id, head, value_scales_offset_) + offset);
     return;
   }
   Half halves[kMaxHeadSize];
   kernels.to_half(key, key_size, halves);
-  Half* column = field<Half>(number, head, 0) + offset;
+  Half* column = field<Half>(page_id, head, 0) + offset;
   for (int index = 0; index < key_size; ++index) column[index * kPageSize] = halves[index];
-  if (!latent) kernels.to_half(value, value_size, field<Half>(number, head, values_offset_) + offset * value_stride);
+  if (!latent) kernels.to_half(value, value_size, field<Half>(page_id, head, values_offset_) + offset * value_stride);
 }
 
-Segment KvCache::gather(const Kernels& kernels, std::span<const int32_t> numbers, int skipped, int head) const {
+Segment KvCache::gather(const Kernels& kernels, std::span<const int32_t> page_ids, int skipped, int head) const {
   thread_local Scratch scratch;
   const int key_halves = quantised ? kPageSize * key_size : 0;
   const int value_halves = quantised || latent ? kPageSize * value_stride : 0;
   Half* spare = scratch.reserve<Half>(kSegmentPages * (key_halves + value_halves));
 
   Segment segment{.key_size = key_size, .value_stride = value_stride};
-  for (size_t index = skipped; index < numbers.size(); ++index, spare += key_halves + value_halves) {
-    const int number = numbers[index];
-    Half* keys = quantised ? spare : field<Half>(number, head, 0);
-    Half* values = value_halves ? spare + key_halves : field<Half>(number, head, values_offset_);
+  for (size_t index = skipped; index < page_ids.size(); ++index, spare += key_halves + value_halves) {
+    const int page_id = page_ids[index];
+    Half* keys = quantised ? spare : field<Half>(page_id, head, 0);
+    Half* values = value_halves ? spare + key_halves : field<Half>(page_id, head, values_offset_);
     if (quantised) {
-      const std::byte* upcoming = field<std::byte>(numbers[std::min(index + 1, numbers.size() - 1)], head, 0);
+      const std::byte* upcoming = field<std::byte>(page_ids[std::min(index + 1, page_ids.size() - 1)], head, 0);
       for (size_t line = 0; line < head_bytes_; line += kCacheLine) __builtin_prefetch(upcoming + line);
-      kernels.expand_keys(field<int8_t>(number, head, 0), field<Half>(number, head, key_scales_offset_), key_size,
-                          keys);
+      kernels.dequantise_keys(field<int8_t>(page_id, head, 0), field<Half>(page_id, head, key_scales_offset_), key_size,
+                              keys);
     }
     if (latent) {
       kernels.transpose_page(keys, value_size, values);
     } else if (quantised) {
-      kernels.expand_values(field<int8_t>(number, head, values_offset_),
-                            field<Half>(number, head, value_scales_offset_), value_stride, values);
+      kernels.dequantise_values(field<int8_t>(page_id, head, values_offset_),
+                                field<Half>(page_id, head, value_scales_offset_), value_stride, values);
     }
     segment.keys[index] = keys;
     segment.values[index] = values;
@@ -104,12 +104,12 @@ Segment KvCache::gather(const Kernels& kernels, std::span<const int32_t> numbers
 void store_keys_and_values(Device& device, const KvCache& cache, const Batch& batch, Rows keys, Rows values,
                            std::span<uint8_t> is_finite) {
   for_each_row(device, batch.tokens.size(), [&](int token) {
-    // Judged before rounding, which would hide an infinity by saturating it.
+    // The check comes before rounding, which would hide an infinity by saturating it.
     if (!all_finite(keys[token], keys.width) || (!cache.latent && !all_finite(values[token], values.width))) {
       is_finite[token] = false;
     }
     const int position = batch.positions[token];
-    const int page = cache.table(batch.chunks[batch.owners[token]])[position / kPageSize];
+    const int page = cache.table(batch.chunks[batch.chunk_of_row[token]])[position / kPageSize];
     for (int head = 0; head < cache.heads; ++head) {
       cache.store(device.kernels, page, position % kPageSize, head, keys[token] + head * cache.key_size,
                   cache.latent ? nullptr : values[token] + head * cache.value_size);

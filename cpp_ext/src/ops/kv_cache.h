@@ -7,8 +7,9 @@
 
 namespace kt {
 
-// One layer's pages. A page holds, for each head, keys as [key_size][kPageSize] and then values as
-// [kPageSize][value_stride]. A latent cache holds only the keys: a value is the start of its key.
+// One layer's paged KV cache. A page holds, for each KV head, keys as [key_size][kPageSize] and then values as
+// [kPageSize][value_stride]. A `latent` cache is for MLA (multi-head latent attention), and holds only the keys: a
+// value is the start of its key.
 //
 // They are float16, or if `quantised` int8 codes followed by the keys' and the values' float16 scales, each as
 // [group][kPageSize]. A group is kGroupSize values of one token, so no token's rounding depends on another.
@@ -20,17 +21,18 @@ class KvCache : public LayerPages {
   const bool latent, quantised;
   const int window;  // a token attends to this many positions, its own included; 0 is all of them
 
-  // Saturates what is too large. A latent cache ignores `value`.
-  void store(const Kernels& kernels, int number, int offset, int head, const float* key, const float* value) const;
+  // Writes one head of one token at `offset` in a page, saturating what is too large. An MLA cache ignores `value`.
+  void store(const Kernels& kernels, int page_id, int offset, int head, const float* key, const float* value) const;
 
-  // A head's part of these pages as the kernels read it. It may lie in this thread's scratch, until its next call.
-  // The first `skipped` numbers are not looked at, and the segment has nothing in their place.
-  Segment gather(const Kernels& kernels, std::span<const int32_t> numbers, int skipped, int head) const;
+  // One head's part of these pages, in float16 as the attention kernel reads it. What had to be dequantised or
+  // transposed lies in this thread's scratch, until its next call. The first `skipped` pages are behind the window:
+  // they are not read, and the segment has nothing in their place.
+  Segment gather(const Kernels& kernels, std::span<const int32_t> page_ids, int skipped, int head) const;
 
  private:
   template <class T>
-  T* field(int number, int head, size_t offset) const {
-    return reinterpret_cast<T*>(page(number) + head * head_bytes_ + offset);
+  T* field(int page_id, int head, size_t offset) const {
+    return reinterpret_cast<T*>(page(page_id) + head * head_bytes_ + offset);
   }
 
   size_t values_offset_, key_scales_offset_, value_scales_offset_, head_bytes_;

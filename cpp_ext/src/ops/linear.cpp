@@ -27,14 +27,14 @@ void project(const StripOf& at, const Activations& inputs, int first_token, int 
   for (int token = 0; token < tokens; ++token) {
     rows[token] = inputs.get((first_token + token) * weights.count() + at.head, weights.format());
   }
-  alignas(kCacheLine) float products[kTokenBlock * kStripRows];
-  weights.multiply(at.head, at.strip, rows, tokens, products, upcoming);
+  alignas(kCacheLine) float outputs[kTokenBlock * kStripRows];
+  weights.matmul(at.head, at.strip, rows, tokens, outputs, upcoming);
 
   const auto& [_, bias, out] = *at.projection;
   const int first_row = at.strip * kStripRows, count = std::min(kStripRows, weights.rows() - first_row);
   for (int token = 0; token < tokens; ++token) {
     float* to = out[first_token + token] + at.head * (out.width / weights.count()) + first_row;
-    const float* from = products + token * kStripRows;
+    const float* from = outputs + token * kStripRows;
     for (int row = 0; row < count; ++row) to[row] = bias.empty() ? from[row] : from[row] + bias[first_row + row];
   }
 }

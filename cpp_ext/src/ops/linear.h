@@ -14,10 +14,10 @@ struct Projection {
   Rows out;
 };
 
-// Multiplies x by each projection, preparing it only once. All have the same columns and count.
+// The matmuls of x with each projection, for which x is quantised only once. All have the same columns and count.
 //
-// A stack of several matrices has one for each head of x. Whatever a head holds beyond the matrices'
-// columns is passed through, and follows that head's product.
+// A stack of several matrices is a batched matmul with one matrix for each head of x, as MLA's absorbed projections
+// need. Whatever a head holds beyond the matrices' columns is passed through, and follows that head's output.
 void linear(Device& device, Rows x, int tokens, const std::vector<Projection>& projections);
 
 }  // namespace kt

@@ -10,7 +10,7 @@
 namespace kt {
 
 // One cache of one layer, in equal numbered parts: pages of keys and values, or slots of recurrent state.
-// A page takes memory only once it is written.
+// It owns their memory, which a page takes only once it is written. The caller decides which request has which page.
 class LayerPages {
  public:
   const int group;  // which of a chunk's tables numbers its pages
@@ -18,7 +18,7 @@ class LayerPages {
   std::span<const int32_t> table(const Chunk& chunk) const { return chunk.tables[group]; }
   int pages() const { return pages_; }
   size_t page_bytes() const { return page_bytes_; }
-  std::byte* page(int number) const { return data_.get() + number * page_bytes_; }
+  std::byte* page(int page_id) const { return data_.get() + page_id * page_bytes_; }
 
  protected:
   explicit LayerPages(int group) : group(group) {}
@@ -30,7 +30,8 @@ class LayerPages {
   std::shared_ptr<std::byte> data_;
 };
 
-// The pages of several layers, as bytes. It has no state, so any thread may use it on pages that no step is using.
+// Copies a page of several layers to or from one buffer, for the cache tiers. It changes nothing of its own, so any
+// thread may use it on pages that no step is using.
 class Pages {
  public:
   explicit Pages(std::vector<std::shared_ptr<LayerPages>> layers) : layers_(std::move(layers)) {}

@@ -6,6 +6,7 @@
 
 namespace kt {
 
+// How an MoE router turns logits into its top-k experts and their weights. The groups are DeepSeek's grouped top-k.
 struct RoutingRule {
   bool sigmoid;    // otherwise a softmax over all experts
   bool normalise;  // the chosen weights are made to sum to one

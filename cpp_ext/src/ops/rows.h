@@ -26,7 +26,7 @@ struct Routing {
   Rows weights;
 };
 
-// Few rows make one task, and so do not pay for involving other threads.
+// Calls body(row) in parallel. A task takes several rows, so a small batch is one task and wakes no other thread.
 template <class Body>
 void for_each_row(Device& device, int rows, const Body& body) {
   constexpr int kRowsPerTask = 16;

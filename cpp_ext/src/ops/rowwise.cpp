@@ -18,7 +18,7 @@ void rotate(const float* __restrict x, const float* __restrict angles, int pairs
 
 void embed(Device& device, const Matrices& table, std::span<const int32_t> tokens, float scale, Rows out) {
   for_each_row(device, tokens.size(), [&](int row) {
-    table.expand_row(tokens[row], out[row]);
+    table.dequantise_row(tokens[row], out[row]);
     for (float& value : std::span(out[row], out.width)) value *= scale;
   });
 }
@@ -66,7 +66,7 @@ void gate(Device& device, Rows x, int tokens, Rows gates, bool is_silu, Rows out
 
 void add(Device& device, Rows x, int tokens, Rows y, float scale, Rows out) {
   for_each_row(device, tokens,
-               [&](int token) { device.kernels.blend(x[token], 1, y[token], scale, x.width, out[token]); });
+               [&](int token) { device.kernels.axpby(x[token], 1, y[token], scale, x.width, out[token]); });
 }
 
 void select_rows(Device& device, Rows x, std::span<const int32_t> rows, Rows out) {

@@ -17,7 +17,7 @@ double measure_read_bandwidth(Device& device, size_t bytes) {
   for (double& pass : seconds) {
     const auto start = std::chrono::steady_clock::now();
     device.pool.for_each(tasks,
-                         [&](int task) { device.kernels.read_through(buffer.get() + task * kTaskBytes, kTaskBytes); });
+                         [&](int task) { device.kernels.stream_read(buffer.get() + task * kTaskBytes, kTaskBytes); });
     pass = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
   std::ranges::sort(seconds);

@@ -9,7 +9,8 @@ namespace kt {
 // Zeroed, and committed only as it is touched.
 std::shared_ptr<std::byte> map_huge_pages(size_t bytes);
 
-// Packs allocations end to end, so that small tensors share huge pages instead of wasting one each.
+// Packs allocations end to end, so that small tensors share huge pages instead of wasting one each. It holds only the
+// mapping that it is filling, and a mapping is freed with the last allocation in it.
 class Arena {
  public:
   std::shared_ptr<std::byte> allocate(size_t bytes);
@@ -20,7 +21,7 @@ class Arena {
   size_t capacity_ = 0;
 };
 
-// Working space that only grows. Growing discards the contents.
+// Owns one buffer of working space that only grows. Growing discards the contents and invalidates earlier pointers.
 class Scratch {
  public:
   template <class T>

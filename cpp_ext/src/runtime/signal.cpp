@@ -18,7 +18,7 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const tim
 
 }  // namespace
 
-void relax(int round) {
+void cpu_relax(int round) {
   if (round >= kRoundsBeforeYielding) {
     sched_yield();
     return;
@@ -31,22 +31,23 @@ void relax(int round) {
 }
 
 void Signal::publish(uint32_t value) {
-  // Both sides write and then read in sequential order, so one of them always sees the other.
+  // A sleeper raises `sleepers_` and then reads the value, and this does the opposite. All four accesses are
+  // sequentially consistent, so one side always sees the other and no wake-up is lost.
   value_.store(value);
   if (sleepers_.load() != 0) futex(value_, FUTEX_WAKE, INT_MAX, nullptr);
 }
 
-bool Signal::spin_past(uint32_t seen, std::chrono::microseconds patience) const {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+bool Signal::spin_past(uint32_t seen, std::chrono::microseconds limit) const {
+  const auto deadline = std::chrono::steady_clock::now() + limit;
   for (int round = 0; value() == seen; ++round) {
     if (round >= kRoundsBeforeYielding && std::chrono::steady_clock::now() >= deadline) return false;
-    relax(round);
+    cpu_relax(round);
   }
   return true;
 }
 
-bool Signal::sleep_past(uint32_t seen, std::chrono::milliseconds patience) {
-  const timespec timeout{patience.count() / 1000, patience.count() % 1000 * 1'000'000};
+bool Signal::sleep_past(uint32_t seen, std::chrono::milliseconds limit) {
+  const timespec timeout{limit.count() / 1000, limit.count() % 1000 * 1'000'000};
   sleepers_.fetch_add(1);
   if (value_.load() == seen) futex(value_, FUTEX_WAIT, seen, &timeout);
   sleepers_.fetch_sub(1);

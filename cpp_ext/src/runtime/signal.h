@@ -17,9 +17,9 @@ class alignas(kCacheLine) Signal {
   // Whoever sees the new value also sees all that was written before it.
   void publish(uint32_t value);
 
-  // Waits until the value is no longer `seen`, or `patience` has passed.
-  bool spin_past(uint32_t seen, std::chrono::microseconds patience) const;
-  bool sleep_past(uint32_t seen, std::chrono::milliseconds patience);
+  // Waits until the value is no longer `seen`, and returns false if `limit` passes first.
+  bool spin_past(uint32_t seen, std::chrono::microseconds limit) const;
+  bool sleep_past(uint32_t seen, std::chrono::milliseconds limit);
 
  private:
   std::atomic<uint32_t> value_{0};
@@ -27,6 +27,6 @@ class alignas(kCacheLine) Signal {
 };
 
 // One round of a spin loop. Later rounds offer the core to others, such as the thread being waited for.
-void relax(int round);
+void cpu_relax(int round);
 
 }  // namespace kt

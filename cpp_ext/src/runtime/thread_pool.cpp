@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kSpinPatience = 2000us;  // outlasts the sampling between two steps
+constexpr auto kSpinLimit = 2000us;  // outlasts the sampling between two steps
 
 constexpr uint64_t kOneOffTheEnd = uint64_t{1} << 32;
 
@@ -22,8 +22,8 @@ struct Tasks {
   int end;
 };
 
-// A share's owner takes from its front and others from its back, so that neither breaks the other's stream.
-// Runs shrink with what is left: few atomic operations at first, and an even finish.
+// Work stealing. A share's owner takes tasks from its front and other threads from its back, so that each reads memory
+// in order. A claim is a quarter of what is left, which means few atomic operations at first and an even finish.
 Tasks claim(std::atomic<uint64_t>& share, bool is_owner) {
   uint64_t range = share.load(std::memory_order_relaxed);
   while (true) {
@@ -79,7 +79,7 @@ void ThreadPool::run(int tasks, const void* context, Function function) {
   }
   started_.publish(started_.value() + 1);
   work(0);
-  for (int round = 0; unfinished_.load(std::memory_order_acquire) != 0; ++round) relax(round);
+  for (int round = 0; unfinished_.load(std::memory_order_acquire) != 0; ++round) cpu_relax(round);
   if (has_failed_.load(std::memory_order_relaxed)) {
     has_failed_ = false;
     std::rethrow_exception(std::exchange(failure_, nullptr));
@@ -108,7 +108,7 @@ void ThreadPool::attempt(int task) noexcept {
 void ThreadPool::serve(int thread) {
   for (uint32_t seen = started_.value(); !stopping_; seen = started_.value()) {
     work(thread);
-    if (started_.spin_past(seen, kSpinPatience)) continue;
+    if (started_.spin_past(seen, kSpinLimit)) continue;
     while (!started_.sleep_past(seen, 1h)) continue;
   }
 }

@@ -11,7 +11,8 @@
 
 namespace kt {
 
-// Runs one loop at a time, on the calling thread and the pool's own.
+// A parallel for loop with work stealing. It owns size() - 1 threads, and runs one loop at a time on them and the
+// caller.
 //
 // Each thread starts on a contiguous share of the tasks, so that it streams through memory, and then
 // takes from the others' shares. A loop ends when its tasks are done, whoever did them: a thread that

@@ -1,4 +1,4 @@
-// How each weight format lays out a row: a run of blocks, as in a GGUF file.
+// How each weight format lays out a row: a sequence of blocks, as in a GGUF file.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,8 @@
 
 namespace kt {
 
+// Rows are interleaved a word at a time. Where a block is not a whole number of words, the bytes left over are its
+// scale, at its start (lead) or at its end (trail).
 struct Format {
   std::string_view name;
   bool quantised;   // multiplied in integers with int8 activations; otherwise all in float32
@@ -19,23 +21,23 @@ struct Format {
   constexpr int words() const { return (block_bytes - lead_bytes - trail_bytes) / word_bytes; }
 };
 
-// A float row has no blocks of its own. It is cut into runs of this many, and padded with zeros.
-constexpr int kFloatRun = 8;
+// A float row has no blocks of its own. It is cut into blocks of this many, and padded with zeros.
+constexpr int kFloatBlock = 8;
 
 // F8_N is ours: N values of float8 e4m3, then the float32 scale of the checkpoint's tile that holds them.
 inline constexpr Format kFormats[] = {
-    {"F32", false, kFloatRun, 32},  {"F16", false, kFloatRun, 16, 0, 0, 2},
-    {"BF16", false, kFloatRun, 16}, {"F8_32", false, 32, 36},
-    {"F8_128", false, 128, 132},    {"Q4_0", true, 32, 18, 2},
-    {"Q4_1", true, 32, 20},         {"Q5_0", true, 32, 22, 2},
-    {"Q5_1", true, 32, 24},         {"Q8_0", true, 32, 34, 2},
-    {"IQ4_NL", true, 32, 18, 2},    {"MXFP4", true, 32, 17, 1},
-    {"Q2_K", true, 256, 84},        {"Q3_K", true, 256, 110, 0, 2},
-    {"Q4_K", true, 256, 144},       {"Q5_K", true, 256, 176},
-    {"Q6_K", true, 256, 210, 0, 2}, {"IQ4_XS", true, 256, 136},
-    {"IQ1_S", true, 256, 50, 2},    {"IQ1_M", true, 256, 56},
-    {"IQ2_XXS", true, 256, 66, 2},  {"IQ2_XS", true, 256, 74, 2},
-    {"IQ2_S", true, 256, 82, 2},    {"IQ3_XXS", true, 256, 98, 2},
+    {"F32", false, kFloatBlock, 32},  {"F16", false, kFloatBlock, 16, 0, 0, 2},
+    {"BF16", false, kFloatBlock, 16}, {"F8_32", false, 32, 36},
+    {"F8_128", false, 128, 132},      {"Q4_0", true, 32, 18, 2},
+    {"Q4_1", true, 32, 20},           {"Q5_0", true, 32, 22, 2},
+    {"Q5_1", true, 32, 24},           {"Q8_0", true, 32, 34, 2},
+    {"IQ4_NL", true, 32, 18, 2},      {"MXFP4", true, 32, 17, 1},
+    {"Q2_K", true, 256, 84},          {"Q3_K", true, 256, 110, 0, 2},
+    {"Q4_K", true, 256, 144},         {"Q5_K", true, 256, 176},
+    {"Q6_K", true, 256, 210, 0, 2},   {"IQ4_XS", true, 256, 136},
+    {"IQ1_S", true, 256, 50, 2},      {"IQ1_M", true, 256, 56},
+    {"IQ2_XXS", true, 256, 66, 2},    {"IQ2_XS", true, 256, 74, 2},
+    {"IQ2_S", true, 256, 82, 2},      {"IQ3_XXS", true, 256, 98, 2},
     {"IQ3_S", true, 256, 110, 2},
 };
 constexpr int kFormatCount = std::size(kFormats);

@@ -1,4 +1,5 @@
-// The IQ1, IQ2 and IQ3 formats store indices into a grid of points, which is given to us at start-up.
+// The IQ1, IQ2 and IQ3 formats store indices into a codebook, which ggml calls a grid. Each entry, a point, gives 4 or
+// 8 weights. Python passes the grids in at start-up.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +17,7 @@ inline constexpr uint8_t kIq3sCodes[16] = {17, 19, 21, 23, 25, 27, 29, 31, 15, 1
 
 constexpr int kMaxGridSize = 2048;
 
-// The same points twice. A vector load at any of them, in any lane, stays within this struct.
+// One format's points, in two encodings. The padding keeps a vector load at any point, in any lane, within the struct.
 struct alignas(64) Grid {
   // The levels of eight weights in 2 bits each, or of four in 4: the even weights in the low byte, the odd in the high.
   uint16_t entries[kMaxGridSize];

@@ -34,7 +34,7 @@ Matrices::Matrices(Device& device, int format, int count, int rows, int columns,
     : kernels_(device.kernels), format_(format), count_(count), rows_(rows), columns_(columns) {
   const int block_size = kFormats[format].block_size;
   if (count < 1 || rows < 1 || columns < 1) throw std::invalid_argument("a matrix cannot be empty");
-  if (block_size != kFloatRun && columns % block_size) throw std::invalid_argument("rows must be whole blocks");
+  if (block_size != kFloatBlock && columns % block_size) throw std::invalid_argument("rows must be whole blocks");
   blocks_ = ceil_div(columns, block_size);
   sources_.resize(count);
   if (resident) packed_ = device.arena.allocate(strip_bytes() * strips() * count);
@@ -63,7 +63,7 @@ void Matrices::interleave(FileRows source, int strip, std::byte* out) const {
       interleave_block(format(), from, row % lanes, lanes, to);
     }
     if (whole_blocks < blocks_) {
-      std::byte padded[kFloatRun * sizeof(float)] = {};
+      std::byte padded[kFloatBlock * sizeof(float)] = {};
       std::memcpy(padded, from, row_bytes() % block_bytes);
       interleave_block(format(), padded, row % lanes, lanes, to);
     }
@@ -83,14 +83,14 @@ const std::byte* Matrices::fetch(int matrix, int strip) const {
   return out;
 }
 
-void Matrices::multiply(int matrix, int strip, const std::byte* const* activations, int tokens, float* out,
-                        const std::byte* upcoming) const {
+void Matrices::matmul(int matrix, int strip, const std::byte* const* activations, int tokens, float* out,
+                      const std::byte* upcoming) const {
   const std::byte* weights = fetch(matrix, strip);
-  kernels_.formats[format_].multiply({weights, upcoming ? upcoming : weights, blocks_}, activations, tokens, out);
+  kernels_.formats[format_].matmul({weights, upcoming ? upcoming : weights, blocks_}, activations, tokens, out);
 }
 
-void Matrices::expand_row(int row, float* out) const {
-  kernels_.formats[format_].expand(fetch(0, row / kStripRows), row % kStripRows, columns_, out);
+void Matrices::dequantise_row(int row, float* out) const {
+  kernels_.formats[format_].dequantise_row(fetch(0, row / kStripRows), row % kStripRows, columns_, out);
 }
 
 }  // namespace kt

@@ -21,7 +21,8 @@ struct FileRows {
   size_t stride = 0;
 };
 
-// A stack of equal matrices: the experts or heads of a layer, or just one.
+// A stack of equal matrices: the experts or heads of a layer, or just one. If resident it owns an interleaved copy of
+// them, and otherwise it only points into the caller's file mapping.
 class Matrices {
  public:
   // With `resident` false nothing is copied, and strips are interleaved from the file each time they are used.
@@ -38,14 +39,15 @@ class Matrices {
   size_t row_bytes() const { return size_t(columns_) * format().block_bytes / format().block_size; }
   bool is_loaded() const;
 
-  // Where a strip lies, as a hint for prefetching; null if it lies nowhere.
+  // A strip's address, as a hint for prefetching. It is null if the weights are not resident, or past the last strip.
   const std::byte* locate(int matrix, int strip) const;
 
-  // out[token * kStripRows + row], for activations prepared for this format.
-  void multiply(int matrix, int strip, const std::byte* const* activations, int tokens, float* out,
-                const std::byte* upcoming) const;
+  // One strip times at most kTokenBlock tokens, into out[token * kStripRows + row]. `activations` has each token's row
+  // as Activations prepares it for this format, and `upcoming` is the strip to prefetch.
+  void matmul(int matrix, int strip, const std::byte* const* activations, int tokens, float* out,
+              const std::byte* upcoming) const;
 
-  void expand_row(int row, float* out) const;
+  void dequantise_row(int row, float* out) const;
 
  private:
   size_t strip_bytes() const { return size_t(blocks_) * format().block_bytes * kStripRows; }

@@ -1,9 +1,10 @@
-// The innermost step of the AVX2 products: a tile from each of two panels, times up to four tokens.
+// The micro-kernel of the AVX2 matmuls: a tile from each of two panels, times up to four tokens.
 //
-// One tile and one token would be a single chain of dependent instructions. A pair also shares each broadcast.
+// With one tile and one token, each instruction would wait for the one before. A pair of tiles gives independent work,
+// and shares each broadcast of the activations.
 #pragma once
 
-#include "kernels/multiply.h"
+#include "kernels/matmul.h"
 
 namespace kt::KT_ISA {
 
@@ -12,19 +13,21 @@ static_assert(kPanelVectors == 1);
 constexpr int kPair = 2;
 constexpr int kPairTokens = 4;
 
+// Holds each token's place in its row of activations, which `add` moves on by one tile.
 template <class Tile, int kTokens>
-struct PairProduct {
+struct MicroKernel {
   static constexpr bool kWraps = Tile::kLargestCode == 63;
 
   const ActivationGroup* x[kTokens];
 
-  KT_INLINE PairProduct(const std::byte* const* activations, int first_tile) {
+  KT_INLINE MicroKernel(const std::byte* const* activations, int first_tile) {
     KT_UNROLL for (int token = 0; token < kTokens; ++token) {
       x[token] = reinterpret_cast<const ActivationGroup*>(activations[token]) + first_tile;
     }
   }
 
-  // Adds the next tiles to `out`. Their codes are codes(panel, word), so `factors` need only have the rest.
+  // Adds the next pair of tiles' dot products to `out`. The codes come from codes(panel, word), so `factors` need hold
+  // only the scales and minimums.
   template <class Codes>
   KT_INLINE void add(const Codes& codes, const Tile (&factors)[kPair], float* out) {
     I32 exact[kTokens][kPair][Tile::kPartCount];
@@ -75,7 +78,7 @@ KT_INLINE void for_each_pair(Strip strip, size_t panel_bytes, const Body& body) 
 // A block's scales share most of their decoding, which the compiler sees only if nothing is stored in between.
 template <class Unpacker>
 KT_INLINE void unpack_factors(const std::byte* block, int panel, typename Unpacker::Tile (*pairs)[kPair]) {
-  constexpr int kTiles = Multiplier<Unpacker>::kTilesPerBlock;
+  constexpr int kTiles = Matmul<Unpacker>::kTilesPerBlock;
   typename Unpacker::Tile tiles[kTiles];
   KT_UNROLL for (int tile = 0; tile < kTiles; ++tile) tiles[tile].copy_factors(Unpacker::unpack({block, 0}, tile));
   KT_UNROLL for (int tile = 0; tile < kTiles; ++tile) pairs[tile][panel].copy_factors(tiles[tile]);

@@ -1,11 +1,12 @@
-// The grid formats on AVX2, where a gather costs more than a load for each lane.
+// The grid formats (IQ1, IQ2 and IQ3) on AVX2, where a gather costs more than a separate load for each lane.
 //
-// Loading a point gives eight weights of one row. So a vector here is a "span": eight weights of four rows, which
-// are rows 0, 1, 4 and 5 of the panel on side 0, and the others on side 1. One token is multiplied in that form.
+// A point is one entry of the grid, and loading it gives eight weights of one row (four in IQ3). So a vector here is
+// not one lane for each row, but a "span": eight weights of four rows. Those are rows 0, 1, 4 and 5 of the panel on
+// side 0, and the others on side 1. The GEMV works on spans directly, and the staged matmul converts them to tiles.
 #pragma once
 
 #include "kernels/formats/grids.h"
-#include "kernels/multiply.h"
+#include "kernels/matmul.h"
 
 namespace kt::KT_ISA {
 
@@ -95,14 +96,14 @@ struct PointTile {
     KT_UNROLL for (int part = 0; part < kParts; ++part) tile.scales[part] = points.scales[part];
   }
 
-  // Sums of two products, in 16 bits. `missing` says what they leave out.
+  // The products of weights and activations, added in pairs to 16 bits. For IQ1 the weights are too large by `missing`.
   KT_INLINE __m256i products(int span, int side, const ActivationGroup& x) const {
     const __m256i values = _mm256_set1_epi64x(load<int64_t>(x.values + 8 * span));
     if constexpr (kSigned) return _mm256_maddubs_epi16(magnitudes(span, side), with_signs(values, span, side));
     return _mm256_maddubs_epi16(kParts == 1 ? magnitudes(span, side) : codes(span, side), values);
   }
 
-  // How far each weight is below the number that `products` took for it.
+  // What must be subtracted from each number that `products` multiplied by, to get the true weight.
   KT_INLINE I32 missing() const {
     if constexpr (kSigned) {
       return I32{};
@@ -133,22 +134,22 @@ struct PointTile {
 // Calls body(tile, index) for a block's tiles. Decoding them together shares work, and leaves the indices in memory.
 template <class Unpacker, class Body>
 KT_INLINE void for_each_points(const std::byte* block, const Body& body) {
-  constexpr int kTiles = Multiplier<Unpacker>::kTilesPerBlock;
+  constexpr int kTiles = Matmul<Unpacker>::kTilesPerBlock;
   typename Unpacker::Points points[kTiles];
   KT_UNROLL for (int index = 0; index < kTiles; ++index) points[index] = Unpacker::points({block, 0}, index);
   _Pragma("GCC unroll 1") for (int index = 0; index < kTiles; ++index) body(PointTile<Unpacker>{points[index]}, index);
 }
 
 template <class Unpacker>
-void multiply_points(Strip strip, const std::byte* activations, float* out) {
-  using Direct = Multiplier<Unpacker>;
-  constexpr size_t kShare = Direct::kBlockBytes / Direct::kTilesPerBlock;
+void grid_gemv(Strip strip, const std::byte* activations, float* out) {
+  using General = Matmul<Unpacker>;
+  constexpr size_t kShare = General::kBlockBytes / General::kTilesPerBlock;
   size_t offset = 0;
   for (int row = 0; row < kStripRows; row += kPanelRows) {
     const auto* x = reinterpret_cast<const ActivationGroup*>(activations);
     F32 sum = {};
-    for (int block = 0; block < strip.blocks; ++block, offset += Direct::kBlockBytes) {
-      const std::byte* ahead = Direct::ahead_of(strip, offset);
+    for (int block = 0; block < strip.blocks; ++block, offset += General::kBlockBytes) {
+      const std::byte* ahead = General::ahead_of(strip, offset);
       for_each_points<Unpacker>(strip.data + offset, [&](const auto& tile, int index) KT_INLINE_LAMBDA {
         // Only as far as the second-level cache, since the grid takes up to half of the first.
         KT_UNROLL for (size_t line = 0; line < kShare; line += kCacheLine) {

@@ -1,4 +1,5 @@
-// The AVX2 product for many tokens: tiles are unpacked into the first-level cache, and tokens pass them in fours.
+// The AVX2 matmul for many tokens. Tiles are unpacked once into a buffer in the first-level cache, the stage, and then
+// multiplied by four tokens at a time.
 #pragma once
 
 #include <algorithm>
@@ -18,32 +19,32 @@ struct Stage {
 
   // Weights are prefetched here and not while unpacking, so that memory and arithmetic are busy together.
   template <int kTokens>
-  [[gnu::noinline]] void multiply(const std::byte* const* activations, float* out, const std::byte* ahead,
-                                  size_t bytes_per_tile) const {
-    PairProduct<Tile, kTokens> product(activations, first);
+  [[gnu::noinline]] void matmul(const std::byte* const* activations, float* out, const std::byte* ahead,
+                                size_t bytes_per_tile) const {
+    MicroKernel<Tile, kTokens> micro_kernel(activations, first);
     for (int index = 0, end = count; index < end; ++index, ahead += bytes_per_tile) {
       for (size_t line = 0; line < bytes_per_tile; line += kCacheLine) __builtin_prefetch(ahead + line, 0, 2);
-      product.add([&](int panel, int word) KT_INLINE_LAMBDA { return tiles[index][panel].codes[word]; }, tiles[index],
-                  out);
+      micro_kernel.add([&](int panel, int word) KT_INLINE_LAMBDA { return tiles[index][panel].codes[word]; },
+                       tiles[index], out);
     }
   }
 };
 
 template <class Unpacker>
-struct Staged {
+struct StagedMatmul {
   using Tile = typename Unpacker::Tile;
-  static constexpr size_t kBlockBytes = Multiplier<Unpacker>::kBlockBytes;
-  static constexpr int kTiles = Multiplier<Unpacker>::kTilesPerBlock;
+  static constexpr size_t kBlockBytes = Matmul<Unpacker>::kBlockBytes;
+  static constexpr int kTiles = Matmul<Unpacker>::kTilesPerBlock;
   static constexpr int kStagedBlocks = kStagedTiles / kTiles;
 
-  static void multiply(Strip strip, const std::byte* const* activations, int tokens, float* out) {
+  static void matmul(Strip strip, const std::byte* const* activations, int tokens, float* out) {
     const size_t panel_bytes = kBlockBytes * strip.blocks;
     std::memset(out, 0, sizeof(float) * tokens * kStripRows);
     Stage<Tile> stage;
     for_each_pair(strip, panel_bytes, [&](const std::byte* data, const std::byte* next, int row) KT_INLINE_LAMBDA {
       for (int block = 0; block < strip.blocks; block += kStagedBlocks) {
         fill(data, panel_bytes, block, std::min(kStagedBlocks, strip.blocks - block), stage);
-        pass_tokens(stage, activations, tokens, out + row, next + block * kPair * kBlockBytes);
+        matmul_stage(stage, activations, tokens, out + row, next + block * kPair * kBlockBytes);
       }
     });
   }
@@ -72,20 +73,20 @@ struct Staged {
     }
   }
 
-  // The groups of tokens share out the prefetching of as many bytes as the stage was unpacked from.
-  KT_INLINE static void pass_tokens(const Stage<Tile>& stage, const std::byte* const* activations, int tokens,
-                                    float* out, const std::byte* ahead) {
+  // Multiplies the stage by all tokens, four at a time. Each call prefetches an equal part of a later stage's weights.
+  KT_INLINE static void matmul_stage(const Stage<Tile>& stage, const std::byte* const* activations, int tokens,
+                                     float* out, const std::byte* ahead) {
     const size_t share = ceil_div(kPair * kBlockBytes / kTiles, size_t(ceil_div(tokens, kPairTokens)));
     for (; tokens > 0; tokens -= kPairTokens) {
       switch (tokens) {
         case 1:
-          return stage.template multiply<1>(activations, out, ahead, share);
+          return stage.template matmul<1>(activations, out, ahead, share);
         case 2:
-          return stage.template multiply<2>(activations, out, ahead, share);
+          return stage.template matmul<2>(activations, out, ahead, share);
         case 3:
-          return stage.template multiply<3>(activations, out, ahead, share);
+          return stage.template matmul<3>(activations, out, ahead, share);
         default:
-          stage.template multiply<kPairTokens>(activations, out, ahead, share);
+          stage.template matmul<kPairTokens>(activations, out, ahead, share);
       }
       activations += kPairTokens;
       out += kPairTokens * kStripRows;

@@ -1,4 +1,5 @@
-// Formats whose blocks of 256 weights have one float16 scale, and a small integer scale for each 16 or 32.
+// The K-quants and IQ4_XS. A super-block of 256 weights has one float16 scale, and a small integer scale for each 16 or
+// 32.
 #pragma once
 
 #include "kernels/formats/small_blocks.h"

@@ -1,11 +1,13 @@
-// What a format unpacks to, and the tools it does that with.
+// The tiles that weight formats unpack to, and the helpers that they unpack with.
 //
-// A format is a struct with a name, a Tile type and `unpack(block, index)`, which returns the index-th tile
-// of a block. Each lane is one row, so that code reads like a scalar decoder of the file's own block.
+// A tile is 32 consecutive weights (8 in a float format) of kLanes rows. A format's unpacker is a struct with a name, a
+// Tile type and `unpack(block, index)`, which returns the index-th tile of a block. Each lane is one row, so that
+// function reads like a scalar dequantiser of the GGUF block.
 #pragma once
 
 namespace kt::KT_ISA {
 
+// The rows that are interleaved with each other in memory. See weights/matrices.h.
 constexpr int kPanelRows = kLanes * kPanelVectors;
 
 // One block of kLanes rows.
@@ -22,7 +24,7 @@ struct Block {
   KT_INLINE U16 half(int index) const { return load<U16>(data + (index * kPanelRows + first_row) * 2); }
   KT_INLINE U32 byte(int index) const { return word(index / 4) >> (index % 4 * 8) & 0xff; }
 
-  // The lead or trail bytes.
+  // The block's one or two bytes that do not fill a word: Format's lead or trail bytes. They hold its scale.
   KT_INLINE F32 odd_half() const { return from_half(half(2 * kFormat.words())); }
   KT_INLINE U32 odd_byte() const { return widen(load<U8>(data + kFormat.words() * kPanelRows * 4 + first_row)); }
 };
@@ -53,7 +55,7 @@ struct QuantisedTile {
     return x.negated_sums[kParts == 1 ? 2 : part];
   }
 
-  // Copied whole, a tile would go through the stack.
+  // Copies the scales and minimums. If a whole tile were copied, the compiler would move it through the stack.
   KT_INLINE void copy_factors(const QuantisedTile& other) {
     KT_UNROLL for (int part = 0; part < kParts; ++part) {
       scales[part] = other.scales[part];
@@ -69,7 +71,8 @@ struct QuantisedTile {
     return scale_and_add(exact, x, sum);
   }
 
-  // All rounding happens here, so any way of getting the integer products gives the same bits.
+  // Scales the integer dot products and adds them to `sum`. All rounding happens here, so every way of computing those
+  // integers gives the same bits.
   KT_INLINE F32 scale_and_add(const I32 (&exact)[kParts], const ActivationGroup& x, F32 sum) const {
     F32 product;
     KT_UNROLL for (int part = 0; part < kParts; ++part) {
@@ -86,7 +89,7 @@ struct QuantisedTile {
 };
 
 struct FloatTile {
-  static constexpr int kSize = kFloatRun;
+  static constexpr int kSize = kFloatBlock;
   using Input = float[kSize];
 
   F32 weights[kSize];

@@ -1,7 +1,7 @@
-// AVX-512, with the products of many tokens taken by the AMX matrix unit.
+// AVX-512, with matmuls of many tokens done by the AMX matrix unit.
 #pragma once
 
 #include "kernels/simd/avx512.h"
 
-#define KT_MULTIPLIER AmxMultiplier
-#define KT_MULTIPLIER_HEADER "kernels/multiply_amx.h"
+#define KT_MATMUL AmxMatmul
+#define KT_MATMUL_HEADER "kernels/matmul_amx.h"

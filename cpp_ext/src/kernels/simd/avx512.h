@@ -1,5 +1,5 @@
 // The primitives of portable.h for AVX-512 with VNNI. A panel is two vectors wide, so that each broadcast
-// activation feeds two products; their codes fill half of the 32 registers.
+// activation feeds two dot products; their codes fill half of the 32 registers.
 #pragma once
 
 #include <immintrin.h>
@@ -40,7 +40,7 @@ KT_INLINE void look_up_halves(const uint16_t* table, U32 (&indices)[2]) {
     KT_UNROLL for (int which = 0; which < 2; ++which) {
       const auto is_upper = _mm512_test_epi16_mask(__m512i(indices[which]), _mm512_set1_epi16(kSize / 2));
       indices[which] = U32(_mm512_mask_blend_epi16(is_upper, __m512i(lower[which]), __m512i(upper[which])));
-      settle(indices[which]);
+      compiler_barrier(indices[which]);
     }
   }
 }

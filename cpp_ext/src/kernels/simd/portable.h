@@ -54,8 +54,8 @@ KT_INLINE void look_up_halves(const uint16_t* table, U32 (&indices)[2]) {
 // The low four bits of each lane, one to each byte, at bit `to`.
 KT_INLINE U32 spread_bits(U32 word, int to) { return (word & 15) * (0x00204081u << to) & 0x01010101u << to; }
 
-// In each lane, the sum of (code - kZero) * activation over the four bytes of kWords words. Codes are at
-// most kMaxCode, and `negated_sum` is minus the sum of those activations.
+// The integer dot product: in each lane, the sum of (code - kZero) * activation over kWords words of four codes.
+// Codes are at most kMaxCode, and `negated_sum` is minus the sum of those activations.
 template <int kWords, int kMaxCode, int kZero>
 KT_INLINE I32 dot(const U32* codes, const int8_t* activations, int32_t negated_sum) {
   using I16 = int16_t __attribute__((vector_size(4 * kLanes)));

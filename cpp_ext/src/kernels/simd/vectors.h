@@ -39,10 +39,10 @@ KT_INLINE void store(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
-// Makes the compiler finish computing `value` here. Left alone it gathers a block's prefetches into one burst
-// and reorders its loads, which costs half of the memory bandwidth.
+// Makes the compiler finish computing `value` here, and emits no instruction. Without it, the compiler gathers a
+// block's prefetches into one burst and reorders its loads, which costs half of the memory bandwidth.
 template <class Vector>
-KT_INLINE void settle(Vector& value) {
+KT_INLINE void compiler_barrier(Vector& value) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(value) : : "memory");
 #elif defined(__aarch64__)

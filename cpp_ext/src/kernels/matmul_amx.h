@@ -1,10 +1,10 @@
-// The many-token product on AMX. The unit gives the same exact integers as `dot`, so the bits are AVX-512's.
+// The matmul for many tokens on AMX. The unit gives the same integers as `dot`, so the bits are those of AVX-512.
 //
 // A vector of codes is just one row of the unit's right-hand operand. Its registers hold:
-//   0-3  products, 16 tokens by 16 rows each     4-5  activations of 16 tokens each     6-7  codes of 16 rows each
+//   0-3  dot products, 16 tokens by 16 rows each     4-5  activations of 16 tokens each     6-7  codes of 16 rows each
 #pragma once
 
-#include "kernels/multiply.h"
+#include "kernels/matmul.h"
 
 namespace kt::KT_ISA {
 
@@ -25,12 +25,12 @@ struct alignas(kCacheLine) AmxShapes {
 KT_INLINE void memory_barrier(const void* escaping) { asm volatile("" : : "r"(escaping) : "memory"); }
 
 template <class Unpacker>
-struct AmxMultiplier : Multiplier<Unpacker> {};
+struct AmxMatmul : Matmul<Unpacker> {};
 
 template <class Unpacker>
   requires(Block<Unpacker>::kFormat.quantised)
-struct AmxMultiplier<Unpacker> {
-  using Vectors = Multiplier<Unpacker>;
+struct AmxMatmul<Unpacker> {
+  using Vectors = Matmul<Unpacker>;
   using Tile = typename Unpacker::Tile;
   static constexpr int kWords = Tile::kWords, kParts = 8 / kWords;
 
@@ -51,11 +51,11 @@ struct AmxMultiplier<Unpacker> {
       std::memcpy(stage.values[token], Vectors::input(activations[token], index).values, kGroupSize);
     }
     memory_barrier(&stage);
-    KT_UNROLL for (int part = 0; part < kParts; ++part) multiply_part(stage, part, tokens > 16);
+    KT_UNROLL for (int part = 0; part < kParts; ++part) dot_part(stage, part, tokens > 16);
     memory_barrier(&stage);
   }
 
-  KT_INLINE static void multiply_part(Stage& stage, int part, bool has_second_sixteen) {
+  KT_INLINE static void dot_part(Stage& stage, int part, bool has_second_sixteen) {
     constexpr int kProductStride = sizeof stage.products[0][0];
     _tile_loadd(6, &stage.tiles[0].codes[part * kWords], sizeof(U32));
     _tile_loadd(7, &stage.tiles[1].codes[part * kWords], sizeof(U32));
@@ -92,12 +92,12 @@ struct AmxMultiplier<Unpacker> {
     }
   }
 
-  static void multiply(Strip strip, const std::byte* const* activations, int tokens, float* out) {
-    if (tokens < kFewestAmxTokens) return Vectors::multiply(strip, activations, tokens, out);
+  static void matmul(Strip strip, const std::byte* const* activations, int tokens, float* out) {
+    if (tokens < kFewestAmxTokens) return Vectors::matmul(strip, activations, tokens, out);
     if (tokens > kMostAmxTokens) {
       const int half = tokens / 2;
-      multiply(strip, activations, half, out);
-      return multiply(strip, activations + half, tokens - half, out + half * kStripRows);
+      matmul(strip, activations, half, out);
+      return matmul(strip, activations + half, tokens - half, out + half * kStripRows);
     }
     static constexpr AmxShapes kShapes{.row_bytes = {64, 64, 64, 64, 4 * kWords, 4 * kWords, 64, 64},
                                        .rows = {16, 16, 16, 16, 16, 16, kWords, kWords}};
@@ -105,7 +105,7 @@ struct AmxMultiplier<Unpacker> {
     _tile_loadconfig(&kShapes);
     std::memset(out, 0, sizeof(float) * tokens * kStripRows);
 
-    // The vector units scale one tile's products while the matrix unit works on the next.
+    // The vector units scale one tile's dot products while the matrix unit works on the next.
     Stage stages[2];
     for (Stage& stage : stages) std::memset(stage.values, 0, sizeof stage.values);
     const int tiles = strip.blocks * Vectors::kTilesPerBlock;

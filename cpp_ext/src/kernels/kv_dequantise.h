@@ -1,17 +1,17 @@
-// Turns a page of an int8 cache into the float16 that attention reads. Each group of kGroupSize values of a
-// token's head has a float16 scale, small enough that no product overflows.
+// Dequantises a page of an int8 KV cache to the float16 that attention reads. Each group of kGroupSize values of a
+// token's head has a float16 scale, which is small enough that code * scale fits float16.
 #pragma once
 
 #include "runtime/arithmetic.h"
 
 namespace kt::KT_ISA {
 
-// The shift puts each code's sign in place. Dividing the scale to match is exact.
-KT_INLINE U16 expand_codes(const int8_t* codes, F32 scales) {
+// Shifting a code to the top of its lane makes it signed, and 2^24 times too large. The scale undoes that exactly.
+KT_INLINE U16 dequantise_codes(const int8_t* codes, F32 scales) {
   return to_half(to_float(I32(widen(load<U8>(codes)) << 24)) * (scales * 0x1p-24f));
 }
 
-inline void expand_keys(const int8_t* codes, const Half* scales, int key_size, Half* out) {
+inline void dequantise_keys(const int8_t* codes, const Half* scales, int key_size, Half* out) {
   for (int first = 0; first < key_size; first += kGroupSize, scales += kPageSize) {
     const int end = first + kGroupSize < key_size ? first + kGroupSize : key_size;
     F32 by_position[kPageSize / kLanes];
@@ -21,13 +21,13 @@ inline void expand_keys(const int8_t* codes, const Half* scales, int key_size, H
     for (int index = first; index < end; ++index) {
       KT_UNROLL for (int vector = 0; vector < kPageSize / kLanes; ++vector) {
         const int offset = index * kPageSize + vector * kLanes;
-        store(out + offset, expand_codes(codes + offset, by_position[vector]));
+        store(out + offset, dequantise_codes(codes + offset, by_position[vector]));
       }
     }
   }
 }
 
-inline void expand_values(const int8_t* codes, const Half* scales, int value_stride, Half* out) {
+inline void dequantise_values(const int8_t* codes, const Half* scales, int value_stride, Half* out) {
   for (int first = 0; first < value_stride; first += kGroupSize, scales += kPageSize) {
     const int end = first + kGroupSize < value_stride ? first + kGroupSize : value_stride;
     float by_position[kPageSize];
@@ -37,7 +37,7 @@ inline void expand_values(const int8_t* codes, const Half* scales, int value_str
     for (int position = 0; position < kPageSize; ++position) {
       const F32 scale = splat(by_position[position]);
       for (int offset = position * value_stride + first; offset < position * value_stride + end; offset += kLanes) {
-        store(out + offset, expand_codes(codes + offset, scale));
+        store(out + offset, dequantise_codes(codes + offset, scale));
       }
     }
   }

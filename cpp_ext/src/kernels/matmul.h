@@ -1,4 +1,5 @@
-// The matrix product, for every format: unpack a tile into registers once, then run every token past it.
+// The matmul and GEMV for every weight format. A tile of weights is unpacked into registers once, and then multiplied
+// by every token. Quantised weights stay integers: only the dot products are scaled.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -7,11 +8,11 @@
 
 namespace kt::KT_ISA {
 
-// Covers memory latency at one core's share of the bandwidth. The hardware's own prefetcher stops at
-// every 4 KB, and cannot know which expert comes next.
+// How far ahead weights are prefetched, in bytes: enough to cover memory latency at one core's share of the bandwidth.
+// The hardware's own prefetcher stops at every 4 KB, and cannot know which expert comes next.
 constexpr size_t kPrefetchDistance = 8192;
 
-inline uint32_t read_through(const std::byte* data, size_t bytes) {
+inline uint32_t stream_read(const std::byte* data, size_t bytes) {
   U32 sums = {};
   for (size_t line = 0; line < bytes; line += kCacheLine) {
     __builtin_prefetch(data + line + kPrefetchDistance);
@@ -21,7 +22,7 @@ inline uint32_t read_through(const std::byte* data, size_t bytes) {
 }
 
 template <class Unpacker>
-struct Multiplier {
+struct Matmul {
   using Tile = typename Unpacker::Tile;
   using Input = typename Tile::Input;
   static constexpr Format kFormat = Block<Unpacker>::kFormat;
@@ -32,7 +33,8 @@ struct Multiplier {
     return reinterpret_cast<const Input*>(activations)[tile];
   }
 
-  // Each unpacking prefetches its own share of a later block. In bursts, prefetches reach less of the bandwidth.
+  // Unpacks a tile, and prefetches its share of a later block. Prefetches that are spread out in this way reach more of
+  // the memory bandwidth than bursts do.
   KT_INLINE static Tile unpack(const std::byte* block, const std::byte* ahead, int tile, int vector) {
     constexpr size_t kShare = kBlockBytes / (kTilesPerBlock * kPanelVectors);
     KT_UNROLL for (size_t line = 0; line < kShare; line += kCacheLine) {
@@ -41,7 +43,8 @@ struct Multiplier {
     return Unpacker::unpack({block, vector * kLanes}, tile);
   }
 
-  // Whole blocks ahead, since a tile reads from all over its block, and never beyond the upcoming strip.
+  // The block to prefetch while the one at `offset` is read. The distance is whole blocks, because a tile reads from
+  // all over its block. Past this strip's end it continues in the upcoming strip, and never beyond that.
   KT_INLINE static const std::byte* ahead_of(Strip strip, size_t offset) {
     constexpr size_t kDistance = round_up(kPrefetchDistance, kBlockBytes);
     const size_t size = strip.blocks * kBlockBytes * (kStripRows / kPanelRows);
@@ -64,22 +67,22 @@ struct Multiplier {
     }
   }
 
-  // One token keeps its sums in registers.
-  static void multiply_one(Strip strip, size_t offset, const std::byte* activations, float* out) {
+  // One panel times one token, whose sums stay in registers.
+  static void gemv(Strip strip, size_t offset, const std::byte* activations, float* out) {
     F32 sums[kPanelVectors] = {};
     for_each_tile(strip, offset,
                   [&](const std::byte* block, const std::byte* ahead, int tile, int index) KT_INLINE_LAMBDA {
                     KT_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
                       F32 sum = unpack(block, ahead, tile, vector).accumulate(input(activations, index), sums[vector]);
-                      settle(sum);
+                      compiler_barrier(sum);
                       sums[vector] = sum;
                     }
                   });
     KT_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) store(out + vector * kLanes, sums[vector]);
   }
 
-  // Several tokens keep theirs in `out`, which stays in the first-level cache.
-  static void multiply_many(Strip strip, size_t offset, const std::byte* const* activations, int tokens, float* out) {
+  // One panel times several tokens, whose sums are kept in `out`, which stays in the first-level cache.
+  static void gemm(Strip strip, size_t offset, const std::byte* const* activations, int tokens, float* out) {
     for_each_tile(
         strip, offset, [&](const std::byte* block, const std::byte* ahead, int tile, int index) KT_INLINE_LAMBDA {
           Tile tiles[kPanelVectors];
@@ -98,19 +101,19 @@ struct Multiplier {
         });
   }
 
-  static void multiply(Strip strip, const std::byte* const* activations, int tokens, float* out) {
+  static void matmul(Strip strip, const std::byte* const* activations, int tokens, float* out) {
     if (tokens > 1) std::memset(out, 0, sizeof(float) * tokens * kStripRows);
     for (int panel = 0; panel < kStripRows / kPanelRows; ++panel) {
       const size_t offset = panel * kBlockBytes * strip.blocks;
       if (tokens == 1) {
-        multiply_one(strip, offset, activations[0], out + panel * kPanelRows);
+        gemv(strip, offset, activations[0], out + panel * kPanelRows);
       } else {
-        multiply_many(strip, offset, activations, tokens, out + panel * kPanelRows);
+        gemm(strip, offset, activations, tokens, out + panel * kPanelRows);
       }
     }
   }
 
-  static void expand(const std::byte* strip, int row, int columns, float* out) {
+  static void dequantise_row(const std::byte* strip, int row, int columns, float* out) {
     const std::byte* panel = strip + row / kPanelRows * kBlockBytes * ceil_div(columns, kFormat.block_size);
     const int lane = row % kLanes;
     for (int first = 0; first < columns; first += Tile::kSize) {
