@@ -1,9 +1,6 @@
 import pytest
-from engine.startup.report import report_placement
 from safetensors import safe_open
 
-from engine.model import open_model
-from ktcore.files.locate import locate_model
 from tests.engine.cuda.whole import started, two_cards, workers_for
 from tests.tiny_models import save_tiny_model
 
@@ -15,7 +12,7 @@ def test_the_live_view_is_told_what_the_cards_hold(tmp_path):
         sizes = {name: file.get_tensor(name).nbytes for name in file.offset_keys()}
     experts = sum(size for name, size in sizes.items() if ".experts." in name)
     with workers_for(tmp_path) as (settings, _), started(settings, two_cards(), gpu_experts=3) as backend:
-        weights = report_placement(settings, open_model(settings, locate_model(settings)), backend, []).weights
+        weights = dict(backend.weight_bytes)
     assert weights.pop("cpu") == {"routed experts": experts}
     assert sorted(weights) == ["cuda:0", "cuda:1"]
     assert (
