@@ -17,7 +17,7 @@ import torch
 from engine.backends.cuda import driver
 from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, LayerCache
 from engine.backends.cuda.backend import CudaBackend
-from engine.backends.cuda.choice import Chooser, Option
+from engine.backends.cuda.choice import KernelSelector, Option
 from engine.backends.cuda.matmul.weights import upload
 from engine.backends.cuda.recurrence import DeltaVectors, StateMetadata, new_states
 from engine.backends.cuda.sampler import DeviceSampler
@@ -53,22 +53,22 @@ class Sizes:
 class Benchmark:
     def __init__(self, card: driver.Card, sizes: Sizes, *, no_flash_attn: bool) -> None:
         self._card, self._sizes = card, sizes
-        self._chooser = Chooser.of(card.device, no_flash_attn=no_flash_attn)
-        self._libraries = Libraries(self._chooser, card.device)
+        self._selector = KernelSelector.of(card.device, no_flash_attn=no_flash_attn)
+        self._libraries = Libraries(self._selector, card.device)
 
     def run(self, samples: dict[str, ModelDescription]) -> Lines:
-        yield f"{self._chooser.card}, torch {torch.__version__}"
+        yield f"{self._selector.card}, torch {torch.__version__}"
         for name, description in samples.items():
             shapes = Shapes.of(random_model(description))
             for heads in shapes.attention:
                 yield f"\n{name}: {'sliding' if heads.cache.window else 'full'} attention, one layer"
-                yield from _each(self._chooser.for_attention(heads), partial(self._attention, heads))
+                yield from _each(self._selector.for_attention(heads), partial(self._attention, heads))
             for net in shapes.delta_net:
                 yield f"\n{name}: delta net, one layer"
-                yield from _each(self._chooser.for_others(), partial(self._delta_net, net))
+                yield from _each(self._selector.for_others(), partial(self._delta_net, net))
             largest = max(shapes.linear, key=lambda linear: linear.stack.rows * linear.stack.columns)
             yield f"\n{name}: matmul with {largest.stack}"
-            yield from _each(self._chooser.for_others(), partial(self._matmul, largest))
+            yield from _each(self._selector.for_others(), partial(self._matmul, largest))
             yield f"\n{name}: whole steps, for each of {self._sizes.layers} layers"
             yield from self._steps(description)
         yield "\nsampling, one row"
@@ -146,10 +146,10 @@ class Benchmark:
             cache_lens=sizes.batch * max(sizes.contexts),
             chunk_size=sizes.chunk,
             max_batch_size=sizes.batch,
-            no_flash_attn=self._chooser.no_flash_attn,
+            no_flash_attn=self._selector.no_flash_attn,
         )
         backend = start_sample(self._card, description, sizes.layers, settings)
-        eager = CudaBackend(backend.stepper, [], backend.capacity)
+        eager = CudaBackend(backend.runner, [], backend.capacity)
         for name, chunks in self._workloads():
             is_captured = any(graph.rows >= len(chunks) * len(chunks[0].tokens) for graph in backend.graphs)
             for kind, stepping in [("graph", backend)] * is_captured + [("eager", eager)]:

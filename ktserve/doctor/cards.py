@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from engine.backends.cuda import driver, graphs
-from engine.backends.cuda.choice import CardProperties, Chooser, require_code_for, require_cuda_build
+from engine.backends.cuda.choice import CardProperties, KernelSelector, require_code_for, require_cuda_build
 from engine.backends.cuda.probe import DriverProbe
 from engine.backends.cuda.self_check import Shapes, select_kernels
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model, start_sample
@@ -91,10 +91,10 @@ def bandwidth(card: driver.Card) -> Findings:
 
 def kernels(card: driver.Card, name: str, model: Model, settings: Settings) -> Findings:
     yield Finding(name, "checking kernels at its shapes; compiling them can take minutes")
-    chooser = Chooser.of(card.device, no_flash_attn=settings.no_flash_attn)
-    for verdict in select_kernels(Shapes.of(model), card.device, chooser).verdicts:
-        status: Status = "FAIL" if verdict.dropped else "slow" if verdict.library == "torch" else ""
-        yield Finding(f"  {verdict.operation}", verdict.explanation, status)
+    selector = KernelSelector.of(card.device, no_flash_attn=settings.no_flash_attn)
+    for report in select_kernels(Shapes.of(model), card.device, selector).reports:
+        status: Status = "FAIL" if report.dropped else "slow" if report.library == "torch" else ""
+        yield Finding(f"  {report.operation}", report.explanation, status)
 
 
 def captured_steps(card: driver.Card, name: str, settings: Settings) -> Findings:
@@ -102,7 +102,7 @@ def captured_steps(card: driver.Card, name: str, settings: Settings) -> Findings
     settings = settings.model_copy(update=_GRAPH_SETTINGS)
     backend = start_sample(card, SAMPLES[name], 2, settings)
     kept = [graph.rows for graph in backend.graphs]
-    if not backend.stepper.suits_graphs:
+    if not backend.runner.suits_graphs:
         yield Finding("graphs", f"{name}: none, with torch's attention", "slow")
     elif lost := [rows for rows in graphs.bucket_sizes(settings, backend.capacity.tokens) if rows not in kept]:
         yield Finding("graphs", f"{name}: those for {lost} tokens failed, or disagree with an eager step", "FAIL")

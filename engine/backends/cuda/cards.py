@@ -11,16 +11,22 @@ from engine.backends.cuda.driver import Card
 from engine.backends.cuda.self_check import Kernels
 from ktcore.description import Mixer
 
-Recording = list[Callable[[], object]]  # to be called in order
+Recording = list[Callable[[], object]]  # CUDA graphs' replays and copies between cards, to be called in order
 
 
 class Rows(NamedTuple):
+    """Activations, a row for each token, and the card that has them."""
+
     values: torch.Tensor
     card: Card
 
 
 class Cards:
-    """A graph belongs to one card. So a recording has one for each stretch of a step, with the copies between."""
+    """Holds each card's kernels, and tracks which card is current and whether its work is being captured.
+
+    A CUDA graph belongs to one card. So a step is captured as a `Recording`: a graph for each stretch on one card, and
+    the copies between cards. At most one card is capturing at a time.
+    """
 
     def __init__(self, kernels: Mapping[Card, Kernels]) -> None:
         self.kernels = kernels
@@ -45,7 +51,7 @@ class Cards:
                 self._end_graph = card.begin_capture()
         return self.kernels[card]
 
-    def bring(self, rows: Rows, card: Card) -> torch.Tensor:
+    def to_card(self, rows: Rows, card: Card) -> torch.Tensor:
         if rows.card is card:
             return rows.values
         self._leave()
@@ -64,7 +70,7 @@ class Cards:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[Recording]:
-        """The work queued meanwhile is not done, but recorded."""
+        """Work that is queued inside this block does not run, but is captured into the recording."""
         self.synchronize()
         self._recording = []
         try:
@@ -106,7 +112,7 @@ class SampledTimer:
 
 
 class MixerTimer:
-    """Samples one layer of each kind, since a model may mix attention with windows or recurrence."""
+    """Estimates the time in the layers' mixers (attention or the delta net), by timing one layer of each kind."""
 
     def __init__(self, mixers: Sequence[Mixer], homes: Sequence[Card]) -> None:
         firsts = {mixer: mixers.index(mixer) for mixer in mixers}

@@ -17,10 +17,10 @@ Library = Literal["FlashInfer", "Triton", "torch"]
 Capability = tuple[int, int]
 
 _OLDEST_FOR_FLASHINFER = (7, 5)
-_OLDEST_FOR_FLASHINFER_LATENT = (8, 0)
+_OLDEST_FOR_FLASHINFER_MLA = (8, 0)
 _FLASHINFER_HEAD_SIZES = (64, 128, 256)
-_LARGEST_LATENT = 512  # more does not fit a 3090's shared memory, in FlashInfer's tiles or in ours
-_LARGEST_GROUPED_HEAD = 256
+_LARGEST_MLA_LATENT = 512  # more does not fit a 3090's shared memory, in FlashInfer's tiles or in ours
+_LARGEST_GQA_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class CardProperties:
     name: str
     capability: Capability
     shared_memory: int  # the most that one block may have
-    processors: int
+    processors: int  # streaming multiprocessors (SMs)
 
     @classmethod
     def of(cls, device: torch.device) -> "CardProperties":
-        """Triton's interpreter stands in for a small Ampere card."""
+        """For CPU tensors, which Triton's interpreter runs on, this describes a small Ampere card."""
         if device.type != "cuda":
             return cls("CPU tensors", (8, 6), 99 << 10, 2)
         card = torch.cuda.get_device_properties(device)
@@ -54,13 +54,15 @@ class Option(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chooser:
+class KernelSelector:
+    """Lists the libraries for an operation on one card, best first. The self-check then tries them in that order."""
+
     card: CardProperties
     packages: frozenset[str]  # which of "flashinfer" and "triton" there are
     no_flash_attn: bool = False
 
     @classmethod
-    def of(cls, device: torch.device, *, no_flash_attn: bool = False) -> "Chooser":
+    def of(cls, device: torch.device, *, no_flash_attn: bool = False) -> "KernelSelector":
         if device.type == "cuda":
             usable = ["flashinfer", "triton"]
         else:
@@ -68,7 +70,7 @@ class Chooser:
         return cls(CardProperties.of(device), frozenset(filter(importlib.util.find_spec, usable)), no_flash_attn)
 
     def for_attention(self, heads: Heads) -> list[Option]:
-        largest = _LARGEST_LATENT if heads.cache.latent else _LARGEST_GROUPED_HEAD
+        largest = _LARGEST_MLA_LATENT if heads.cache.latent else _LARGEST_GQA_HEAD
         too_large = f"heads are larger than {largest}" if heads.cache.value_size > largest else None
         return [
             Option("FlashInfer", self._flashinfer_obstacle(heads) or too_large),
@@ -77,14 +79,14 @@ class Chooser:
         ]
 
     def for_others(self) -> list[Option]:
-        """For matmul, row operations and the delta net, whose kernels take any shape."""
+        """For matmuls, row operations and the delta net, whose kernels take any shape."""
         return [Option("Triton", self._obstacle("triton", OLDEST_CAPABILITY)), Option("torch")]
 
     def _flashinfer_obstacle(self, heads: Heads) -> str | None:
         shape = heads.cache
         if self.no_flash_attn:
             return "--no-flash-attn was given"
-        oldest = _OLDEST_FOR_FLASHINFER_LATENT if shape.latent else _OLDEST_FOR_FLASHINFER
+        oldest = _OLDEST_FOR_FLASHINFER_MLA if shape.latent else _OLDEST_FOR_FLASHINFER
         if obstacle := self._obstacle("flashinfer", oldest):
             return obstacle
         if heads.has_sinks:
@@ -95,7 +97,7 @@ class Chooser:
             return None if shape.key_size in _FLASHINFER_HEAD_SIZES else "it needs heads of 64, 128 or 256"
         if shape.value_size % 128 or (shape.key_size - shape.value_size) % 64:
             return "it needs a latent in multiples of 128, and a rotated part in multiples of 64"
-        # Otherwise a tile can end inside a token, and its planner refuses some prompts, depending on their length.
+        # With other counts of heads a tile can end inside a token, and the MLA planner then refuses some lengths.
         return "it needs a number of heads that divides 128" if 128 % heads.count else None
 
     def _obstacle(self, package: str, oldest: Capability) -> str | None:

@@ -35,7 +35,10 @@ def find_cards() -> list["Card"]:
 
 
 class Card:
-    """Work is queued in order on one stream, but for `copy_aside`. Only one thread may use a card."""
+    """One GPU. It owns a main stream, on which work is queued in order, and a side stream for copies.
+
+    Only one thread may use a card.
+    """
 
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
@@ -69,7 +72,7 @@ class Card:
         return torch.cuda.max_memory_reserved(self.device) - self._reserved_before
 
     def pin(self, memory: Bytes, owner: object) -> None:
-        """For every card, as long as `owner` lives."""
+        """Page-locks the memory for every card, as long as `owner` lives."""
         self.activate()
         self.synchronize()  # which makes the card's context current for the driver's own calls
         cuda = _bindings()
@@ -83,14 +86,14 @@ class Card:
         """Queues a C function, which holds the stream up until it returns."""
         _check("queueing a host function", _launch_host_function()(self._stream.cuda_stream, function, argument))
 
-    def mark(self) -> Event:
-        """Passes when the work queued so far is done."""
+    def record_event(self) -> Event:
+        """An event that completes when the work queued so far is done."""
         event = torch.cuda.Event()
         event.record(self._stream)
         return event
 
-    def copy_aside(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
-        """Copies pinned memory while earlier work runs. Later work waits for the copy."""
+    def copy_on_side_stream(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
+        """Copies pinned memory once `after` completes, beside the main stream's work. Later work waits for the copy."""
         self._copy_stream.wait_event(after)
         with torch.cuda.stream(self._copy_stream):
             target.copy_(source, non_blocking=True)
@@ -100,7 +103,7 @@ class Card:
         return copied
 
     def new_timestamp(self) -> Event:
-        """A graph that captures its `record` records it again in every replay."""
+        """A timing event. A CUDA graph that captures its `record` records it again in every replay."""
         return torch.cuda.Event(enable_timing=True, external=True)
 
     def begin_capture(self) -> Callable[[], Callable[[], None]]:
@@ -129,7 +132,7 @@ def _bindings() -> Any:
 
 @functools.cache
 def _launch_host_function() -> Callable[[int, int, int], int]:
-    """The driver's own. A function queued through cuda-bindings' wrapper runs only in a graph's first replay."""
+    """cuLaunchHostFunc itself. A function queued through cuda-bindings' wrapper runs only in a graph's first replay."""
     status, address, _ = _bindings().cuGetProcAddress(b"cuLaunchHostFunc", _CUDA_10, 0)
     _check("finding cuLaunchHostFunc", status)
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(int(address))

@@ -16,7 +16,11 @@ from ktcore.messages import Profile
 
 
 class ExpertLayer:
-    """Its tables have a last entry for a padded row's choices, which nobody computes."""
+    """One MoE layer on its card. It owns the copies of the experts that the card holds, and each expert's load.
+
+    The load and the tables of ids have one more entry than there are experts. A padded row's choices are sent there,
+    and nobody computes them.
+    """
 
     def __init__(self, weights: GatedWeights, card: Card) -> None:
         self.weights, self.card, self.count = weights, card, weights.gate.count
@@ -24,7 +28,7 @@ class ExpertLayer:
         self.hold([])
 
     def hold(self, experts: Sequence[int]) -> None:
-        """Not after a capture: a graph has the old addresses."""
+        """Makes these the experts on the card. It must not follow a capture, since a graph has the old addresses."""
         self.held = list(experts)
         self.stacks: tuple[DeviceMatrices, DeviceMatrices, DeviceMatrices] | None = None
         if self.held:
@@ -45,43 +49,48 @@ class ExpertLayer:
 
 
 class RoutedExperts:
+    """Runs each MoE layer's routed experts: those held on the card, and the rest by the workers or by streaming.
+
+    It owns the hand-off and the streamer, which start-up sets if there are workers.
+    """
+
     def __init__(self, cards: Cards, layers: Mapping[int, ExpertLayer]) -> None:
         self._cards = cards
         self.layers = layers
         self.hand_off: HandOff | None = None
         self.streamer: Streamer | None = None
         self.stream_from: BreakEven | int = sys.maxsize  # tokens in a step
-        self.is_rehearsing = False  # the workers get no work, so that a step shows only what it costs the card
+        self.is_profile_run = False  # the workers get no work, so that a step shows only what it costs the card
         self._timer: SampledTimer | None = None
 
     def start(
-        self, index: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, is_real: torch.Tensor | None
+        self, index: int, x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor, is_real: torch.Tensor | None
     ) -> Callable[[], torch.Tensor]:
         """The workers' share is submitted first, so that the card computes its own meanwhile."""
         layer = self.layers[index]
         kernels = self._cards.use(layer.card)
         on_card, elsewhere = layer.divide(ids, is_real)
-        wait = self._start_elsewhere(index, x, elsewhere, shares) if len(layer.held) < layer.count else None
+        wait = self._start_elsewhere(index, x, elsewhere, topk_weights) if len(layer.held) < layer.count else None
         if layer.stacks is None:
             assert wait
             return wait
         with self._timer.timing(index) if self._timer else contextlib.nullcontext():
-            ours = kernels.matmul.experts(x, *layer.stacks, on_card, shares, layer.extras)
+            ours = kernels.matmul.experts(x, *layer.stacks, on_card, topk_weights, layer.extras)
         return lambda: ours if wait is None else wait().add_(ours)
 
     def _start_elsewhere(
-        self, index: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor
+        self, index: int, x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor
     ) -> Callable[[], torch.Tensor]:
         layer = self.layers[index]
         if self.streamer and self._should_stream(len(x)):
             matmul = self._cards.use(layer.card).matmul
-            total = self.streamer.run(layer.card, matmul, index, layer.weights, x, ids, shares)
+            total = self.streamer.run(layer.card, matmul, index, layer.weights, x, ids, topk_weights)
             if isinstance(self.stream_from, BreakEven):
                 self.stream_from.observe(self.streamer.seconds_per_byte)
             return lambda: total
         assert self.hand_off
         return self.hand_off.submit(
-            layer.card, index, x, torch.full_like(ids, -1) if self.is_rehearsing else ids, shares
+            layer.card, index, x, torch.full_like(ids, -1) if self.is_profile_run else ids, topk_weights
         )
 
     def _should_stream(self, tokens: int) -> bool:
@@ -92,7 +101,7 @@ class RoutedExperts:
         return tokens >= self.stream_from
 
     def start_timing(self, main_layers: int) -> None:
-        """Once every layer holds what it is going to. The MTP layer is not part of every step."""
+        """Picks a layer to time, once the held experts are final. It is not the MTP layer, which some steps skip."""
         if holders := [index for index, layer in self.layers.items() if layer.held and index < main_layers]:
             self._timer = SampledTimer(self.layers[holders[0]].card, holders[0], len(holders))
 

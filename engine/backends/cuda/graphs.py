@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.backends.cuda.cards import Recording, Rows
+from engine.backends.cuda.model_runner import Drafts, ForwardResult, ModelRunner
 from engine.backends.cuda.step_inputs import StepInputs
-from engine.backends.cuda.stepper import Drafts, Outcome, Stepper
 from engine.backends.interface import Chunk
 from engine.placement.capacity import PAGE_SIZE
 from ktcore import notify
@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # none above the matmuls' SYNC_FREE_TOKENS
 _ROWS_PER_SPECULATING_REQUEST = 8
 _CHECKED_CONTEXT = 2048  # long enough for attention kernels to split it
-# Of the largest logit. The kernels are the same, so only the order of their atomic sums may differ.
+# How far a replay may be from an eager step, as a fraction of the largest logit. The kernels are the same, so only the
+# order of their atomic sums may differ.
 _TOLERANCE = 2.0**-7
 
 
@@ -33,17 +34,19 @@ def bucket_sizes(settings: Settings, chunk_size: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Graph:
+    """One bucket's captured step. It keeps alive the inputs and results whose addresses the CUDA graphs hold."""
+
     rows: int
     step: StepInputs
     recording: Recording
-    outcome: Outcome  # where a replay leaves the logits
+    result: ForwardResult  # where a replay leaves the logits
     drafting: tuple[Recording, Drafts] | None  # the same for the MTP layer
 
-    def replay(self, stepper: Stepper, chunks: Sequence[Chunk]) -> Outcome:
-        stepper.refill(self.step, chunks)
+    def replay(self, runner: ModelRunner, chunks: Sequence[Chunk]) -> ForwardResult:
+        runner.refill(self.step, chunks)
         for piece in self.recording:
             piece()
-        return self.outcome
+        return self.result
 
     def replay_drafts(self) -> Drafts:
         """After `replay`, and with the step's tokens replaced."""
@@ -54,58 +57,62 @@ class Graph:
         return drafts
 
 
-def capture_graphs(stepper: Stepper, sizes: Sequence[int]) -> list[Graph]:
-    """Those that agree with an eager step, smallest first. This leaves garbage in the pool."""
-    if sizes and not stepper.suits_graphs:
+def capture_graphs(runner: ModelRunner, sizes: Sequence[int]) -> list[Graph]:
+    """Captures each size, and returns those that agree with an eager step, smallest first.
+
+    The checks leave garbage in the KV cache.
+    """
+    if sizes and not runner.suits_graphs:
         logger.info("no CUDA graphs: this attention kernel would read the longest context in every step")
         return []
     graphs = []
     for rows in sorted(sizes, reverse=True):  # so that the rest fit in the scratch of the first
         notify.status(f"capturing a CUDA graph of {rows} tokens")
         notify.alive()
-        if graph := _checked_graph(stepper, rows):
+        if graph := _checked_graph(runner, rows):
             graphs.append(graph)
     if graphs:
         logger.info("CUDA graphs for steps of %s tokens", ", ".join(str(graph.rows) for graph in reversed(graphs)))
     return graphs[::-1]
 
 
-def _checked_graph(stepper: Stepper, rows: int) -> Graph | None:
-    context = min(stepper.description.context_length, stepper.pools.pages * PAGE_SIZE)
-    step = stepper.bucket_step(rows, context)
-    stepper.refill(step, [])
-    outcome = stepper.logits(step)  # kernels are compiled, and vectors loaded, on first use
-    if outcome.final_rows is not None:
-        stepper.drafts(step, outcome.final_rows)
-    stepper.finish()
+def _checked_graph(runner: ModelRunner, rows: int) -> Graph | None:
+    context = min(runner.description.context_length, runner.pools.pages * PAGE_SIZE)
+    step = runner.bucket_step(rows, context)
+    runner.refill(step, [])
+    result = runner.logits(step)  # kernels are compiled, and vectors loaded, on first use
+    if result.final_rows is not None:
+        runner.drafts(step, result.final_rows)
+    runner.finish()
     try:
-        graph = _capture(stepper, step, rows)
+        graph = _capture(runner, step, rows)
     except RuntimeError as error:
         logger.warning("no CUDA graph for %d tokens, as its capture failed: %s", rows, error)
         return None
-    if not all(_agrees(stepper, graph, chunk) for chunk in _trial_chunks(stepper, rows, context)):
+    if not all(_agrees(runner, graph, chunk) for chunk in _trial_chunks(runner, rows, context)):
         logger.warning("no CUDA graph for %d tokens, as it disagrees with an eager step; please report this", rows)
         return None
     return graph
 
 
-def _capture(stepper: Stepper, step: StepInputs, rows: int) -> Graph:
-    with stepper.cards.capturing() as recording:
-        outcome = stepper.logits(step)
-    if outcome.final_rows is None:
-        return Graph(rows, step, recording, outcome, None)
-    with stepper.cards.capturing() as draft_recording:
-        drafts = stepper.drafts(step, outcome.final_rows)
-    return Graph(rows, step, recording, outcome, (draft_recording, drafts))
+def _capture(runner: ModelRunner, step: StepInputs, rows: int) -> Graph:
+    with runner.cards.capturing() as recording:
+        result = runner.logits(step)
+    if result.final_rows is None:
+        return Graph(rows, step, recording, result, None)
+    with runner.cards.capturing() as draft_recording:
+        drafts = runner.drafts(step, result.final_rows)
+    return Graph(rows, step, recording, result, (draft_recording, drafts))
 
 
-def _trial_chunks(stepper: Stepper, rows: int, context: int) -> list[Chunk]:
-    """Unlike the captured step, and each other: a graph that has kept a token, a length or a page disagrees.
+def _trial_chunks(runner: ModelRunner, rows: int, context: int) -> list[Chunk]:
+    """Two chunks that differ from the captured step and from each other.
 
-    Neither overwrites the state that it starts from, since each is run twice.
+    A graph that baked in a token, a length or a page will disagree on them. Neither overwrites the recurrent state that
+    it starts from, since each is run twice.
     """
     random, end = np.random.default_rng(rows), min(context, _CHECKED_CONTEXT)
-    pools, vocab_size, pages = stepper.pools, stepper.description.vocab_size, range(-(-end // PAGE_SIZE))
+    pools, vocab_size, pages = runner.pools, runner.description.vocab_size, range(-(-end // PAGE_SIZE))
 
     def tables(slot: int) -> list[list[int]]:
         return [
@@ -116,21 +123,21 @@ def _trial_chunks(stepper: Stepper, rows: int, context: int) -> list[Chunk]:
     return [Chunk(full, 0, tables(0), [(len(full), 1)]), Chunk(padded, end - len(padded), tables(1))]
 
 
-def _agrees(stepper: Stepper, graph: Graph, chunk: Chunk) -> bool:
-    """The replay is first, so that it cannot pass on what the eager step left in the pool or the channel."""
-    replayed = graph.replay(stepper, [chunk])
-    stepper.finish()
-    if not _are_close(stepper, replayed.rows, stepper.logits(graph.step).rows, len(chunk.tokens)):
+def _agrees(runner: ModelRunner, graph: Graph, chunk: Chunk) -> bool:
+    """Compares a replay with an eager step. The replay is first, so it cannot pass by reading what that step wrote."""
+    replayed = graph.replay(runner, [chunk])
+    runner.finish()
+    if not _are_close(runner, replayed.rows, runner.logits(graph.step).rows, len(chunk.tokens)):
         return False
     if graph.drafting is None:
         return True
-    stepper.replace_tokens(graph.step, chunk.tokens[::-1])
+    runner.replace_tokens(graph.step, chunk.tokens[::-1])
     drafts = graph.replay_drafts()
-    stepper.finish()
-    return _are_close(stepper, drafts.hidden, stepper.drafts(graph.step, replayed.final_rows).hidden, len(chunk.tokens))
+    runner.finish()
+    return _are_close(runner, drafts.hidden, runner.drafts(graph.step, replayed.final_rows).hidden, len(chunk.tokens))
 
 
-def _are_close(stepper: Stepper, replayed_rows: Rows, eager_rows: Rows, count: int) -> bool:
-    stepper.finish()
+def _are_close(runner: ModelRunner, replayed_rows: Rows, eager_rows: Rows, count: int) -> bool:
+    runner.finish()
     replayed, eager = replayed_rows.values[:count], eager_rows.values[:count]
     return bool((replayed - eager).abs().max() <= _TOLERANCE * eager.abs().max())

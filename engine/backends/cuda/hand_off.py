@@ -10,21 +10,29 @@ from engine.backends.cuda.driver import Card
 
 
 class HandOff:
-    """The card copies straight to and from the channel. Whole rows go, since torch stages a strided copy."""
+    """Keeps the channel's shared memory pinned, so that a card copies straight to and from it.
+
+    Rows are padded to the channel's stride, because torch would make a strided copy through a temporary buffer. The
+    channel holds one job, so each `submit` must be waited for before the next.
+    """
 
     def __init__(self, channel: cpp_ext.Channel, card: Card) -> None:
         self.channel = channel
         card.pin(channel.memory, self)
-        self._inputs, self._ids, self._shares, self._sums = map(
+        self._inputs, self._ids, self._topk_weights, self._sums = map(
             torch.from_numpy, (channel.inputs, channel.experts, channel.weights, channel.sums)
         )
 
     def submit(
-        self, card: Card, layer: int, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor
+        self, card: Card, layer: int, x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor
     ) -> Callable[[], torch.Tensor]:
         """The function that this returns queues the wait. Work queued in between overlaps with the workers'."""
         rows, width = x.shape
-        for shared, values, padding in ((self._inputs, x, 0), (self._ids, ids, -1), (self._shares, shares, 0)):
+        for shared, values, padding in (
+            (self._inputs, x, 0),
+            (self._ids, ids, -1),
+            (self._topk_weights, topk_weights, 0),
+        ):
             missing = shared.shape[1] - values.shape[1]
             whole = functional.pad(values, (0, missing), value=padding) if missing else values
             shared[:rows].copy_(whole, non_blocking=True)
@@ -41,6 +49,6 @@ class HandOff:
         return wait
 
     def check(self) -> None:
-        """After a step has ended. A host function cannot fail, so a wait for a dead worker just returns."""
+        """Raises if the finished step lost a worker. A host function cannot fail, so its wait just returned."""
         if failure := self.channel.failure:
             raise cpp_ext.WorkerLost(failure)

@@ -20,7 +20,10 @@ from ktcore.description import GatedDeltaNet, KvSpec, Rope, RoutingRule, StateSp
 
 
 class CudaOperations:
-    """With a bucket's step, nothing here waits for a card or reads a value from one."""
+    """The decoder's `Operations` for the step that `begin` last named.
+
+    In a bucket's step nothing here waits for a card or reads a value from one, so a CUDA graph can capture it.
+    """
 
     def __init__(
         self, cards: Cards, weights: CardWeights, experts: RoutedExperts, pools: Pools, timer: MixerTimer
@@ -53,7 +56,7 @@ class CudaOperations:
         outs = []
         for weight, bias in projections:
             card = self._weights.home(weight)
-            x = Rows(self._cards.bring(x, card), card)
+            x = Rows(self._cards.to_card(x, card), card)
             matrices, matmul = self._weights.matrices(weight, card), self._cards.use(card).matmul
             outs.append(Rows(matmul.linear(x.values, matrices, self._weights.optional(bias, card)), card))
         return outs
@@ -65,14 +68,14 @@ class CudaOperations:
 
     def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
         card = self._weights.cache_cards[layer]
-        rows = self._cards.bring(keys, card), self._cards.bring(values, card)
+        rows = self._cards.to_card(keys, card), self._cards.to_card(values, card)
         kernel = next(kernel for heads, kernel in self._cards.use(card).attention.items() if heads.cache == spec)
         self._timer.start(layer)
         kernel.store(self._step.metadata(card, spec), self._pools.caches[layer, spec], *rows)
 
     def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
         card = self._weights.cache_cards[layer]
-        inputs = self._cards.bring(queries, card), self._weights.optional(sinks, card)
+        inputs = self._cards.to_card(queries, card), self._weights.optional(sinks, card)
         heads = Heads(spec, queries.values.shape[1] // spec.key_size, scale, sinks is not None)
         kernel = self._cards.use(card).attention[heads]
         out = kernel.attend(self._step.metadata(card, spec), self._pools.caches[layer, spec], *inputs)
@@ -81,7 +84,7 @@ class CudaOperations:
 
     def convolve(self, layer: int, spec: StateSpec, weights: Tensor, x: Rows) -> Rows:
         card = self._weights.cache_cards[layer]
-        inputs = self._cards.bring(x, card)
+        inputs = self._cards.to_card(x, card)
         kernel, metadata = self._cards.use(card).recurrence, self._step.state_metadata[card]
         taps = self._weights.vector(weights, card)
         self._timer.start(layer)
@@ -91,7 +94,7 @@ class CudaOperations:
         self, layer: int, net: GatedDeltaNet, weights: DeltaWeights, mixed: Rows, dt: Rows, beta: Rows
     ) -> Rows:
         card = self._weights.cache_cards[layer]
-        inputs = [self._cards.bring(rows, card) for rows in (mixed, dt, beta)]
+        inputs = [self._cards.to_card(rows, card) for rows in (mixed, dt, beta)]
         kernel, metadata = self._cards.use(card).recurrence, self._step.state_metadata[card]
         vectors = DeltaVectors(*(self._weights.vector(tensor, card) for tensor in weights))
         out = kernel.delta_rule(metadata, self._pools.states[layer, net.recurrent_state], net, vectors, *inputs)
@@ -99,31 +102,31 @@ class CudaOperations:
         return Rows(out, card)
 
     def gate(self, x: Rows, gates: Rows, function: Literal["sigmoid", "silu"]) -> Rows:
-        logits = self._cards.bring(gates, x.card)
+        logits = self._cards.to_card(gates, x.card)
         return Rows(self._cards.use(x.card).rowwise.gate(x.values, logits, function), x.card)
 
     def route(self, logits: Rows, rule: RoutingRule, bias: Tensor | None) -> tuple[Rows, Rows]:
         card = logits.card
-        ids, shares = self._cards.use(card).rowwise.route(logits.values, rule, self._weights.optional(bias, card))
-        return Rows(ids, card), Rows(shares, card)
+        ids, topk_weights = self._cards.use(card).rowwise.route(logits.values, rule, self._weights.optional(bias, card))
+        return Rows(ids, card), Rows(topk_weights, card)
 
     def feed_forward(self, x: Rows, weights: GatedWeights, routing: tuple[Rows, Rows] | None = None) -> Rows:
-        """Only a shared expert's gate comes here as a routing, and that has one network to choose."""
+        """A dense MLP or a shared expert. The only routing that comes here is a shared expert's gate, a mere scale."""
         card = self._weights.home(weights.gate)
-        inputs, shares = self._cards.bring(x, card), self._cards.bring(routing[1], card) if routing else None
+        inputs, topk_weights = self._cards.to_card(x, card), self._cards.to_card(routing[1], card) if routing else None
         matrices = (self._weights.matrices(tensor, card) for tensor in weights)
         out = self._cards.use(card).matmul.feed_forward(inputs, *matrices)
-        return Rows(out if shares is None else out * shares, card)
+        return Rows(out if topk_weights is None else out * topk_weights, card)
 
     def start_experts(
         self, layer: int, x: Rows, weights: GatedWeights, routing: tuple[Rows, Rows]
     ) -> Callable[[], Rows]:
         card = self._experts.layers[layer].card
-        inputs, ids, shares = (self._cards.bring(rows, card) for rows in (x, *routing))
+        inputs, ids, topk_weights = (self._cards.to_card(rows, card) for rows in (x, *routing))
         self._cards.use(card)
         if card not in self._real_rows:
             self._real_rows[card] = self._step.real_rows(card)
-        result = self._experts.start(layer, inputs, ids, shares, self._real_rows[card])
+        result = self._experts.start(layer, inputs, ids, topk_weights, self._real_rows[card])
 
         def finish() -> Rows:
             self._cards.use(card)
@@ -132,7 +135,7 @@ class CudaOperations:
         return finish
 
     def add(self, x: Rows, y: Rows, scale: float) -> Rows:
-        base = self._cards.bring(x, y.card)
+        base = self._cards.to_card(x, y.card)
         return Rows(self._cards.use(y.card).rowwise.add(base, y.values, scale), y.card)
 
     def select_outputs(self, x: Rows) -> Rows:

@@ -15,7 +15,11 @@ _LAYOUT_VERSION = 1
 
 
 class Pools:
-    """Windows and states are of a known size and are allocated at once. The paged groups get what VRAM is then left."""
+    """Owns the tensors of the KV cache and the recurrent states.
+
+    The pools of sliding windows and states have a known size, and are allocated at once. Those of full attention, the
+    paged groups, wait for `allocate_paged`, because they get the VRAM that the profile run leaves.
+    """
 
     def __init__(self, description: ModelDescription, homes: Sequence[Card], capacity: Capacity) -> None:
         self.groups = description.cache_groups

@@ -14,7 +14,7 @@ _COPIES = 8
 
 
 class DriverProbe:
-    """Its memory is shared and then pinned, as the channel and the staging ring are."""
+    """Owns a buffer of shared memory that is pinned in the same way as the channel and the staging ring."""
 
     def __init__(self, card: Card, nbytes: int = _COPY_BYTES) -> None:
         self._card = card
@@ -45,9 +45,9 @@ class DriverProbe:
         """Bytes a second, to the card."""
         card, source = self._card, torch.from_numpy(self._memory)
         target = torch.empty_like(source, device=card.device)
-        card.copy_aside(target, source, card.mark()).synchronize()
+        card.copy_on_side_stream(target, source, card.record_event()).synchronize()
         started = time.perf_counter()
         for _ in range(_COPIES):
-            card.copy_aside(target, source, card.mark())
+            card.copy_on_side_stream(target, source, card.record_event())
         card.synchronize()
         return _COPIES * len(source) / (time.perf_counter() - started)

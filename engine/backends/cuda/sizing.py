@@ -16,33 +16,41 @@ Counts = Mapping[int, NDArray[np.int64]]  # by layer: the tokens that each exper
 _UNLIMITED_PAGES = 2**31  # on a card that has no layer with full attention
 
 
-class Room(NamedTuple):
+class VramBudget(NamedTuple):
+    """What one card has left for the KV pool and experts, and what each of those costs there."""
+
     card: str
     spare: int  # bytes, beside the weights and a step's working space
     page_bytes: int  # over this card's layers
     expert_bytes: Mapping[int, int]  # of one expert, for each of its layers that the workers serve
 
 
-class Division(NamedTuple):
+class VramAllocation(NamedTuple):
     pages: int
     experts: dict[int, list[int]]  # by layer
 
 
 def divide_memory(
-    rooms: Sequence[Room], counts: Counts, settings: Settings, wanted_pages: int, useful_pages: int
-) -> Division:
-    """What was asked for comes first. Then the pool up to `wanted_pages`, then experts, and then the pool again."""
+    budgets: Sequence[VramBudget], counts: Counts, settings: Settings, wanted_pages: int, useful_pages: int
+) -> VramAllocation:
+    """Sizes the KV pool and chooses the experts that the cards hold.
+
+    What --cache-lens and --gpu-experts ask for comes first. Then the pool gets up to `wanted_pages`, then the busiest
+    experts get what is left, and last the pool grows toward `useful_pages`.
+    """
     if settings.gpu_experts == "auto":
-        pages = min(wanted_pages, _pages_beside(rooms, {}))
-        experts = {layer: held for room in rooms for layer, held in _fill(room, counts, pages).items()}
+        pages = min(wanted_pages, _pages_beside(budgets, {}))
+        experts = {layer: held for budget in budgets for layer, held in _fill(budget, counts, pages).items()}
     else:
         number = int(settings.gpu_experts)
-        experts = {layer: _busiest(counts[layer])[:number] for room in rooms for layer in room.expert_bytes}
+        experts = {layer: _busiest(counts[layer])[:number] for budget in budgets for layer in budget.expert_bytes}
     experts = {layer: sorted(held) for layer, held in experts.items()}
-    affordable = _pages_beside(rooms, experts)
+    affordable = _pages_beside(budgets, experts)
     if affordable < (wanted_pages if settings.cache_lens else 1):
-        raise UserError(_shortfall(rooms, experts, settings, affordable))
-    return Division(wanted_pages if settings.cache_lens else min(affordable, max(useful_pages, wanted_pages)), experts)
+        raise UserError(_shortfall(budgets, experts, settings, affordable))
+    return VramAllocation(
+        wanted_pages if settings.cache_lens else min(affordable, max(useful_pages, wanted_pages)), experts
+    )
 
 
 def _busiest(counts: NDArray[np.int64]) -> list[int]:
@@ -50,7 +58,7 @@ def _busiest(counts: NDArray[np.int64]) -> list[int]:
 
 
 def _by_worth(layers: Sequence[int], counts: Counts) -> Iterator[tuple[int, int]]:
-    """By their share of their layer's tokens. Among equals, as before any were counted, the layers take turns."""
+    """Each (layer, expert), by the expert's share of its layer's tokens. Among equals, the layers take turns."""
     ranked = []
     for layer in layers:
         shares = (counts[layer] + 1.0) / (counts[layer] + 1.0).sum()
@@ -58,34 +66,36 @@ def _by_worth(layers: Sequence[int], counts: Counts) -> Iterator[tuple[int, int]
     return ((layer, expert) for _, _, layer, expert in sorted(ranked))
 
 
-def _fill(room: Room, counts: Counts, pages: int) -> dict[int, list[int]]:
-    left = room.spare - (pages + 1) * room.page_bytes
-    experts: dict[int, list[int]] = {layer: [] for layer in room.expert_bytes}
+def _fill(budget: VramBudget, counts: Counts, pages: int) -> dict[int, list[int]]:
+    left = budget.spare - (pages + 1) * budget.page_bytes
+    experts: dict[int, list[int]] = {layer: [] for layer in budget.expert_bytes}
     for layer, expert in _by_worth(list(experts), counts):
-        if room.expert_bytes[layer] <= left:
-            left -= room.expert_bytes[layer]
+        if budget.expert_bytes[layer] <= left:
+            left -= budget.expert_bytes[layer]
             experts[layer].append(expert)
     return experts
 
 
-def _left_for_pool(room: Room, experts: Mapping[int, Sequence[int]]) -> int:
-    return room.spare - sum(len(experts.get(layer, ())) * nbytes for layer, nbytes in room.expert_bytes.items())
+def _left_for_pool(budget: VramBudget, experts: Mapping[int, Sequence[int]]) -> int:
+    return budget.spare - sum(len(experts.get(layer, ())) * nbytes for layer, nbytes in budget.expert_bytes.items())
 
 
-def _pages_in(room: Room, experts: Mapping[int, Sequence[int]]) -> float:
-    """One more page takes what a graph's padded rows write."""
-    left = _left_for_pool(room, experts)
-    return left // room.page_bytes - 1 if room.page_bytes else np.copysign(_UNLIMITED_PAGES, left)
+def _pages_in(budget: VramBudget, experts: Mapping[int, Sequence[int]]) -> float:
+    """The pages that fit beside these experts, less the spare one that a CUDA graph's padded rows write to."""
+    left = _left_for_pool(budget, experts)
+    return left // budget.page_bytes - 1 if budget.page_bytes else np.copysign(_UNLIMITED_PAGES, left)
 
 
-def _pages_beside(rooms: Sequence[Room], experts: Mapping[int, Sequence[int]]) -> int:
-    return int(max(0, min(_pages_in(room, experts) for room in rooms)))
+def _pages_beside(budgets: Sequence[VramBudget], experts: Mapping[int, Sequence[int]]) -> int:
+    return int(max(0, min(_pages_in(budget, experts) for budget in budgets)))
 
 
-def _shortfall(rooms: Sequence[Room], experts: Mapping[int, Sequence[int]], settings: Settings, pages: int) -> str:
-    room = min(rooms, key=lambda room: _pages_in(room, experts))
+def _shortfall(
+    budgets: Sequence[VramBudget], experts: Mapping[int, Sequence[int]], settings: Settings, pages: int
+) -> str:
+    budget = min(budgets, key=lambda budget: _pages_in(budget, experts))
     remedies = [f"lower --cache-lens from {settings.cache_lens} to {pages * PAGE_SIZE} or less"] if pages else []
-    if settings.gpu_experts != "auto" and any(experts.get(layer) for layer in room.expert_bytes):
+    if settings.gpu_experts != "auto" and any(experts.get(layer) for layer in budget.expert_bytes):
         remedies.append("lower --gpu-experts")
-    left = f"its weights and working space leave {describe_size(max(0, room.spare))}"
-    return f"{room.card} is too small: {left}; {', or '.join([*remedies, 'lower --chunk-size'])}"
+    left = f"its weights and working space leave {describe_size(max(0, budget.spare))}"
+    return f"{budget.card} is too small: {left}; {', or '.join([*remedies, 'lower --chunk-size'])}"

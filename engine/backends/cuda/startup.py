@@ -12,9 +12,9 @@ from engine.backends.cuda.cards import Cards
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import RoutedExperts
 from engine.backends.cuda.hand_off import HandOff
+from engine.backends.cuda.model_runner import ModelRunner
 from engine.backends.cuda.self_check import Kernels, checked_kernels
-from engine.backends.cuda.sizing import Room, divide_memory
-from engine.backends.cuda.stepper import Stepper
+from engine.backends.cuda.sizing import VramBudget, divide_memory
 from engine.backends.cuda.weights import CardWeights
 from engine.experts.client import ExpertWorkers
 from engine.model import Model
@@ -52,6 +52,8 @@ def start_backend(
 
 
 class _Start:
+    """Holds the backend's parts while they are built. Nothing keeps it once `backend` has returned."""
+
     def __init__(
         self,
         available: Sequence[Card],
@@ -69,22 +71,22 @@ class _Start:
         # The layers whose experts are the workers'.
         self._served = {index: layer for index, layer in self._weights.expert_layers.items() if not layer.held}
         self._experts = RoutedExperts(self._cards, self._weights.expert_layers)
-        self._stepper = Stepper(model, self._cards, self._weights, self._experts, capacity)
+        self._runner = ModelRunner(model, self._cards, self._weights, self._experts, capacity)
         self._buckets = graphs.bucket_sizes(settings, capacity.tokens)
         if workers and self._served:
             self._attach(workers)
 
     def backend(self, counts: RoutingCounts) -> CudaBackend:
         notify.status("measuring the cards")
-        rooms, context = self._measure_rooms(), self._model.description.context_length
+        budgets, context = self._measure_budgets(), self._model.description.context_length
         useful_pages = (self._settings.max_batch_size or 1) * -(-context // PAGE_SIZE)
-        pages, experts = divide_memory(rooms, counts.layers, self._settings, self._capacity.pages, useful_pages)
-        self._stepper.allocate_pool(pages)
+        pages, experts = divide_memory(budgets, counts.layers, self._settings, self._capacity.pages, useful_pages)
+        self._runner.allocate_pool(pages)
         logger.info("a context of %d tokens, in a pool of %d", min(context, pages * PAGE_SIZE), pages * PAGE_SIZE)
         self._hold(experts, counts)
-        captured = graphs.capture_graphs(self._stepper, self._buckets)
-        backend = CudaBackend(self._stepper, captured, replace(self._capacity, pages=pages))
-        backend.take_profile()  # none of that was anybody's request
+        captured = graphs.capture_graphs(self._runner, self._buckets)
+        backend = CudaBackend(self._runner, captured, replace(self._capacity, pages=pages))
+        backend.take_profile()  # discards what start-up's own steps counted
         return backend
 
     def _check_kernels(self, card: Card) -> Kernels:
@@ -100,19 +102,19 @@ class _Start:
             self._experts.streamer = streaming.Streamer(workers.open_ring(streaming.SLOTS * slot_bytes), cards)
         workers.connect()
 
-    def _measure_rooms(self) -> list[Room]:
+    def _measure_budgets(self) -> list[VramBudget]:
         for card in self._cards:
             card.reset_peak()
         # One expert in each layer, so that their kernels' scratch is counted.
         for layer in self._served.values():
             layer.hold([] if self._settings.gpu_experts == "0" else [0])
         held_bytes = {card: sum(self._expert_bytes(card, only_held=True).values()) for card in self._cards}
-        measuring.rehearse_largest_step(self._stepper, self._capacity)
+        measuring.profile_run(self._runner, self._capacity)
         self._choose_streaming()
         for layer in self._served.values():
             layer.hold([])
         working = {card: max(0, card.peak_bytes() - held_bytes[card]) for card in self._cards}
-        return [self._room(card, working[card]) for card in self._cards]
+        return [self._budget(card, working[card]) for card in self._cards]
 
     def _expert_bytes(self, card: Card, *, only_held: bool = False) -> dict[int, int]:
         return {
@@ -121,7 +123,7 @@ class _Start:
             if layer.card is card and (layer.held or not only_held)
         }
 
-    def _room(self, card: Card, working: int) -> Room:
+    def _budget(self, card: Card, working: int) -> VramBudget:
         description, free = self._model.description, card.free_bytes()
         layers = self._weights.cache_cards.count(card)
         has_output = self._weights.home(self._model.tensors["output"]) is card
@@ -129,13 +131,13 @@ class _Start:
         spare = free - working - graph_logits - RESERVE_BYTES - ROUNDING_BYTES_PER_LAYER * layers
         sizes = describe_size(free), describe_size(working)
         logger.info("%s has %d layers, and %s free, of which a full step uses %s", card.name, layers, *sizes)
-        return Room(card.name, spare, self._stepper.pools.page_bytes(card), self._expert_bytes(card))
+        return VramBudget(card.name, spare, self._runner.pools.page_bytes(card), self._expert_bytes(card))
 
     def _choose_streaming(self) -> None:
         experts, chunk_size = self._experts, self._capacity.tokens
         if experts.streamer is None:
             return
-        break_even = measuring.measure_break_even(self._stepper, list(self._served), chunk_size)
+        break_even = measuring.measure_break_even(self._runner, list(self._served), chunk_size)
         is_automatic = self._settings.stream_experts == "auto"
         tokens = break_even.tokens if is_automatic else int(self._settings.stream_experts)
         if tokens > chunk_size:

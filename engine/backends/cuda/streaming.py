@@ -38,7 +38,11 @@ def _experts_within(weights: GatedWeights, nbytes: int) -> int:
 
 
 class BreakEven:
-    """A layer costs the CPU time for each token. Streaming it costs the same whatever their number."""
+    """The step length from which streaming a layer beats the workers.
+
+    The workers' time grows with the tokens, and streaming's does not. The estimate of the streaming rate follows recent
+    layers, but is never better than the one measured at start-up.
+    """
 
     def __init__(self, cpu_seconds_per_token: float, seconds_per_byte: float, layer_bytes: int) -> None:
         self._tokens_per_second_per_byte = layer_bytes / cpu_seconds_per_token
@@ -51,12 +55,13 @@ class BreakEven:
     def favours_streaming(self, tokens: int) -> bool:
         if tokens >= self.tokens:
             return True
-        if tokens >= self._measured * self._tokens_per_second_per_byte:  # streaming was slow of late: try again in time
+        if tokens >= self._measured * self._tokens_per_second_per_byte:
+            # Only recent slowness rules streaming out. The estimate drifts back, so that it is tried again.
             self._seconds_per_byte += _RECOVERY_PER_LAYER * (self._measured - self._seconds_per_byte)
         return False
 
     def observe(self, seconds_per_byte: float) -> None:
-        """Files that have left the page cache stream at the speed of the disk."""
+        """Takes in a streamed layer's rate, which falls to the disk's once the files have left the page cache."""
         self._seconds_per_byte = max(self._measured, (self._seconds_per_byte + seconds_per_byte) / 2)
 
 
@@ -69,7 +74,11 @@ class _Slot:
 
 
 class Streamer:
-    """While the card multiplies by one group of experts, the next is being copied, and then the next staged."""
+    """Owns the pinned staging ring, and two buffers on each card that take turns.
+
+    While the card multiplies by one group of experts, the next group is copied to it, and the workers stage the one
+    after that in the ring.
+    """
 
     def __init__(self, ring: StagingRing, cards: Sequence[Card]) -> None:
         cards[0].pin(ring.memory, self)
@@ -77,7 +86,12 @@ class Streamer:
         size = len(ring.memory) // SLOTS
         self._slots = {
             card: [
-                _Slot(index * size, torch.empty(size, dtype=torch.uint8, device=card.device), card.mark(), card.mark())
+                _Slot(
+                    index * size,
+                    torch.empty(size, dtype=torch.uint8, device=card.device),
+                    card.record_event(),
+                    card.record_event(),
+                )
                 for index in range(SLOTS)
             ]
             for card in cards
@@ -93,15 +107,15 @@ class Streamer:
         weights: GatedWeights,
         x: torch.Tensor,
         ids: torch.Tensor,
-        shares: torch.Tensor,
+        topk_weights: torch.Tensor,
     ) -> torch.Tensor:
         """`Matmul.experts` for experts that are not on the card. Only those that a token chose are copied."""
-        choices, visits = ids.flatten().sort()
+        choices, order = ids.flatten().sort()
         numbers = torch.arange(weights.gate.count + 1, dtype=ids.dtype, device=ids.device)
-        firsts = torch.searchsorted(choices, numbers).tolist()  # where each expert's visits start
+        firsts = torch.searchsorted(choices, numbers).tolist()  # where each expert's tokens start
         wanted = [expert for expert in range(weights.gate.count) if firsts[expert] < firsts[expert + 1]]
         places = torch.searchsorted(choices.new_tensor(wanted), choices, out_int32=True)
-        tokens, shares = visits // ids.shape[1], shares.flatten()[visits]
+        tokens, topk_weights = order // ids.shape[1], topk_weights.flatten()[order]
 
         started, total = time.perf_counter(), torch.zeros_like(x)
         size, slots = _experts_within(weights, _SLOT_BYTES), self._slots[card]
@@ -116,10 +130,11 @@ class Streamer:
                 following.copied.synchronize()
                 self._ring.request(following.offset, layer, groups[index + 1])
             span = slice(firsts[group[0]], firsts[group[-1] + 1])
-            routing = places[span, None] - index * size, shares[span, None].clone()  # Triton wants aligned pointers
+            # Triton wants aligned pointers, so the slice is copied.
+            routing = places[span, None] - index * size, topk_weights[span, None].clone()
             own = extras.take_experts(index * size, (index + 1) * size)
             total.index_add_(0, tokens[span], matmul.experts(x[tokens[span]], *stacks, *routing, own))
-            slot.used = card.mark()
+            slot.used = card.record_event()
         card.synchronize()
         if wanted:
             self._count(time.perf_counter() - started, len(wanted) * expert_bytes(weights))
@@ -130,7 +145,7 @@ class Streamer:
     ) -> tuple[DeviceMatrices, DeviceMatrices, DeviceMatrices]:
         offsets = stack_offsets(weights, count)
         self._ring.wait()
-        slot.copied = card.copy_aside(
+        slot.copied = card.copy_on_side_stream(
             slot.on_card[: offsets[-1]], self._staged[slot.offset :][: offsets[-1]], slot.used
         )
         gate, up, down = (

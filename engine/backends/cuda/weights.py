@@ -18,7 +18,11 @@ from ktcore.description import Rope
 
 
 class CardWeights:
-    """Matrices are loaded at once. A vector goes to the card of whatever it meets, when that first happens."""
+    """Owns the weights' copies in VRAM, and knows which card has each tensor and each layer's cache.
+
+    Matrices are loaded at once. A vector, such as a norm's weight, is copied to a card when an operation there first
+    needs it.
+    """
 
     def __init__(self, model: Model, placement: Placement, cards: Mapping[str, Card]) -> None:
         self.placement = placement

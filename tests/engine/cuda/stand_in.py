@@ -128,10 +128,10 @@ class StandInCard:
     def call_on_host(self, function, argument):
         self.queue(functools.partial(_HOST_FUNCTION(function), argument))
 
-    def mark(self):
+    def record_event(self):
         return Event()
 
-    def copy_aside(self, target, source, after):
+    def copy_on_side_stream(self, target, source, after):
         """A real copy may still be reading its source until somebody has waited for it."""
         assert not self._capture
         self.copies_aside += 1

@@ -16,8 +16,8 @@ from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import KvSpec
 
 CPU = torch.device("cpu")
-GROUPED = Heads(KvSpec(2, 24, 24), 6, 0.2)  # neither the size nor the group is a power of two
-LATENT = Heads(KvSpec(1, 80, 64, latent=True), 4, 0.15)
+GQA = Heads(KvSpec(2, 24, 24), 6, 0.2)  # neither the size nor the group is a power of two
+MLA = Heads(KvSpec(1, 80, 64, latent=True), 4, 0.15)
 SLIDING = Heads(KvSpec(1, 24, 24, window=21), 3, 0.2, has_sinks=True)
 DEEPSEEK = Heads(KvSpec(1, 576, 512, latent=True), 128, 0.135)
 GLM = Heads(KvSpec(8, 128, 128), 96, 128**-0.5)
@@ -27,7 +27,7 @@ GPT_OSS = Heads(KvSpec(8, 64, 64, window=128), 64, 64**-0.5, has_sinks=True)
 # Of the largest result. Scores of up to about 8 become exponents, so a rounding error counts about 8 times.
 ERRORS = {torch.float32: 64 * 2.0**-24, torch.float16: 8 * 2.0**-11}
 
-both_kinds = pytest.mark.parametrize("heads", [GROUPED, LATENT], ids=["grouped", "latent"])
+both_kinds = pytest.mark.parametrize("heads", [GQA, MLA], ids=["gqa", "mla"])
 both_libraries = pytest.mark.parametrize("library", ["torch", "triton"])
 
 
@@ -71,7 +71,7 @@ def test_a_bucket_serves_other_runs_drafts_and_padding_and_writes_only_their_slo
 
 
 def test_splits_that_are_empty_or_that_some_rows_cannot_see_add_nothing(device):
-    trial, attention = AttentionTrial(LATENT, device, (2, 125), 144), build("triton", LATENT, processors=64)
+    trial, attention = AttentionTrial(MLA, device, (2, 125), 144), build("triton", MLA, processors=64)
     assert_step_agrees(trial, attention, (2, 6), device)
     assert_step_agrees(
         trial, attention, (1, 1), device, bucket=AttentionMetadata.for_bucket(2, 144, trial.pages, device)
@@ -112,7 +112,7 @@ def test_real_head_sizes(device, library, heads):
 
 @both_libraries
 def test_a_key_beyond_float16_saturates_and_a_nan_is_kept(device, library):
-    cache, attention = LayerCache(GROUPED.cache, 1, device), build(library, GROUPED)
+    cache, attention = LayerCache(GQA.cache, 1, device), build(library, GQA)
     metadata = AttentionMetadata.for_step([Chunk([0], 0, [[0]])], device)
     keys = torch.tensor([[1e6, -1e6, torch.nan, 1.0] * 12], device=device)
     attention.store(metadata, cache, keys, keys)
@@ -180,13 +180,13 @@ def test_a_triton_bucket_launches_the_same_whatever_its_runs(monkeypatch):
 
     for kernel in (triton_kernels.store_rows, triton_kernels.attend_tiles, triton_kernels.merge_splits):
         monkeypatch.setattr(kernel, "run", note)
-    cache, bucket = LayerCache(LATENT.cache, 64, CPU), AttentionMetadata.for_bucket(2, 1024, 64, CPU)
-    attention = build("triton", LATENT)
+    cache, bucket = LayerCache(MLA.cache, 64, CPU), AttentionMetadata.for_bucket(2, 1024, 64, CPU)
+    attention = build("triton", MLA)
     for chunks in ([], [Chunk([1, 2], 1000, [range(64)])]):
         bucket.fill(chunks)
         attention.plan(bucket)
         launches.append([])
-        store_and_attend(attention, bucket, cache, *empty_inputs(LATENT, 2, CPU))
+        store_and_attend(attention, bucket, cache, *empty_inputs(MLA, 2, CPU))
     assert launches[0] == launches[1]
     assert [grid for grid, *_ in launches[0]] == [(2,), (2, 1, 4), (2, 1, 2)]  # even an empty bucket is split
 
@@ -212,7 +212,7 @@ def test_a_bucket_refuses_a_step_that_is_too_large(chunk):
 
 
 def test_a_page_moves_as_bytes_over_all_layers(device):
-    caches = [LayerCache(heads.cache, 3, device) for heads in (GROUPED, LATENT)]
+    caches = [LayerCache(heads.cache, 3, device) for heads in (GQA, MLA)]
     before = [cache.data.normal_().clone() for cache in caches]
     pages = TensorPages([cache.data for cache in caches], 3, "")
     assert pages.nbytes == 2 * PAGE_SIZE * (2 * 48 + 80)

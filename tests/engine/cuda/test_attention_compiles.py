@@ -35,7 +35,7 @@ def attend(capability, names):
             attention.attend(metadata, cache, queries, torch.empty(heads.count) if heads.has_sinks else None)
 
 
-def recur():
+def delta_rule():
     from engine.backends.cuda.recurrence.triton_recurrence import TritonRecurrence
 
     net, device = GatedDeltaNet(16, 32, 128, 128, taps=4), torch.device("cpu")  # Qwen3.5-35B's
@@ -51,7 +51,7 @@ def recur():
 
 def launch(capability, names):
     attend(capability, names)
-    recur()
+    delta_rule()
 
 
 @pytest.mark.slow
@@ -60,7 +60,7 @@ def test_attention_compiles(capability):
     # Heads of 128 have three tilings, so three cards cover them.
     names = [name for name in HEADS if name != "qwen3-235b" or capability in (61, 86, 90)]
     kernels = compile_launches(launch, capability, names)
-    assert [(kernel.name, kernel.stack) for kernel in kernels[-2:]] == [("convolve", 0), ("recur", 0)]
+    assert [(kernel.name, kernel.stack) for kernel in kernels[-2:]] == [("convolve", 0), ("delta_rule", 0)]
     attending = [kernel for kernel in kernels if kernel.name == "attend_tiles"]
     # One for decode and one for prefill at most: no step that a request brings has to wait for the compiler.
     assert len(names) <= len(attending) <= 2 * len(names)

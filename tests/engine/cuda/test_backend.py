@@ -65,29 +65,29 @@ def serve(family, workers, folder):
 
 
 @pytest.fixture(scope="module")
-def latent(tmp_path_factory):
-    yield from serve("deepseek_v3", 1, tmp_path_factory.mktemp("latent"))
+def mla(tmp_path_factory):
+    yield from serve("deepseek_v3", 1, tmp_path_factory.mktemp("mla"))
 
 
 @pytest.fixture(scope="module")
-def grouped(tmp_path_factory):
-    yield from serve("qwen2_moe", 2, tmp_path_factory.mktemp("grouped"))
+def gqa(tmp_path_factory):
+    yield from serve("qwen2_moe", 2, tmp_path_factory.mktemp("gqa"))
 
 
-@pytest.fixture(params=["latent", "grouped"])
+@pytest.fixture(params=["mla", "gqa"])
 def served(request):
     return request.getfixturevalue(request.param)
 
 
 def held(backend):
-    return {index: layer.held for index, layer in backend.stepper.experts.layers.items()}
+    return {index: layer.held for index, layer in backend.runner.experts.layers.items()}
 
 
 def test_everything_at_once(served):
     cards = two_cards()
     with started(served.settings, cards, gpu_experts=3, stream_experts=24) as backend:
         assert [graph.rows for graph in backend.graphs] == [1, 2, 4]
-        assert [card.name for card in backend.stepper.cards] == ["cuda:0", "cuda:1"]
+        assert [card.name for card in backend.runner.cards] == ["cuda:0", "cuda:1"]
         replays, copies = [card.graphs_replayed for card in cards], cards[1].copies_aside
         assert_close(prompt_logits(backend), served.expected, FLOAT16_CACHE_ERROR)
         assert all(card.graphs_replayed >= before + 4 for card, before in zip(cards, replays, strict=True))
@@ -108,51 +108,49 @@ def test_everything_at_once(served):
 def test_on_real_cards(served, flags, caplog):
     caplog.set_level(logging.WARNING)
     with started(served.settings, driver.find_cards(), kernels=None, **flags) as backend:
-        assert len(backend.graphs) == 3 * backend.stepper.suits_graphs
+        assert len(backend.graphs) == 3 * backend.runner.suits_graphs
         assert_within_card_rounding(prompt_logits(backend), served.expected)
     assert caplog.messages == []
 
 
-def test_quantised_experts_are_held_and_streamed_as_their_blocks(latent, tmp_path):
+def test_quantised_experts_are_held_and_streamed_as_their_blocks(mla, tmp_path):
     """The workers, who round their inputs to int8, compute nothing here."""
     flags = {"quantize": "q4_0", "cache_dir": tmp_path}
-    expected = logits_in_chunks(load(latent.settings.model, "reference", **flags), PROMPT, [0])
+    expected = logits_in_chunks(load(mla.settings.model, "reference", **flags), PROMPT, [0])
     with (
-        workers_for(latent.settings.model, 2, **flags) as (settings, _),
+        workers_for(mla.settings.model, 2, **flags) as (settings, _),
         started(settings, gpu_experts=2, stream_experts=1, use_cuda_graph=False) as backend,
     ):
-        assert backend.stepper.experts.layers[1].stacks[0].format == "Q4_0"
+        assert backend.runner.experts.layers[1].stacks[0].format == "Q4_0"
         assert_close(prompt_logits(backend), expected, FLOAT16_CACHE_ERROR)
 
 
-def test_an_engine_settles_on_the_card_and_keeps_its_counts_for_the_next(latent, tmp_path, monkeypatch):
+def test_an_engine_settles_on_the_card_and_keeps_its_counts_for_the_next(mla, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "gpu_memory", lambda *_: [2**31])
     monkeypatch.setattr(hardware, "missing_cuda_software", lambda: None)
     monkeypatch.setattr(driver, "find_cards", lambda: [StandInCard()])
     monkeypatch.setattr(startup, "checked_kernels", torch_kernels)
     flags = {"cpu_infer": 1, "chunk_size": 64, "max_batch_size": 1, "gpu_experts": 2, "stream_experts": "off"}
-    settings = Settings(
-        model=latent.settings.model, runtime_dir=latent.settings.runtime_dir, cache_dir=tmp_path, **flags
-    )
+    settings = Settings(model=mla.settings.model, runtime_dir=mla.settings.runtime_dir, cache_dir=tmp_path, **flags)
     with loading(settings, locate_model(settings)) as loaded:
         assert (loaded.settings.backend, loaded.settings.expert_workers) == ("cuda", 1)
         assert held(loaded.backend) == {1: [0, 1]}
-        assert_close(prompt_logits(loaded.backend), latent.expected, FLOAT16_CACHE_ERROR)
+        assert_close(prompt_logits(loaded.backend), mla.expected, FLOAT16_CACHE_ERROR)
         loaded.record(loaded.backend.take_profile())
     with loading(settings, locate_model(settings)) as loaded:
-        assert held(loaded.backend) == {1: sorted(np.argsort(np.bincount(latent.choices.flat))[-2:])}
+        assert held(loaded.backend) == {1: sorted(np.argsort(np.bincount(mla.choices.flat))[-2:])}
 
 
-def test_without_graphs_held_experts_or_streaming(latent):
+def test_without_graphs_held_experts_or_streaming(mla):
     card = StandInCard()
-    with started(latent.settings, [card], use_cuda_graph=False, gpu_experts=0, stream_experts="off") as backend:
-        assert_close(prompt_logits(backend), latent.expected, FLOAT16_CACHE_ERROR)
+    with started(mla.settings, [card], use_cuda_graph=False, gpu_experts=0, stream_experts="off") as backend:
+        assert_close(prompt_logits(backend), mla.expected, FLOAT16_CACHE_ERROR)
     assert (card.graphs_replayed, card.copies_aside, len(card.pinned), held(backend)) == (0, 0, 1, {1: []})
 
 
-def test_requests_and_drafts_share_a_graph_and_a_chunk_may_want_no_logits(latent):
+def test_requests_and_drafts_share_a_graph_and_a_chunk_may_want_no_logits(mla):
     other = random_tokens(20, seed=1)
-    with started(latent.settings, gpu_experts=2, speculate="ngram", max_batch_size=1) as backend:
+    with started(mla.settings, gpu_experts=2, speculate="ngram", max_batch_size=1) as backend:
         alone = logits_of(backend, [chunk_of(other, 0, [0, 3])])
         backend.take_profile()
         assert len(logits_of(backend, [chunk_of(PROMPT[:30], 0, PAGES)], outputs=[])) == 0
@@ -161,11 +159,11 @@ def test_requests_and_drafts_share_a_graph_and_a_chunk_may_want_no_logits(latent
             backend, [chunk_of(other[18:], 18, [0, 3]), chunk_of(PROMPT[30:35], 30, PAGES)], [1, 2, 3, 4, 5, 6]
         )
         assert backend.graphs[-1].rows == 8
-    assert_close(together, np.concatenate([alone[19:], latent.expected[30:35]]), FLOAT16_CACHE_ERROR)
+    assert_close(together, np.concatenate([alone[19:], mla.expected[30:35]]), FLOAT16_CACHE_ERROR)
 
 
-def test_a_page_can_be_read_and_written_elsewhere_and_a_spoilt_run_is_named(latent):
-    with started(latent.settings, two_cards(), max_batch_size=2) as backend:
+def test_a_page_can_be_read_and_written_elsewhere_and_a_spoilt_run_is_named(mla):
+    with started(mla.settings, two_cards(), max_batch_size=2) as backend:
         logits_of(backend, [chunk_of(PROMPT[:16], 0, [3])], outputs=[])
         page = np.empty(pages_of(backend).nbytes, np.uint8)
         pages_of(backend).read(3, page)
@@ -173,38 +171,38 @@ def test_a_page_can_be_read_and_written_elsewhere_and_a_spoilt_run_is_named(late
         pages_of(backend).write(3, np.full_like(page, 0xFF))  # NaN
         for count in (1, 9):
             chunks = [chunk_of(PROMPT[16 : 16 + count], 16, pages) for pages in ([3, 2], [0, 1])]
-            assert_close(logits_of(backend, chunks)[count:], latent.expected[16 : 16 + count], FLOAT16_CACHE_ERROR)
+            assert_close(logits_of(backend, chunks)[count:], mla.expected[16 : 16 + count], FLOAT16_CACHE_ERROR)
             assert backend.finite_chunks() == [False, True]
 
 
-def test_rules_place_the_embedding_the_experts_and_each_module(grouped, tmp_path):
+def test_rules_place_the_embedding_the_experts_and_each_module(gqa, tmp_path):
     places = {"embed_tokens": "cpu", r"0\.mlp\.experts": "cuda:1", r"1\.mlp\.gate$|k_proj|shared_expert\.": "cuda:1"}
     rules = [{"match": {"name": name}, "replace": {"kwargs": {"generate_device": to}}} for name, to in places.items()]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
     with (
-        workers_for(grouped.settings.model, optimize_config_path=tmp_path / "rules.yaml") as (settings, _),
+        workers_for(gqa.settings.model, optimize_config_path=tmp_path / "rules.yaml") as (settings, _),
         started(settings, two_cards(), gpu_experts=0, stream_experts=24) as backend,
     ):
         assert held(backend) == {0: list(range(8)), 1: []}
         assert len(backend.graphs) == 3 and backend.graphs[0].step.embedded is not None
-        assert_close(prompt_logits(backend), grouped.expected, FLOAT16_CACHE_ERROR)
+        assert_close(prompt_logits(backend), gqa.expected, FLOAT16_CACHE_ERROR)
 
 
-def test_what_a_step_leaves_goes_to_the_pool_and_then_the_busiest_experts(latent):
+def test_what_a_step_leaves_goes_to_the_pool_and_then_the_busiest_experts(mla):
     page_bytes, card = 2 * 16 * 80 * 2, StandInCard()
-    card.peak = EXPERT_BYTES + 10**6  # the rehearsal holds one expert
+    card.peak = EXPERT_BYTES + 10**6  # the profile run holds one expert
     overheads = 10**6 + startup.RESERVE_BYTES + 2 * startup.ROUNDING_BYTES_PER_LAYER
     flags = {"cache_lens": None, "use_cuda_graph": False, "load": [(1, [0, 0, 5, 0, 0, 0, 9, 1])]}
 
     card.free = overheads + 10 * page_bytes + 2 * EXPERT_BYTES
-    with started(latent.settings, [card], **flags) as backend:
+    with started(mla.settings, [card], **flags) as backend:
         assert (backend.capacity.pages, held(backend)) == (9, {1: [2, 6]})
-        assert_close(prompt_logits(backend), latent.expected, FLOAT16_CACHE_ERROR)
+        assert_close(prompt_logits(backend), mla.expected, FLOAT16_CACHE_ERROR)
     card.free = overheads + 4 * page_bytes
-    with started(latent.settings, [card], **flags) as backend:
+    with started(mla.settings, [card], **flags) as backend:
         assert (backend.capacity.pages, held(backend)) == (3, {1: []})
     flags["cache_lens"] = 96
-    with pytest.raises(UserError, match="lower --cache-lens from 96 to 48"), started(latent.settings, [card], **flags):
+    with pytest.raises(UserError, match="lower --cache-lens from 96 to 48"), started(mla.settings, [card], **flags):
         pass
 
 
@@ -215,30 +213,30 @@ def test_what_a_step_leaves_goes_to_the_pool_and_then_the_busiest_experts(latent
         (lambda positions: positions + 0 * int(positions[0]), "capture failed"),
     ],
 )
-def test_a_bad_graph_is_dropped(latent, monkeypatch, caplog, positions_from, fault):
+def test_a_bad_graph_is_dropped(mla, monkeypatch, caplog, positions_from, fault):
     rope = TorchRowwise.rope
 
     def bad_rope(self, x, positions, *rest):
         return rope(self, x, positions_from(positions) if len(positions) == 2 else positions, *rest)
 
     monkeypatch.setattr(TorchRowwise, "rope", bad_rope)
-    with started(latent.settings, gpu_experts=0) as backend:
+    with started(mla.settings, gpu_experts=0) as backend:
         assert [graph.rows for graph in backend.graphs] == [1, 4]
-        assert_close(prompt_logits(backend), latent.expected, FLOAT16_CACHE_ERROR)
+        assert_close(prompt_logits(backend), mla.expected, FLOAT16_CACHE_ERROR)
     (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert "no CUDA graph for 2 tokens" in warning and fault in warning
 
 
-def test_fake_tensors_do_catch_a_read(latent, monkeypatch):
-    with started(latent.settings, max_batch_size=1) as backend:
+def test_fake_tensors_do_catch_a_read(mla, monkeypatch):
+    with started(mla.settings, max_batch_size=1) as backend:
         monkeypatch.setattr(TorchRowwise, "add", lambda _, x, y, scale: x + y if y.any() else x)
         with pytest.raises(DataDependentOutputException):
             assert_no_value_is_read(backend)
 
 
-def test_a_dead_worker_fails_a_graph_an_eager_step_and_a_streamed_one(latent):
+def test_a_dead_worker_fails_a_graph_an_eager_step_and_a_streamed_one(mla):
     with (
-        workers_for(latent.settings.model) as (settings, (worker,)),
+        workers_for(mla.settings.model) as (settings, (worker,)),
         started(settings, gpu_experts=0, stream_experts=24, max_batch_size=1) as backend,
     ):
         worker.send_signal(signal.SIGSTOP)  # so that it dies while the graph is waiting for it

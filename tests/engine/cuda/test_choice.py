@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.backends.cuda.attention import Heads
-from engine.backends.cuda.choice import CardProperties, Chooser, require_code_for, require_cuda_build
+from engine.backends.cuda.choice import CardProperties, KernelSelector, require_code_for, require_cuda_build
 from engine.families import FAMILIES
 from ktcore.description import KvSpec
 from ktcore.errors import UserError
@@ -27,37 +27,37 @@ CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 
 
-def grouped(heads, kv_heads, size, window=None, has_sinks=False):
+def gqa(heads, kv_heads, size, window=None, has_sinks=False):
     return Heads(KvSpec(kv_heads, size, size, window=window), heads, 1.0, has_sinks)
 
 
-def latent(heads, size=512, rotated=64):
+def mla(heads, size=512, rotated=64):
     return Heads(KvSpec(1, size + rotated, size, latent=True), heads, 1.0)
 
 
 # A letter for each of CARDS: FlashInfer or Triton.
 MODELS = [
-    ("deepseek_v2", "DeepSeek-V2-Lite", latent(16), "TTTFFFF"),
-    ("deepseek_v3", "DeepSeek-R1", latent(128), "TTTFFFF"),
-    ("deepseek_v3", "Kimi-K2", latent(64), "TTTFFFF"),
-    ("deepseek_v3", "twenty heads", latent(20), "TTTTTTT"),
-    ("deepseek_v3", "a narrow rotation", latent(16, 256, 32), "TTTTTTT"),
-    ("glm4_moe", "GLM-4.5", grouped(96, 8, 128), "TTFFFFF"),
-    ("gpt_oss", "gpt-oss, full", grouped(64, 8, 64, has_sinks=True), "TTTTTTT"),
-    ("gpt_oss", "gpt-oss, sliding", grouped(64, 8, 64, 128, has_sinks=True), "TTTTTTT"),
-    ("granitemoe", "granite-3.1-1b-a400m", grouped(16, 8, 64), "TTFFFFF"),
-    ("internlm2", "InternLM2.5-7B", grouped(32, 8, 128), "TTFFFFF"),
-    ("llama", "Llama-3.1-70B", grouped(64, 8, 128), "TTFFFFF"),
-    ("llama", "OpenLLaMA-3B", grouped(32, 32, 100), "TTTTTTT"),
-    ("minimax_m2", "MiniMax-M2", grouped(48, 8, 128), "TTFFFFF"),
-    ("mixtral", "Mixtral-8x22B", grouped(48, 8, 128), "TTFFFFF"),
-    ("qwen2", "Qwen2.5-0.5B", grouped(14, 2, 64), "TTFFFFF"),
-    ("qwen2_moe", "Qwen2-57B-A14B", grouped(28, 4, 128), "TTFFFFF"),
-    ("qwen3", "Qwen3-32B", grouped(64, 8, 128), "TTFFFFF"),
-    ("qwen3_moe", "Qwen3-235B-A22B", grouped(64, 4, 128), "TTFFFFF"),
-    ("qwen3_next", "Qwen3-Next-80B-A3B", grouped(16, 2, 256), "TTFFFFF"),
-    ("qwen3_5", "Qwen3.5-27B", grouped(24, 4, 256), "TTFFFFF"),
-    ("qwen3_5_moe", "Qwen3.5-35B-A3B", grouped(16, 2, 256), "TTFFFFF"),
+    ("deepseek_v2", "DeepSeek-V2-Lite", mla(16), "TTTFFFF"),
+    ("deepseek_v3", "DeepSeek-R1", mla(128), "TTTFFFF"),
+    ("deepseek_v3", "Kimi-K2", mla(64), "TTTFFFF"),
+    ("deepseek_v3", "twenty heads", mla(20), "TTTTTTT"),
+    ("deepseek_v3", "a narrow rotation", mla(16, 256, 32), "TTTTTTT"),
+    ("glm4_moe", "GLM-4.5", gqa(96, 8, 128), "TTFFFFF"),
+    ("gpt_oss", "gpt-oss, full", gqa(64, 8, 64, has_sinks=True), "TTTTTTT"),
+    ("gpt_oss", "gpt-oss, sliding", gqa(64, 8, 64, 128, has_sinks=True), "TTTTTTT"),
+    ("granitemoe", "granite-3.1-1b-a400m", gqa(16, 8, 64), "TTFFFFF"),
+    ("internlm2", "InternLM2.5-7B", gqa(32, 8, 128), "TTFFFFF"),
+    ("llama", "Llama-3.1-70B", gqa(64, 8, 128), "TTFFFFF"),
+    ("llama", "OpenLLaMA-3B", gqa(32, 32, 100), "TTTTTTT"),
+    ("minimax_m2", "MiniMax-M2", gqa(48, 8, 128), "TTFFFFF"),
+    ("mixtral", "Mixtral-8x22B", gqa(48, 8, 128), "TTFFFFF"),
+    ("qwen2", "Qwen2.5-0.5B", gqa(14, 2, 64), "TTFFFFF"),
+    ("qwen2_moe", "Qwen2-57B-A14B", gqa(28, 4, 128), "TTFFFFF"),
+    ("qwen3", "Qwen3-32B", gqa(64, 8, 128), "TTFFFFF"),
+    ("qwen3_moe", "Qwen3-235B-A22B", gqa(64, 4, 128), "TTFFFFF"),
+    ("qwen3_next", "Qwen3-Next-80B-A3B", gqa(16, 2, 256), "TTFFFFF"),
+    ("qwen3_5", "Qwen3.5-27B", gqa(24, 4, 256), "TTFFFFF"),
+    ("qwen3_5_moe", "Qwen3.5-35B-A3B", gqa(16, 2, 256), "TTFFFFF"),
 ]
 
 
@@ -74,39 +74,40 @@ def test_the_table_has_every_family():
 def test_attention_on_each_card(heads, letters):
     expected = {"F": ["FlashInfer", "Triton", "torch"], "T": ["Triton", "torch"]}
     for card, letter in zip(CARDS.values(), letters, strict=True):
-        assert candidates(Chooser(card, EVERYTHING).for_attention(heads)) == expected[letter], card
-        assert candidates(Chooser(card, EVERYTHING, no_flash_attn=True).for_attention(heads)) == expected["T"], card
-        assert candidates(Chooser(card, frozenset()).for_attention(heads)) == ["torch"], card
+        assert candidates(KernelSelector(card, EVERYTHING).for_attention(heads)) == expected[letter], card
+        no_flash = KernelSelector(card, EVERYTHING, no_flash_attn=True)
+        assert candidates(no_flash.for_attention(heads)) == expected["T"], card
+        assert candidates(KernelSelector(card, frozenset()).for_attention(heads)) == ["torch"], card
 
 
 @pytest.mark.parametrize("name", CARDS)
 def test_matmuls_on_each_card(name):
-    assert candidates(Chooser(CARDS[name], EVERYTHING).for_others()) == ["Triton", "torch"]
-    assert candidates(Chooser(CARDS[name], frozenset()).for_others()) == ["torch"]
+    assert candidates(KernelSelector(CARDS[name], EVERYTHING).for_others()) == ["Triton", "torch"]
+    assert candidates(KernelSelector(CARDS[name], frozenset()).for_others()) == ["torch"]
     assert CARDS[name].dtype == (torch.float32 if name in ("P40", "V100", "T4") else torch.float16)
 
 
 def test_torch_takes_what_nothing_else_can():
-    m40 = Chooser(CardProperties("M40", (5, 2), 48 << 10, 24), EVERYTHING)
-    assert candidates(m40.for_attention(latent(128))) == candidates(m40.for_others()) == ["torch"]
-    for heads in (latent(128, 1024), grouped(8, 8, 512)):
-        assert candidates(Chooser(CARDS["H100"], EVERYTHING).for_attention(heads)) == ["torch"]
+    m40 = KernelSelector(CardProperties("M40", (5, 2), 48 << 10, 24), EVERYTHING)
+    assert candidates(m40.for_attention(mla(128))) == candidates(m40.for_others()) == ["torch"]
+    for heads in (mla(128, 1024), gqa(8, 8, 512)):
+        assert candidates(KernelSelector(CARDS["H100"], EVERYTHING).for_attention(heads)) == ["torch"]
 
 
 @pytest.mark.parametrize(
-    ("chooser", "heads", "reason"),
+    ("selector", "heads", "reason"),
     [
-        (Chooser(CARDS["T4"], EVERYTHING), latent(128), "compute capability 8.0"),
-        (Chooser(CARDS["V100"], EVERYTHING), grouped(8, 8, 128), "compute capability 7.5"),
-        (Chooser(CARDS["4090"], EVERYTHING, no_flash_attn=True), latent(128), "--no-flash-attn"),
-        (Chooser(CARDS["4090"], frozenset({"triton"})), latent(128), "not installed"),
-        (Chooser(CARDS["4090"], EVERYTHING), latent(16, 192), "multiples of 128"),
-        (Chooser(CARDS["4090"], EVERYTHING), grouped(8, 8, 64, has_sinks=True), "sinks"),
-        (Chooser(CARDS["4090"], EVERYTHING), grouped(8, 8, 64, window=128), "window"),
+        (KernelSelector(CARDS["T4"], EVERYTHING), mla(128), "compute capability 8.0"),
+        (KernelSelector(CARDS["V100"], EVERYTHING), gqa(8, 8, 128), "compute capability 7.5"),
+        (KernelSelector(CARDS["4090"], EVERYTHING, no_flash_attn=True), mla(128), "--no-flash-attn"),
+        (KernelSelector(CARDS["4090"], frozenset({"triton"})), mla(128), "not installed"),
+        (KernelSelector(CARDS["4090"], EVERYTHING), mla(16, 192), "multiples of 128"),
+        (KernelSelector(CARDS["4090"], EVERYTHING), gqa(8, 8, 64, has_sinks=True), "sinks"),
+        (KernelSelector(CARDS["4090"], EVERYTHING), gqa(8, 8, 64, window=128), "window"),
     ],
 )
-def test_an_obstacle_says_what_it_is(chooser, heads, reason):
-    assert reason in chooser.for_attention(heads)[0].obstacle
+def test_an_obstacle_says_what_it_is(selector, heads, reason):
+    assert reason in selector.for_attention(heads)[0].obstacle
 
 
 @pytest.mark.parametrize("name", CARDS)

@@ -25,10 +25,10 @@ from ktserve.doctor import cards, run_doctor
 from tests.engine.cuda.stand_in import StandInCard
 
 ROPE, EXPERTS = Rope((1.0, 0.1) * 4, 1.0, True), Experts(4, 32, RoutingRule(2), Dense(32))
-LATENT = LatentAttention(2, None, 32, 16, 16, 0.2, ROPE, 1e-6)
+MLA = LatentAttention(2, None, 32, 16, 16, 0.2, ROPE, 1e-6)
 SLIDING = GroupedQueryAttention(2, 1, 16, 0.2, ROPE, window=20, has_sinks=True)
 TINY = ModelDescription(
-    32, 32, 64, 1e-6, tuple(Layer(mixer, EXPERTS) for mixer in (GatedDeltaNet(1, 1, 16, 16, 4), SLIDING, LATENT))
+    32, 32, 64, 1e-6, tuple(Layer(mixer, EXPERTS) for mixer in (GatedDeltaNet(1, 1, 16, 16, 4), SLIDING, MLA))
 )
 
 

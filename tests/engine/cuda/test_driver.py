@@ -49,7 +49,7 @@ def test_calls_into_torch_bind(specified_card):
     torch.cuda.mem_get_info.return_value = 5, 24
     card.reset_peak()
     assert (card.peak_bytes(), card.free_bytes()) == (7, 5)
-    copied = card.copy_aside(torch.zeros(1), torch.ones(1), card.mark())
+    copied = card.copy_on_side_stream(torch.zeros(1), torch.ones(1), card.record_event())
     card._stream.wait_event.assert_called_once_with(copied)
     copied.synchronize()
     timestamp = card.new_timestamp()

@@ -81,7 +81,7 @@ def test_on_real_cards(tiny, family, caplog):
         workers_for(model.folder) as (settings, _),
         started(settings, driver.find_cards(), kernels=None, **SHARED_OUT) as backend,
     ):
-        assert len(backend.graphs) == 3 * backend.stepper.suits_graphs
+        assert len(backend.graphs) == 3 * backend.runner.suits_graphs
         assert_within_card_rounding(prompt_logits(backend), model.expected)
     assert caplog.messages == []
 
@@ -120,7 +120,7 @@ def test_a_sequence_goes_on_in_another_backend_from_its_bytes(tiny, family, kind
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
 def test_only_layers_with_full_attention_count_towards_a_page(tiny, family):
     with started(settings_for(tiny(family).folder, use_cuda_graph=False), [card := StandInCard()]) as backend:
-        assert backend.stepper.pools.page_bytes(card) == pages_of(backend).nbytes == 16 * 2 * (2 * 2 * 32)
+        assert backend.runner.pools.page_bytes(card) == pages_of(backend).nbytes == 16 * 2 * (2 * 2 * 32)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
@@ -130,8 +130,8 @@ def test_under_the_real_scheduler_a_second_turn_resumes_from_a_snapshot(tiny, fa
         return startup.start_backend([StandInCard()], model, capacity, settings, None, RoutingCounts(model.description))
 
     def converse():
-        stepper = stepping.Stepper(folder, "ngram", pages=8)
-        return [stepper.generate(prompt, 5, stop_tokens=()) for prompt in (PROMPT[:40], PROMPT)]
+        runner = stepping.ModelRunner(folder, "ngram", pages=8)
+        return [runner.generate(prompt, 5, stop_tokens=()) for prompt in (PROMPT[:40], PROMPT)]
 
     folder = tiny(family).folder
     expected = converse()

@@ -21,8 +21,8 @@ from ktcore.description import KvSpec
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(MLA|Batch).*:DeprecationWarning")]
 
 CPU = torch.device("cpu")
-GROUPED = Heads(KvSpec(2, 64, 64), 6, 0.2)
-LATENT = Heads(KvSpec(1, 576, 512, latent=True), 16, 0.135)
+GQA = Heads(KvSpec(2, 64, 64), 6, 0.2)
+MLA = Heads(KvSpec(1, 576, 512, latent=True), 16, 0.135)
 RTX_4090 = SimpleNamespace(
     major=8,
     minor=9,
@@ -31,7 +31,7 @@ RTX_4090 = SimpleNamespace(
     shared_memory_per_block_optin=99 << 10,
 )
 
-both_kinds = pytest.mark.parametrize("heads", [GROUPED, LATENT], ids=["grouped", "latent"])
+both_kinds = pytest.mark.parametrize("heads", [GQA, MLA], ids=["grouped", "latent"])
 
 
 def documented_attention(out, queries, keys, values, row_starts, page_starts, pages, lengths, is_causal, scale):
@@ -126,26 +126,26 @@ def test_every_kind_of_step_agrees_with_the_reference(request, device, heads):
     check_attention(build(heads, device), heads, device)
 
 
-def test_a_long_latent_step_is_cut_anywhere_and_still_agrees(request, monkeypatch, device):
+def test_a_long_mla_step_is_cut_anywhere_and_still_agrees(request, monkeypatch, device):
     if device == CPU:
         request.getfixturevalue("modules")
-    monkeypatch.setattr("engine.backends.cuda.attention.flashinfer_attention._MOST_LATENT_HEADS", 8 * LATENT.count)
-    trial = AttentionTrial(LATENT, device, (40, 3, 17, 0), 64)
+    monkeypatch.setattr("engine.backends.cuda.attention.flashinfer_attention._MOST_MLA_HEADS", 8 * MLA.count)
+    trial = AttentionTrial(MLA, device, (40, 3, 17, 0), 64)
     chunks = trial.advance((1, 21, 2, 9))
-    compare(*trial.step(build(LATENT, device), chunks, AttentionMetadata.for_step(chunks, device)))
+    compare(*trial.step(build(MLA, device), chunks, AttentionMetadata.for_step(chunks, device)))
 
 
 def test_its_planner_accepts_a_chunk_beyond_its_own_limit(modules):
     tokens = 20_000  # with 128 heads each is a tile, and it has room for 16,384
     metadata = AttentionMetadata.for_step([Chunk([0] * tokens, 0, [range(tokens // PAGE_SIZE)])], CPU)
-    build(Heads(LATENT.cache, 128, LATENT.scale), CPU).plan(metadata)
+    build(Heads(MLA.cache, 128, MLA.scale), CPU).plan(metadata)
     assert sum(int(row_starts[-1]) for row_starts, *_ in modules._plans.values()) == tokens
 
 
 def test_its_planner_does_refuse_the_head_counts_that_we_keep_from_it(modules):
     metadata = AttentionMetadata.for_step([Chunk([0] * 20, 10, [[0, 1]])], CPU)
     with pytest.raises(Exception, match="causal tile boundary"):
-        build(Heads(LATENT.cache, 20, LATENT.scale), CPU).plan(metadata)
+        build(Heads(MLA.cache, 20, MLA.scale), CPU).plan(metadata)
 
 
 @both_kinds
@@ -173,7 +173,7 @@ def test_a_captured_launch_follows_later_plans_whatever_ran_between(modules, hea
 
 
 def test_a_misspelt_option_would_not_be_hidden(modules):
-    wrapper = build(GROUPED, CPU)._decode_wrapper()
+    wrapper = build(GQA, CPU)._decode_wrapper()
     table = [torch.tensor(values, dtype=torch.int32) for values in ([0, 1], [0], [1])]
     with pytest.raises(TypeError, match="sm_scal"):
         wrapper.plan(*table, 6, 2, 64, PAGE_SIZE, sm_scal=0.2)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engine.backends.cuda import driver
-from engine.backends.cuda.stepper import Stepper
+from engine.backends.cuda.model_runner import ModelRunner
 from tests.engine.cuda.stand_in import StandInCard
 from tests.engine.cuda.whole import PAGES, logits_of, settings_for, started, two_cards, workers_for
 from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, chunk_of
@@ -54,15 +54,15 @@ def test_drafts_are_the_likeliest_tokens_in_eager_streamed_and_captured_steps(sa
 
 @pytest.mark.parametrize("saved", ["deepseek_v3"], indirect=True)
 def test_a_graph_whose_drafts_keep_their_first_rows_is_dropped(saved, monkeypatch):
-    drafts, firsts = Stepper.drafts, {}
+    drafts, firsts = ModelRunner.drafts, {}
 
-    def stale(stepper, step, rows):
-        if len(rows.values) == 2 and stepper.cards.is_capturing:
+    def stale(runner, step, rows):
+        if len(rows.values) == 2 and runner.cards.is_capturing:
             rows = firsts[2]
         firsts.setdefault(len(rows.values), rows)
-        return drafts(stepper, step, rows)
+        return drafts(runner, step, rows)
 
-    monkeypatch.setattr(Stepper, "drafts", stale)
+    monkeypatch.setattr(ModelRunner, "drafts", stale)
     with started(settings_for(saved[0], **FLAGS), [StandInCard()]) as backend:
         assert [graph.rows for graph in backend.graphs] == [1, 4, 8]
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from engine.backends.cuda.attention import Heads, TorchAttention
-from engine.backends.cuda.choice import CardProperties, Chooser
+from engine.backends.cuda.choice import CardProperties, KernelSelector
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.self_check import Shapes, checked_kernels, checks, comparison, select_kernels, selection
 from engine.backends.cuda.self_check.random_weights import RandomWeights
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model
-from engine.backends.cuda.self_check.shapes import Gate, Linear, Network, Norm, Rotation, Routing, Stack
+from engine.backends.cuda.self_check.shapes import Gate, Linear, Mlp, Norm, Rotation, Routing, Stack
 from engine.weights.formats import FILE_FORMATS, FLOAT8_FORMATS
 from ktcore.description import Clamp, GatedDeltaNet, KvSpec, Rope, RoutingRule
 from ktcore.errors import UserError
@@ -31,7 +31,7 @@ from tests.engine.rig import open_path
 from tests.tiny_models import FAMILIES
 
 CPU = torch.device("cpu")
-CHOOSER = Chooser(CardProperties("4090", (8, 9), 99 << 10, 128), frozenset({"flashinfer", "triton"}))
+SELECTOR = KernelSelector(CardProperties("4090", (8, 9), 99 << 10, 128), frozenset({"flashinfer", "triton"}))
 HEADS = Heads(KvSpec(2, 64, 64), 4, 0.1)
 SLIDING = Heads(replace(HEADS.cache, window=40), 4, 0.1, has_sinks=True)
 STACK = Stack("Q4_K", 1, 256, 256)
@@ -41,8 +41,8 @@ SHAPES = {
     "delta_net": [GatedDeltaNet(2, 4, 16, 16, 4, heads_are_tiled=True)],
     "embed": [STACK],
     "linear": [Linear(STACK), Linear(Stack("Q8_0", 2, 32, 64), passed=8), Linear(STACK, has_bias=True)],
-    "feed_forward": [Network(STACK, STACK, STACK)],
-    "experts": [Network(EXPERTS, EXPERTS, EXPERTS, 2, has_biases=True, clamp=Clamp(7, 1.702))],
+    "feed_forward": [Mlp(STACK, STACK, STACK)],
+    "experts": [Mlp(EXPERTS, EXPERTS, EXPERTS, 2, has_biases=True, clamp=Clamp(7, 1.702))],
     "rms_norm": [Norm(2, 80, 64)],
     "rope": [Rotation(2, 48, 32, Rope((1.0, 0.1, 0.01, 0.001), 1.2, True))],
     "route": [Routing(64, RoutingRule(4, "sigmoid", True, has_bias=True, groups=8, active_groups=2, group_voters=2))],
@@ -57,14 +57,14 @@ def one_thread():
 
 
 def select(libraries, *operations):
-    return select_kernels(Shapes(**{name: SHAPES[name] for name in operations}), CPU, CHOOSER, libraries)
+    return select_kernels(Shapes(**{name: SHAPES[name] for name in operations}), CPU, SELECTOR, libraries)
 
 
 @pytest.mark.parametrize(("operation", "faulty", "symptom"), FAULTS, ids=[fault.__name__ for _, fault, _ in FAULTS])
 def test_a_faulty_kernel_is_dropped_with_a_warning(caplog, operation, faulty, symptom):
     shapes = [SLIDING] if faulty in (ForgetsTheSinks, HasAWiderWindow) else SHAPES[operation]
-    kernels = select_kernels(Shapes(**{operation: shapes}), CPU, CHOOSER, WithFault(faulty))
-    assert [(verdict.operation, verdict.library) for verdict in kernels.verdicts] == [(operation, "torch")]
+    kernels = select_kernels(Shapes(**{operation: shapes}), CPU, SELECTOR, WithFault(faulty))
+    assert [(report.operation, report.library) for report in kernels.reports] == [(operation, "torch")]
     in_use = [*kernels.attention.values(), kernels.recurrence]
     in_use += [method.__self__ for mixed in (kernels.matmul, kernels.rowwise) for method in vars(mixed).values()]
     assert not any(isinstance(kernel, faulty) for kernel in in_use)
@@ -73,10 +73,10 @@ def test_a_faulty_kernel_is_dropped_with_a_warning(caplog, operation, faulty, sy
 
 
 def test_only_the_faulty_operation_moves_and_only_one_step_down():
-    verdicts = select(WithFault(ForgetsTheBias), *SHAPES).verdicts
+    reports = select(WithFault(ForgetsTheBias), *SHAPES).reports
     expected = dict.fromkeys(SHAPES, "Triton") | {"attention": "FlashInfer", "linear": "torch"}
-    assert {verdict.operation: verdict.library for verdict in verdicts} == expected
-    assert select(WithFault(DoesNotCompile, ["FlashInfer"]), "attention").verdicts[0].library == "Triton"
+    assert {report.operation: report.library for report in reports} == expected
+    assert select(WithFault(DoesNotCompile, ["FlashInfer"]), "attention").reports[0].library == "Triton"
 
 
 def test_nothing_serves_if_even_torch_is_wrong():
@@ -132,13 +132,13 @@ def test_there_are_varied_random_weights_in_every_format(format):
 @pytest.mark.slow
 def test_float16_rounding_is_far_within_the_tolerance_at_real_sizes(monkeypatch):
     class Rounding(TorchMatmul):
-        def _multiply(self, x, *arguments):
-            return super()._multiply(x.half().float(), *arguments)
+        def _matmul(self, x, *arguments):
+            return super()._matmul(x.half().float(), *arguments)
 
     monkeypatch.setattr(comparison, "TOLERANCE", comparison.TOLERANCE / 4)
     monkeypatch.setattr(checks, "_token_counts", lambda *_, **__: [1, 131])
-    expanding = Stack("Q4_K", 1, 2048, 7168)
-    checks.feed_forward(Rounding(), Network(expanding, expanding, Stack("Q6_K", 1, 7168, 2048)), CPU)
+    gate_or_up = Stack("Q4_K", 1, 2048, 7168)
+    checks.feed_forward(Rounding(), Mlp(gate_or_up, gate_or_up, Stack("Q6_K", 1, 7168, 2048)), CPU)
     checks.linear(Rounding(), Linear(Stack("BF16", 1, 1, 2048)), CPU)  # a shared expert's gate
 
 
@@ -148,15 +148,15 @@ def test_the_real_kernels_pass_and_the_log_says_why(caplog, tmp_path, tiny, devi
     model = open_path(tiny(family).folder, cache_dir=tmp_path, **flags)
     with caplog.at_level(logging.INFO):
         kernels = checked_kernels(model, device, no_flash_attn=True)
-    assert {verdict.operation: verdict.library for verdict in kernels.verdicts}.items() >= {
+    assert {report.operation: report.library for report in kernels.reports}.items() >= {
         (name, "Triton") for name in SHAPES if getattr(Shapes.of(model), name)
     }
     assert "attention: Triton; not FlashInfer, because --no-flash-attn was given" in caplog.messages
-    assert not any(verdict.dropped for verdict in kernels.verdicts)
+    assert not any(report.dropped for report in kernels.reports)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SAMPLES)
 def test_the_first_choices_pass_on_this_card_at_real_shapes(name):
-    verdicts = checked_kernels(random_model(SAMPLES[name]), torch.device("cuda:0")).verdicts
-    assert [failure for verdict in verdicts for failure in verdict.dropped] == []
+    reports = checked_kernels(random_model(SAMPLES[name]), torch.device("cuda:0")).reports
+    assert [failure for report in reports for failure in report.dropped] == []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine.backends.cuda.graphs import bucket_sizes
-from engine.backends.cuda.sizing import Room, divide_memory
+from engine.backends.cuda.sizing import VramBudget, divide_memory
 from engine.backends.cuda.streaming import BreakEven
 from ktcore.errors import UserError
 from ktcore.settings import Settings
@@ -16,8 +16,8 @@ COUNTED = {0: np.array([2400, 2600, 3000, 2000]), 1: np.array([5, 0, 0, 95])}
 
 
 def divide(spare, counts=COUNTED, **flags):
-    room = Room("cuda:0", spare, PAGE, {0: EXPERT, 1: EXPERT})
-    return divide_memory([room], counts, Settings(**flags), wanted_pages=99, useful_pages=500)
+    budget = VramBudget("cuda:0", spare, PAGE, {0: EXPERT, 1: EXPERT})
+    return divide_memory([budget], counts, Settings(**flags), wanted_pages=99, useful_pages=500)
 
 
 @pytest.mark.parametrize(
@@ -33,13 +33,17 @@ def divide(spare, counts=COUNTED, **flags):
         (10**6, {"gpu_experts": 9}, 500, {0: [0, 1, 2, 3], 1: [0, 1, 2, 3]}),
     ],
 )
-def test_a_division(spare, flags, pages, experts):
+def test_an_allocation(spare, flags, pages, experts):
     assert divide(spare, **flags) == (pages, experts)
 
 
 def test_the_tightest_card_sets_the_pool_and_the_other_keeps_experts():
-    rooms = [Room("cuda:0", 500, PAGE, {0: EXPERT}), Room("cuda:1", 2500, PAGE, {1: EXPERT}), Room("cuda:2", 0, 0, {})]
-    assert divide_memory(rooms, COUNTED, Settings(), 99, 500) == (49, {0: [], 1: [0, 3]})
+    budgets = [
+        VramBudget("cuda:0", 500, PAGE, {0: EXPERT}),
+        VramBudget("cuda:1", 2500, PAGE, {1: EXPERT}),
+        VramBudget("cuda:2", 0, 0, {}),
+    ]
+    assert divide_memory(budgets, COUNTED, Settings(), 99, 500) == (49, {0: [], 1: [0, 3]})
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from engine.backends.cuda import startup
 from engine.backends.cuda.attention import Heads, TorchAttention
-from engine.backends.cuda.choice import Chooser
+from engine.backends.cuda.choice import KernelSelector
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import TorchRecurrence
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
@@ -43,16 +43,16 @@ def torch_kernels(model, device, no_flash_attn):
     """Hundreds of times quicker than the interpreter, for tests that are not about kernels."""
     heads = {Heads.of(mixer) for mixer in model.description.attention_layers.values()}
     attention = {each: CapturedTorchAttention(each) for each in heads}
-    return Kernels(torch.float32, TorchMatmul(), TorchRowwise(), attention, TorchRecurrence(), verdicts=[])
+    return Kernels(torch.float32, TorchMatmul(), TorchRowwise(), attention, TorchRecurrence(), reports=[])
 
 
 def triton_kernels(model, device, no_flash_attn):
     """Unchecked, since the checks take the interpreter longer than a model does."""
-    libraries = Libraries(Chooser.of(device), device)
+    libraries = Libraries(KernelSelector.of(device), device)
     heads = {Heads.of(mixer) for mixer in model.description.attention_layers.values()}
     attention = {each: libraries.attention("Triton", each) for each in heads}
     matmul, rowwise = libraries.matmul("Triton"), libraries.rowwise("Triton")
-    return Kernels(torch.float16, matmul, rowwise, attention, libraries.recurrence("Triton"), verdicts=[])
+    return Kernels(torch.float16, matmul, rowwise, attention, libraries.recurrence("Triton"), reports=[])
 
 
 def settings_for(path, **flags):
@@ -113,7 +113,7 @@ def assert_no_value_is_read(backend):
         patch.setattr(StandInCard, "queue", lambda *_: None)
         patch.setattr(StandInCard, "synchronize", lambda _: pytest.fail("the step waited for a card"))
         with FakeTensorMode(allow_non_fake_inputs=True):
-            assert backend.stepper.logits(graph.step).rows.values.shape == (graph.rows, 258)
+            assert backend.runner.logits(graph.step).rows.values.shape == (graph.rows, 258)
 
 
 def assert_within_card_rounding(logits, expected):

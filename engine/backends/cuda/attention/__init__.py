@@ -1,4 +1,7 @@
-"""Paged attention. The FlashInfer and Triton modules need optional packages, so they are imported on demand."""
+"""Paged attention, for grouped-query attention (GQA) and multi-head latent attention (MLA).
+
+The FlashInfer and Triton modules need optional packages, so they are imported on demand.
+"""
 
 from engine.backends.cuda.attention.cache import LayerCache
 from engine.backends.cuda.attention.interface import Attention, Heads

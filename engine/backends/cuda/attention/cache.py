@@ -1,4 +1,4 @@
-"""The pages of keys and values on a device."""
+"""The paged KV cache on a device."""
 
 import torch
 
@@ -8,9 +8,10 @@ from ktcore.description import KvSpec
 
 
 class LayerCache:
-    """One layer's pool, and one spare page after it that a bucket's padded rows write to.
+    """Owns one layer's KV cache: the pool's pages, and one spare page that a bucket's padded rows write to.
 
-    A slot that its request has not reached holds whatever the page's last owner left, which may be NaN.
+    An MLA cache (`shape.latent`) stores only keys, and `values` is a view of their start. A slot that its request has
+    not reached holds whatever the page's last owner left, which may be NaN.
     """
 
     def __init__(self, shape: KvSpec, pages: int, device: torch.device, dtype: torch.dtype = torch.float16) -> None:

@@ -16,17 +16,18 @@ from engine.placement.capacity import PAGE_SIZE
 Store = Callable[[LayerCache, AttentionMetadata, torch.Tensor, torch.Tensor], None]
 Wrapper = Any
 
-# "auto" may change kernels with the batch, to ones that the self-check never saw or that a graph cannot plan again.
+# FlashInfer's "auto" backend may change kernels with the batch, to ones that the self-check never saw or that cannot be
+# planned again under a CUDA graph.
 _BACKEND = "fa2"
 _DTYPE = torch.float16
-_GROUPED_WORKSPACE_BYTES = 128 << 20
-_LATENT_WORKSPACE_BYTES = 64 << 20  # it needs about 128 KiB for each processor
-# The latent planner refuses more than 16,384 tiles of 64 heads or more, splits included. This is half of that.
-_MOST_LATENT_HEADS = 8192 * 64
+_GQA_WORKSPACE_BYTES = 128 << 20
+_MLA_WORKSPACE_BYTES = 64 << 20  # it needs about 128 KiB for each SM
+# The MLA planner refuses more than 16,384 tiles of 64 heads or more, splits included. This is half of that.
+_MOST_MLA_HEADS = 8192 * 64
 
 
 class _Piece(NamedTuple):
-    """Some rows of a step, planned."""
+    """Some rows of a step, and the wrapper planned for them. Only a long MLA step has more than one piece."""
 
     rows: slice
     wrapper: Wrapper
@@ -42,14 +43,18 @@ class _HostTables(NamedTuple):
 
 
 class FlashInferAttention:
-    """A bucket has a wrapper of its own, whose buffers its graph holds. Other steps share theirs."""
+    """Owns FlashInfer's workspace and wrappers for one shape of heads.
+
+    Each bucket has its own wrapper, because its CUDA graph holds the addresses of that wrapper's buffers. Eager steps
+    share wrappers, so planning one undoes the plan of the one before.
+    """
 
     suits_graphs = True
 
     def __init__(self, heads: Heads, device: torch.device, store: Store = LayerCache.store) -> None:
         self._heads = heads
         self._store = store
-        nbytes = _LATENT_WORKSPACE_BYTES if heads.cache.latent else _GROUPED_WORKSPACE_BYTES
+        nbytes = _MLA_WORKSPACE_BYTES if heads.cache.latent else _GQA_WORKSPACE_BYTES
         self._workspace = torch.zeros(nbytes, dtype=torch.uint8, device=device)
         self._shared_wrappers: dict[tuple[bool, int], Wrapper] = {}  # by whether it decodes, and its piece
         self._pieces: WeakKeyDictionary[AttentionMetadata, list[_Piece]] = WeakKeyDictionary()
@@ -62,9 +67,9 @@ class FlashInferAttention:
                 self._take_shared_wrappers(metadata)
         for rows, wrapper in self._pieces[metadata]:
             if self._heads.cache.latent:
-                self._plan_latent(wrapper, _host_tables(metadata, rows))
+                self._plan_mla(wrapper, _host_tables(metadata, rows))
             else:
-                self._plan_grouped(wrapper, _host_tables(metadata, rows), metadata.is_decode)
+                self._plan_gqa(wrapper, _host_tables(metadata, rows), metadata.is_decode)
 
     def store(self, metadata: AttentionMetadata, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
         self._store(cache, metadata, keys, values)
@@ -85,7 +90,7 @@ class FlashInferAttention:
     def _take_shared_wrappers(self, metadata: AttentionMetadata) -> None:
         for earlier in [earlier for earlier in self._pieces if not earlier.is_bucket]:
             del self._pieces[earlier]  # its plan is about to be overwritten
-        most_rows = _MOST_LATENT_HEADS // self._heads.count if self._heads.cache.latent else metadata.rows
+        most_rows = _MOST_MLA_HEADS // self._heads.count if self._heads.cache.latent else metadata.rows
         self._pieces[metadata] = []
         for first in range(0, metadata.rows, most_rows):
             key = metadata.is_decode and not self._heads.cache.latent, first
@@ -122,12 +127,12 @@ class FlashInferAttention:
         )
 
     def _decode_wrapper(self, **graph_options: Any) -> Wrapper:
-        """On tensor cores it takes any group size, and shares the prefill wrapper's compiled module."""
+        """With tensor cores, the decode wrapper takes any GQA group size and reuses the prefill wrapper's module."""
         return flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             self._workspace, kv_layout="NHD", use_tensor_cores=True, backend=_BACKEND, **graph_options
         )
 
-    def _plan_latent(self, wrapper: Wrapper, tables: _HostTables) -> None:
+    def _plan_mla(self, wrapper: Wrapper, tables: _HostTables) -> None:
         shape = self._heads.cache
         wrapper.plan(
             metadata=flashinfer.mla.MLAPlanMetadata.csr(*tables),
@@ -141,7 +146,7 @@ class FlashInferAttention:
             kv_data_type=_DTYPE,
         )
 
-    def _plan_grouped(self, wrapper: Wrapper, tables: _HostTables, is_decode: bool) -> None:
+    def _plan_gqa(self, wrapper: Wrapper, tables: _HostTables, is_decode: bool) -> None:
         heads = self._heads
         page_table = tables.page_starts, tables.pages, (tables.lengths - 1) % PAGE_SIZE + 1
         sizes = heads.count, heads.cache.heads, heads.cache.key_size, PAGE_SIZE

@@ -26,19 +26,20 @@ class Heads:
 
     @property
     def group(self) -> int:
-        """How many query heads read each cached head."""
+        """The GQA group size: how many query heads read each KV head."""
         return self.count // self.cache.heads
 
 
 class Attention(Protocol):
     @property
     def suits_graphs(self) -> bool:
-        """Every kernel can be captured. One that does not suit it pays for a bucket's longest context every time."""
+        """Whether a CUDA graph is worth having. If not, a captured step would always read the longest context."""
 
     def plan(self, metadata: AttentionMetadata) -> None:
-        """Comes after each `fill`, outside any capture. It may undo the plan of any other metadata but a bucket.
+        """Prepares for a step on the host. Call it after each `metadata.fill`, outside any capture.
 
-        The device must have finished the step before: FlashInfer reuses the pinned memory that it copies plans from.
+        It may undo the plan of any other metadata but a bucket's. The device must have finished the step before,
+        because FlashInfer reuses the pinned memory that it copies plans from.
         """
 
     def store(self, metadata: AttentionMetadata, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:

@@ -36,7 +36,7 @@ class _Context(NamedTuple):
 
 
 class _Source(NamedTuple):
-    """Which of a chunk's tables metadata reads. With no group it is only for the tokens and their positions."""
+    """The cache group whose page table the metadata reads. With no group, it gives only tokens and positions."""
 
     group: int | None
     window: int | None
@@ -52,9 +52,10 @@ class _Source(NamedTuple):
 
 
 class AttentionMetadata:
-    """The same tables on the host and on a device, where they keep their addresses from one `fill` to the next.
+    """Owns a step's `Tables` for one cache group, on the host and on a device.
 
-    Metadata for a sliding window has the window's pages, and counts a chunk's positions from the first that it can see.
+    The device's tables keep their addresses from one `fill` to the next, so a CUDA graph can read them. With a sliding
+    window they list only the window's pages, and a chunk's positions count from the first of those.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class AttentionMetadata:
     def for_step(
         cls, chunks: Sequence[Chunk], device: torch.device, window: int | None = None, group: int | None = 0
     ) -> "AttentionMetadata":
-        """Fits these chunks exactly, and is filled."""
+        """For an eager step: sized to these chunks exactly, and already filled."""
         source, rows = _Source(group, window), sum(len(chunk.tokens) for chunk in chunks)
         counts = [len(source.context(chunk.tokens, chunk.start, chunk.tables).pages) for chunk in chunks]
         metadata = cls(rows, len(chunks), sum(counts), max(counts), device, None, source)
@@ -95,7 +96,7 @@ class AttentionMetadata:
         window: int | None = None,
         group: int | None = 0,
     ) -> "AttentionMetadata":
-        """For a graph: takes any chunks of at most `rows` tokens in all, drafts included. It starts as all padding."""
+        """For a CUDA graph: takes any chunks of at most `rows` tokens in all. It starts as all padding."""
         width = -(-min(context, window + PAGE_SIZE - 1 if window else context) // PAGE_SIZE)
         metadata = cls(rows, rows, rows * width, width, device, spare_page, _Source(group, window))
         metadata.fill([])
@@ -139,12 +140,12 @@ class AttentionMetadata:
         self._upload(self._pages_start + sum(page_counts))
 
     def replace_tokens(self, tokens: Sequence[int]) -> None:
-        """Plans stay valid."""
+        """Gives the rows other tokens, for the MTP layer. Positions and pages do not change, so plans stay valid."""
         self.host.tokens[: len(tokens)] = tokens
         self._upload(self.rows)
 
     def _upload(self, entries: int) -> None:
-        # The driver has taken its copy of pageable memory by the time that this returns.
+        # The host's tables are pageable memory, which the driver stages before it returns. So reusing them is safe.
         self._device[:entries].copy_(torch.from_numpy(self._host[:entries]), non_blocking=True)
 
 

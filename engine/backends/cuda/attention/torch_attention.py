@@ -10,7 +10,7 @@ from engine.backends.cuda.attention.interface import Heads
 from engine.backends.cuda.attention.metadata import AttentionMetadata
 from engine.placement.capacity import PAGE_SIZE
 
-NO_PEAK = -1e30  # finite, so that a row that has seen no key yet makes no NaN
+INITIAL_MAX = -1e30  # finite, so that a row that has seen no key yet makes no NaN
 
 _SCRATCH_VALUES = 1 << 23  # in any one temporary; a few of them are alive at once
 _FEWEST_KEYS = 512  # a block takes few enough rows to leave room for the scores of this many
@@ -71,7 +71,10 @@ class TorchAttention:
         queries: torch.Tensor,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        """A running softmax over a few pages at a time. The letters are chunk, cached head, token, group and slot."""
+        """Online softmax, a few pages at a time. In the einsums r is a chunk, h a KV head, t a token and s a slot.
+
+        g is a query head within its GQA group, and d runs along a head.
+        """
         heads, shape, chunks = self._heads, cache.shape, block.chunks.stop - block.chunks.start
         scaled = (queries.float() * heads.scale).reshape(chunks, -1, shape.heads, heads.group, shape.key_size)
         scaled = scaled.transpose(1, 2).contiguous()
@@ -79,30 +82,34 @@ class TorchAttention:
         values_per_slot = max(len(queries) * heads.count, chunks * shape.heads * shape.key_size)
         stride = max(1, self._scratch_values // (values_per_slot * PAGE_SIZE))
 
-        peak = scaled.new_full((*scaled.shape[:-1], 1), NO_PEAK)
-        total, sums = torch.zeros_like(peak), scaled.new_zeros(*scaled.shape[:-1], shape.value_size)
+        row_max = scaled.new_full((*scaled.shape[:-1], 1), INITIAL_MAX)
+        total, sums = torch.zeros_like(row_max), scaled.new_zeros(*scaled.shape[:-1], shape.value_size)
         if sinks is not None:  # as if a key with no value had come first
-            peak, total = torch.maximum(peak, sinks.view(shape.heads, 1, heads.group, 1)), total + 1
+            row_max, total = torch.maximum(row_max, sinks.view(shape.heads, 1, heads.group, 1)), total + 1
         for first in block.pages[::stride]:
             end = min(first + stride, block.pages.stop)
-            slots = torch.arange(first * PAGE_SIZE, end * PAGE_SIZE, device=peak.device)
+            slots = torch.arange(first * PAGE_SIZE, end * PAGE_SIZE, device=row_max.device)
             is_hidden = slots > positions
             if shape.window:
                 is_hidden |= slots <= positions - shape.window
             keys, values = _gather(metadata, cache, block.chunks, slots, positions[:, 0, 0, 0])
             scores = torch.einsum("rhtgd,rshd->rhtgs", scaled, keys).masked_fill_(is_hidden, -torch.inf)
-            new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
-            weights, decay = scores.sub_(new_peak).exp_(), (peak - new_peak).exp_()
+            new_max = torch.maximum(row_max, scores.amax(-1, keepdim=True))
+            weights, decay = scores.sub_(new_max).exp_(), (row_max - new_max).exp_()
             total = total * decay + weights.sum(-1, keepdim=True)
             sums.mul_(decay).add_(torch.einsum("rhtgs,rshd->rhtgd", weights, values))
-            peak = new_peak
+            row_max = new_max
         return sums.div_(total).transpose(1, 2).reshape(len(queries), -1)
 
 
 def _gather(
     metadata: AttentionMetadata, cache: LayerCache, chunks: slice, slots: torch.Tensor, starts: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For a slot that no row from `starts` on can see, this gives a real one: a weight of zero would not hide NaN."""
+    """The keys and values at these slots of each chunk.
+
+    A slot that no row from `starts` on can see may hold NaN, which a weight of zero would not hide. So a slot that has
+    been written is read in its place.
+    """
     tables = metadata.device
     is_seen = slots < tables.lengths[chunks, None]
     if cache.shape.window:

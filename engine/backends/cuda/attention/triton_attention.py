@@ -1,4 +1,4 @@
-"""Paged attention through Triton, for both kinds of cache."""
+"""Paged attention through Triton, for GQA and MLA."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from engine.backends.cuda.attention.cache import LayerCache
 from engine.backends.cuda.attention.interface import Heads
 from engine.backends.cuda.attention.metadata import AttentionMetadata
 
-_PROGRAMS_PER_PROCESSOR = 2  # contexts are split until a launch has this many
+_PROGRAMS_PER_PROCESSOR = 2  # split-KV divides contexts until a launch has this many for each SM
 _MOST_SPLITS = 64
 _SMALLEST_TILE = 16  # that fills a tensor core
 _AMPERE_SHARED_MEMORY = 99 << 10  # the least of any card since; every earlier one has less
@@ -34,7 +34,7 @@ class _Launch:
 
 
 def choose_tiling(heads: Heads, shared_memory: int, *, decode: bool) -> AttentionTiling:
-    """The largest whose sums fit the registers, and whose queries and keys fit a block's shared memory."""
+    """The largest tiling whose sums fit the registers, and whose queries and keys fit a block's shared memory."""
     size, is_roomy = heads.cache.value_size, shared_memory >= 160 << 10
     if shared_memory < _AMPERE_SHARED_MEMORY:
         # Triton leaves older cards' tensor cores unused, and then holds its operands as float32, in registers.
@@ -50,6 +50,8 @@ def choose_tiling(heads: Heads, shared_memory: int, *, decode: bool) -> Attentio
 
 
 class TritonAttention:
+    """Plans and launches the kernels for one shape of heads. It keeps a metadata's plan while that metadata lives."""
+
     suits_graphs = True
 
     def __init__(self, heads: Heads, shared_memory: int, processors: int) -> None:
@@ -59,7 +61,7 @@ class TritonAttention:
         self._launches: WeakKeyDictionary[AttentionMetadata, list[_Launch]] = WeakKeyDictionary()
 
     def plan(self, metadata: AttentionMetadata) -> None:
-        """Decoding chunks get a launch of their own, so that their contexts are still split beside a long chunk."""
+        """Decodes and prefills are separate launches, so that a decode still gets split-KV beside a long prefill."""
         if metadata.is_bucket and metadata in self._launches:
             return  # its tiles never change, and a graph has their address
         counts = np.diff(metadata.host.row_starts)
@@ -117,7 +119,7 @@ class TritonAttention:
             SIZE_BLOCK=_block(size),
             TAIL=tail,
             TAIL_BLOCK=_block(tail),
-            LATENT=shape.latent,
+            MLA=shape.latent,
             TILE_KEYS=tiling.keys,
             num_warps=tiling.warps,
             num_stages=tiling.stages,

@@ -1,6 +1,6 @@
 """The Triton kernels of paged attention. `triton_attention.py` plans and launches them.
 
-A chunk's queries for one cached head are packed token by token, each with its whole group of heads, and a tile is
+A chunk's queries for one KV head are packed token by token, each with its whole GQA group of heads, and a tile is
 TILE_ROWS of those. So a key is read once for all the heads that share it, in decode as in prefill.
 
 Counts that change from step to step are not specialised on, or a request would wait for the compiler.
@@ -11,16 +11,16 @@ Counts that change from step to step are not specialised on, or a request would 
 import triton
 import triton.language as tl
 
-from engine.backends.cuda.attention.torch_attention import NO_PEAK
+from engine.backends.cuda.attention.torch_attention import INITIAL_MAX
 from engine.placement import capacity
 
-SPLIT_KEYS = 64  # a split has a multiple of this many, and so whole tiles of keys
+SPLIT_KEYS = 64  # split-KV cuts a context at multiples of this, so that a split is whole tiles of keys
 
 _SPLIT_KEYS = tl.constexpr(SPLIT_KEYS)
 _PAGE_SIZE = tl.constexpr(capacity.PAGE_SIZE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LARGEST_HALF = tl.constexpr(65504.0)
-_NO_PEAK = tl.constexpr(NO_PEAK)
+_INITIAL_MAX = tl.constexpr(INITIAL_MAX)
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def store_rows(
     keys, values, cache, row_pages, row_slots, key_stride, value_stride,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each row. A latent cache has a VALUE_WIDTH of zero."""
+    """A program for each row. An MLA cache has a VALUE_WIDTH of zero."""
     row = tl.program_id(0).to(tl.int64)
     page = cache + tl.load(row_pages + row).to(tl.int64) * (_PAGE_SIZE * (KEY_WIDTH + VALUE_WIDTH))
     slot, at = tl.load(row_slots + row), tl.arange(0, BLOCK)
@@ -50,7 +50,11 @@ def store_rows(
 
 @triton.jit
 def _tile_rows(tiles, row_starts, HEADS: tl.constexpr, GROUP: tl.constexpr, offsets):
-    """The chunk; and for some of the tile's rows: how many of its tokens follow, and the head among the step's."""
+    """The tile's chunk, and two numbers for each row at `offsets` in the tile.
+
+    The first is how many of the chunk's tokens follow the row's, which is negative for padding. The second is its
+    query's index among all the step's heads.
+    """
     chunk, packed = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1) + offsets
     row = tl.load(row_starts + chunk) + packed // GROUP
     head = (row.to(tl.int64) * HEADS + tl.program_id(1)) * GROUP + packed % GROUP
@@ -59,7 +63,10 @@ def _tile_rows(tiles, row_starts, HEADS: tl.constexpr, GROUP: tl.constexpr, offs
 
 @triton.jit
 def _share_keys(lengths, chunk, following, splits, WINDOW: tl.constexpr):
-    """Where each row's keys end; where the whole tile's start and end; and how many of those a split takes."""
+    """Divides a tile's keys among the splits.
+
+    Returns where each row's keys end, where the whole tile's start and end, and how many keys one split takes.
+    """
     visible = tl.load(lengths + chunk) - tl.maximum(following, 0)
     longest = tl.max(visible)
     oldest = tl.maximum(tl.min(visible) - WINDOW, 0) if WINDOW > 0 else 0
@@ -78,17 +85,17 @@ def attend_tiles(
     queries, sinks, cache, out, partial_sums, partial_logs,
     tiles, row_starts, page_starts, lengths, pages, scale, splits,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
-    TAIL: tl.constexpr, TAIL_BLOCK: tl.constexpr, LATENT: tl.constexpr, WINDOW: tl.constexpr,
+    TAIL: tl.constexpr, TAIL_BLOCK: tl.constexpr, MLA: tl.constexpr, WINDOW: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A program for each tile, cached head and split. A value has SIZE entries, and a key has TAIL more.
+    """A program for each tile, KV head and split. A value has SIZE entries, and a key TAIL more (MLA's RoPE part).
 
     The splits share out whatever length the device holds, so the grid does not depend on the context. A short one
     leaves most of them idle.
     """
     KEY_SIZE: tl.constexpr = SIZE + TAIL
     KEYS_WIDTH: tl.constexpr = _PAGE_SIZE * HEADS * KEY_SIZE
-    PAGE_WIDTH: tl.constexpr = KEYS_WIDTH + (0 if LATENT else _PAGE_SIZE * HEADS * SIZE)
+    PAGE_WIDTH: tl.constexpr = KEYS_WIDTH + (0 if MLA else _PAGE_SIZE * HEADS * SIZE)
     dtype: tl.constexpr = cache.dtype.element_ty
 
     chunk, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
@@ -103,11 +110,11 @@ def attend_tiles(
     if TAIL > 0:
         query_tail = _saturate(_load_part(queries + head * KEY_SIZE + SIZE, is_real, TAIL, TAIL_BLOCK), dtype)
 
-    peak = tl.full([TILE_ROWS], _NO_PEAK, tl.float32)
+    row_max = tl.full([TILE_ROWS], _INITIAL_MAX, tl.float32)
     total = tl.zeros([TILE_ROWS], tl.float32)
     if sinks is not None:  # as if a key with no value had come first, in the first split
         is_first = tl.program_id(2) == 0
-        peak = tl.where(is_first, tl.maximum(peak, tl.load(sinks + head % (HEADS * GROUP)) * _LOG2_E), peak)
+        row_max = tl.where(is_first, tl.maximum(row_max, tl.load(sinks + head % (HEADS * GROUP)) * _LOG2_E), row_max)
         total = tl.where(is_first, 1.0, total)
     sums = tl.zeros([TILE_ROWS, SIZE_BLOCK], tl.float32)
     for first in range(start, end, TILE_KEYS):
@@ -124,12 +131,12 @@ def attend_tiles(
         if WINDOW > 0:
             is_seen &= position[None, :] >= visible[:, None] - WINDOW
         scores = tl.where(is_seen, scores * (scale * _LOG2_E), float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        value = key if LATENT else _load_part(page + KEYS_WIDTH + entry * SIZE, exists, SIZE, SIZE_BLOCK)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        value = key if MLA else _load_part(page + KEYS_WIDTH + entry * SIZE, exists, SIZE, SIZE_BLOCK)
         sums = tl.dot(weights.to(dtype), value, sums * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
-        peak = new_peak
+        row_max = new_max
 
     total = tl.where(total == 0, 1.0, total)  # a split in which the row sees nothing
     at = tl.arange(0, SIZE_BLOCK)[None, :]
@@ -139,7 +146,7 @@ def attend_tiles(
     else:
         part = ((tl.program_id(0) * HEADS + tl.program_id(1)) * TILE_ROWS + tl.arange(0, TILE_ROWS)) * splits
         part += tl.program_id(2)
-        tl.store(partial_logs + part, peak + tl.log2(total), is_real)
+        tl.store(partial_logs + part, row_max + tl.log2(total), is_real)
         tl.store(partial_sums + part[:, None] * SIZE + at, sums / total[:, None], is_wanted)
 
 
@@ -149,7 +156,7 @@ def merge_splits(
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
     TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each tile, cached head and BLOCK of values. A split counts by its share of the softmax's total."""
+    """A program for each tile, KV head and BLOCK of values. A split counts by its share of the softmax's total."""
     chunk, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
     _, oldest, longest, share = _share_keys(lengths, chunk, following, splits, WINDOW)
     is_real = following >= 0
@@ -157,15 +164,15 @@ def merge_splits(
     is_wanted = is_real[:, None] & (at < SIZE)
     first_part = ((tl.program_id(0) * HEADS + tl.program_id(1)) * TILE_ROWS + tl.arange(0, TILE_ROWS)) * splits
 
-    peak = tl.full([TILE_ROWS], _NO_PEAK, tl.float32)
+    row_max = tl.full([TILE_ROWS], _INITIAL_MAX, tl.float32)
     total = tl.zeros([TILE_ROWS], tl.float32)
     sums = tl.zeros([TILE_ROWS, BLOCK], tl.float32)
     for split in range(tl.cdiv(longest - oldest, share)):
         log = tl.load(partial_logs + first_part + split, is_real, 0.0)
         part = tl.load(partial_sums + (first_part + split)[:, None] * SIZE + at, is_wanted, 0.0)
-        new_peak = tl.maximum(peak, log)
-        weight, decay = tl.exp2(log - new_peak), tl.exp2(peak - new_peak)
+        new_max = tl.maximum(row_max, log)
+        weight, decay = tl.exp2(log - new_max), tl.exp2(row_max - new_max)
         sums = sums * decay[:, None] + part * weight[:, None]
         total = total * decay + weight
-        peak = new_peak
+        row_max = new_max
     tl.store(out + head[:, None] * SIZE + at, sums / total[:, None], is_wanted)

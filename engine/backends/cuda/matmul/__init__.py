@@ -1,1 +1,1 @@
-"""Matmul of activations with weights that stay on the device as their files hold them."""
+"""Matmuls of activations with weights that stay on the device in their files' quantised formats."""

@@ -1,4 +1,4 @@
-"""The layout of each quantised format, written once for both torch and Triton.
+"""Dequantising each format's blocks, written once for both torch and Triton.
 
 A block is made of groups of 16 weights, and a group of four quads. A decoder returns a quad's four codes, as the signed
 bytes of a word, and its group's scale and offset: a weight is `scale * code + offset`. The scale and the offset

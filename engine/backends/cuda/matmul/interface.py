@@ -4,7 +4,7 @@ from typing import Protocol
 
 import torch
 
-from engine.backends.cuda.matmul.weights import PLAIN, DeviceMatrices, Extras
+from engine.backends.cuda.matmul.weights import NO_EXTRAS, DeviceMatrices, ExpertExtras
 
 SYNC_FREE_TOKENS = 256  # a step of up to this many tokens never waits for the device, and so can be captured
 
@@ -16,7 +16,7 @@ class Matmul(Protocol):
         """The table's row for each token."""
 
     def linear(self, x: torch.Tensor, matrices: DeviceMatrices, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """A stack has one matrix per head of x. Values beyond its columns follow that head's matmul unchanged.
+        """A stack has one matrix per head of x. Values beyond its columns follow that head's output unchanged.
 
         The bias is float32, with a value for each row of the whole stack.
         """
@@ -33,7 +33,7 @@ class Matmul(Protocol):
         up: DeviceMatrices,
         down: DeviceMatrices,
         ids: torch.Tensor,
-        shares: torch.Tensor,
-        extras: Extras = PLAIN,
+        topk_weights: torch.Tensor,
+        extras: ExpertExtras = NO_EXTRAS,
     ) -> torch.Tensor:
-        """The weighted sum of each token's experts. `ids` and `shares` are [tokens, choices]; -1 adds nothing."""
+        """The weighted sum of each token's experts. The routing is [tokens, top k]; an id of -1 adds nothing."""

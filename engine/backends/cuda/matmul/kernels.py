@@ -1,4 +1,4 @@
-"""The Triton kernels. Each serves every format.
+"""The Triton kernels of the matmuls: GEMV, GEMM and the passes around them. Each serves every format.
 
 A format is four constants: its DECODE function (None for plain floats), the SIZE of a block in weights, the STRIDE from
 block to block, and whether its codes are FLOAT8.
@@ -20,13 +20,16 @@ _OPTIONS = ("has_bias", "is_gated", "pairs_per_input", "is_routed")
 
 @triton.jit
 def _side_by_side(a, b, c, d):
-    """Joined values stay in their thread's registers, where a broadcast would spread them over threads."""
+    """Stacks four tensors. `tl.join` keeps values in their thread's registers, where a broadcast would spread them."""
     return tl.join(tl.join(a, c), tl.join(b, d))
 
 
 @triton.jit
 def _low_byte(words):
-    """The byte less 128, by way of the mantissa of 2 ** 23: many cards convert integers at a quarter speed."""
+    """Each word's low byte less 128, as a float.
+
+    The byte is put in the mantissa of 2 ** 23, because many cards convert integers to floats at a quarter speed.
+    """
     return (words & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
 
 
@@ -103,14 +106,17 @@ def _row_starts(matrix, row, rows, columns, SIZE: tl.constexpr, STRIDE: tl.const
 
 
 @triton.jit
-def _store(out, products, mask, is_gated, limit, sharpness, shift):
-    """A gated product multiplies the activation of what is already there. Unlike a minimum, `where` keeps a NaN."""
+def _store(out, results, mask, is_gated, limit, sharpness, shift):
+    """Stores the results. If gated, they are the up projection, and `out` holds the gate: this stores their SwiGLU.
+
+    The clamps use `where` because, unlike a minimum, it keeps a NaN.
+    """
     if is_gated:
         gate = tl.load(out, mask, other=0)
         gate = tl.where(gate > limit, limit, gate)
-        products = tl.where(products > limit, limit, tl.where(products < -limit, -limit, products)) + shift
-        products *= gate / (1 + tl.exp(-sharpness * gate))
-    tl.store(out, products, mask)
+        results = tl.where(results > limit, limit, tl.where(results < -limit, -limit, results)) + shift
+        results *= gate / (1 + tl.exp(-sharpness * gate))
+    tl.store(out, results, mask)
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
@@ -126,13 +132,13 @@ def embed(
 
 
 @triton.jit(do_not_specialize=[*_OPTIONS, "out_stride", "rows", "ids", "items"])
-def matrix_vector(
+def gemv(
     out, out_stride, x, x_stride, blocks, matrix_stride, table, rows, columns, bias, has_bias, is_gated, limit,
     sharpness, shift, pairs_per_input, is_routed, ids, items,
     DECODE: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, FLOAT8: tl.constexpr, ROWS: tl.constexpr,
     GROUPS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """A few rows of one matrix times TOKENS inputs, in float32. Programs are (items and rows, head).
+    """For decode: a few rows of one matrix times TOKENS inputs, in float32. The grid is (items and rows, head).
 
     An item is a token or, if routed, a pair whose matrix `ids` names; TOKENS is then one. Programs that read the same
     rows are neighbours, so all but one find them in the cache.
@@ -169,15 +175,15 @@ def matrix_vector(
 
 
 @triton.jit(do_not_specialize=[*_OPTIONS, "tiles", "items"])
-def tiled(
+def gemm(
     out, out_stride, x, x_stride, blocks, matrix_stride, table, rows, columns, bias, has_bias, is_gated, limit,
     sharpness, shift, pairs_per_input, is_routed, x_scales, order, spans, tiles, items,
     DECODE: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, FLOAT8: tl.constexpr, ROWS: tl.constexpr,
     GROUPS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """A tile of one matrix times a tile of inputs, in the inputs' type. Programs are (tiles and rows, head).
+    """A tile of one matrix times a tile of inputs, in the inputs' type. The grid is (tiles and rows, head).
 
-    If routed, each tile has a span (matrix, start, stop) of `order`, the pairs sorted by matrix.
+    If routed, it is a grouped GEMM: each tile has a span (matrix, start, stop) of `order`, the pairs sorted by matrix.
     """
     tile, row = tl.program_id(0) % tiles, tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)
     matrix, start, stop = tl.program_id(1), tile * TOKENS, items
@@ -223,8 +229,10 @@ def narrow(out, scales, x, x_stride, count, columns, ROWS: tl.constexpr, WIDTH: 
         tl.store(out + row * columns + column, tl.load(x + row * x_stride + column, mask, other=0) / scale, mask)
 
 
-@triton.jit(do_not_specialize=["ids", "shares", "tokens", "choices"])
-def combine(out, out_stride, outputs, ids, shares, tokens, choices, columns, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+@triton.jit(do_not_specialize=["ids", "topk_weights", "tokens", "choices"])
+def combine(
+    out, out_stride, outputs, ids, topk_weights, tokens, choices, columns, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
     """Each token's weighted sum of its pairs' outputs. A pair with no expert has none, and is not read."""
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS).to(tl.int64)[:, None]
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -233,5 +241,5 @@ def combine(out, out_stride, outputs, ids, shares, tokens, choices, columns, ROW
         pair = token * choices + choice
         is_here = tl.load(ids + pair, token < tokens, other=-1) >= 0
         values = tl.load(outputs + pair * columns + column, is_here & (column < columns), other=0)
-        total += values * tl.load(shares + pair, is_here, other=0)
+        total += values * tl.load(topk_weights + pair, is_here, other=0)
     tl.store(out + token * out_stride + column, total, (token < tokens) & (column < columns))

@@ -7,13 +7,13 @@ import torch
 OLDEST_CAPABILITY = (6, 1)  # of the matmul and row kernels alike: they use no atomics, and no newer types
 _OLDEST_WITH_TENSOR_CORES = (8, 0)  # Triton leaves those of Volta and Turing unused
 
-MATRIX_VECTOR_TOKENS = 8  # beyond this, a dense matmul is tiled
-ROUTED_MATRIX_VECTOR_TOKENS = 16  # few of so few tokens share an expert, so tiles would be nearly empty
+GEMV_TOKENS = 8  # a dense matmul of more tokens takes the GEMM kernel
+ROUTED_GEMV_TOKENS = 16  # so few tokens seldom share an expert, so a GEMM's tiles would be nearly empty
 _TOKENS_TO_FILL_TILES = 128
 _ROUTED_TOKENS_TO_FILL_TILES = 1024
 
-# With one of each, a warm-up compiles every variant that a step can need.
-WARM_UP_TOKENS = (1, 2, ROUTED_MATRIX_VECTOR_TOKENS + 1, _TOKENS_TO_FILL_TILES, _ROUTED_TOKENS_TO_FILL_TILES)
+# A matmul of each of these numbers of tokens compiles every variant of the kernels that a step can need.
+WARM_UP_TOKENS = (1, 2, ROUTED_GEMV_TOKENS + 1, _TOKENS_TO_FILL_TILES, _ROUTED_TOKENS_TO_FILL_TILES)
 
 
 class Tiling(NamedTuple):
@@ -36,13 +36,16 @@ def operand_type(capability: tuple[int, int]) -> torch.dtype:
     return torch.float16 if capability >= _OLDEST_WITH_TENSOR_CORES else torch.float32
 
 
-def matrix_vector_tiling(columns: int, tokens: int) -> Tiling:
-    """A thread has one group of four rows. So few rows to a program fill a card even with a matrix of 576."""
+def gemv_tiling(columns: int, tokens: int) -> Tiling:
+    """Each thread takes one group of columns in four rows.
+
+    A program has few rows, so that even a matrix of 576 rows, as in MLA, makes enough programs to fill a card.
+    """
     rows, groups = (4, 64) if columns > 512 else (32, 8)
     return Tiling(rows, groups, 1 if tokens == 1 else 4, warps=2)
 
 
-def tiled_tiling(dtype: torch.dtype, tokens: int, is_routed: bool) -> Tiling:
+def gemm_tiling(dtype: torch.dtype, tokens: int, is_routed: bool) -> Tiling:
     if dtype == torch.float32:
         return Tiling(64, 2, 64, warps=4)  # without tensor cores every multiplication is unrolled
     if tokens < (_ROUTED_TOKENS_TO_FILL_TILES if is_routed else _TOKENS_TO_FILL_TILES):

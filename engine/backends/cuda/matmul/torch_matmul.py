@@ -1,17 +1,17 @@
-"""Matmul in plain torch, for any card. Weights are expanded a tile at a time, and all arithmetic is float32."""
+"""Matmuls in plain torch, for any card. Weights are dequantised a tile at a time, and all arithmetic is float32."""
 
 import torch
 from torch.nn import functional
 
 from engine.backends.cuda.matmul import decoders
 from engine.backends.cuda.matmul.interface import SYNC_FREE_TOKENS
-from engine.backends.cuda.matmul.weights import PLAIN, DeviceMatrices, Extras
+from engine.backends.cuda.matmul.weights import NO_EXTRAS, DeviceMatrices, ExpertExtras
 from engine.weights.formats import FLOAT8_FORMATS, block_of
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def expand(matrices: DeviceMatrices, rows: torch.Tensor) -> torch.Tensor:
+def dequantise(matrices: DeviceMatrices, rows: torch.Tensor) -> torch.Tensor:
     """The float32 values of some rows of `matrices.blocks`."""
     if matrices.format in FLOAT_TYPES:
         return rows.view(FLOAT_TYPES[matrices.format]).float()
@@ -28,24 +28,24 @@ def expand(matrices: DeviceMatrices, rows: torch.Tensor) -> torch.Tensor:
 
 class TorchMatmul:
     def __init__(self, tile: int = 1 << 24) -> None:
-        self._tile = tile  # the most weights that are ever expanded at once
+        self._tile = tile  # the most weights that are ever dequantised at once
 
     def embed(self, table: DeviceMatrices, tokens: torch.Tensor) -> torch.Tensor:
-        return expand(table, table.blocks[0].index_select(0, tokens))
+        return dequantise(table, table.blocks[0].index_select(0, tokens))
 
     def linear(self, x: torch.Tensor, matrices: DeviceMatrices, bias: torch.Tensor | None = None) -> torch.Tensor:
         heads = torch.unflatten(x.float(), 1, (matrices.count, x.shape[1] // matrices.count))
-        products = self._multiply(heads[..., : matrices.columns].transpose(0, 1), matrices).transpose(0, 1)
+        results = self._matmul(heads[..., : matrices.columns].transpose(0, 1), matrices).transpose(0, 1)
         if bias is not None:
-            products = products + bias.view(matrices.count, matrices.rows)
+            results = results + bias.view(matrices.count, matrices.rows)
         if heads.shape[2] > matrices.columns:
-            products = torch.cat([products, heads[..., matrices.columns :]], -1)
-        return products.flatten(1).contiguous()
+            results = torch.cat([results, heads[..., matrices.columns :]], -1)
+        return results.flatten(1).contiguous()
 
     def feed_forward(
         self, x: torch.Tensor, gate: DeviceMatrices, up: DeviceMatrices, down: DeviceMatrices
     ) -> torch.Tensor:
-        return self._gated(x.float()[None], gate, up, down, PLAIN)[0]
+        return self._gated(x.float()[None], gate, up, down, NO_EXTRAS)[0]
 
     def experts(
         self,
@@ -54,23 +54,26 @@ class TorchMatmul:
         up: DeviceMatrices,
         down: DeviceMatrices,
         ids: torch.Tensor,
-        shares: torch.Tensor,
-        extras: Extras = PLAIN,
+        topk_weights: torch.Tensor,
+        extras: ExpertExtras = NO_EXTRAS,
     ) -> torch.Tensor:
-        """Expanding costs far more than multiplying, so a short step takes the way that expands fewest matrices."""
+        """Dequantising costs far more than multiplying, so a short step takes the way that reads fewest matrices."""
         x = x.float()
         if len(x) <= SYNC_FREE_TOKENS and ids.numel() < gate.count:
             inputs = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1)[:, None]
             outputs = self._gated(inputs, gate, up, down, extras, ids.flatten().clamp(min=0)).view(
                 *ids.shape, down.rows
             )
-            return torch.where(ids[..., None] >= 0, outputs * shares[..., None], 0).sum(1)
+            return torch.where(ids[..., None] >= 0, outputs * topk_weights[..., None], 0).sum(1)
         total = x.new_zeros(len(x), down.rows)
         for expert in range(gate.count):
             its_gate, its_up, its_down = (matrices.take_matrices(expert, expert + 1) for matrices in (gate, up, down))
             one = its_gate, its_up, its_down, extras.take_experts(expert, expert + 1)
             is_chosen = ids == expert
-            is_wanted, share = is_chosen.any(1, keepdim=True), torch.where(is_chosen, shares, 0).sum(1, keepdim=True)
+            is_wanted, share = (
+                is_chosen.any(1, keepdim=True),
+                torch.where(is_chosen, topk_weights, 0).sum(1, keepdim=True),
+            )
             if len(x) <= SYNC_FREE_TOKENS:
                 total += torch.where(is_wanted, self._gated(x[None], *one)[0] * share, 0)
             elif len(tokens := is_wanted.nonzero()[:, 0]):
@@ -83,11 +86,11 @@ class TorchMatmul:
         gate: DeviceMatrices,
         up: DeviceMatrices,
         down: DeviceMatrices,
-        extras: Extras,
+        extras: ExpertExtras,
         which: torch.Tensor | None = None,
     ) -> torch.Tensor:
         def project(inputs: torch.Tensor, matrices: DeviceMatrices, bias: torch.Tensor | None) -> torch.Tensor:
-            out = self._multiply(inputs, matrices, which)
+            out = self._matmul(inputs, matrices, which)
             return out if bias is None else out.add_((bias if which is None else bias[which])[:, None])
 
         gates, ups = project(x, gate, extras.gate_bias), project(x, up, extras.up_bias)
@@ -98,7 +101,7 @@ class TorchMatmul:
             functional.silu(gates, inplace=True)
         return project(gates.mul_(ups), down, extras.down_bias)
 
-    def _multiply(self, x: torch.Tensor, matrices: DeviceMatrices, which: torch.Tensor | None = None) -> torch.Tensor:
+    def _matmul(self, x: torch.Tensor, matrices: DeviceMatrices, which: torch.Tensor | None = None) -> torch.Tensor:
         """[batch, tokens, columns] to [batch, tokens, rows], by the matrices `which`, or else by each in turn."""
         out = x.new_empty(*x.shape[:2], matrices.rows)
         rows_at_once = max(1, self._tile // matrices.columns)
@@ -108,6 +111,6 @@ class TorchMatmul:
             for row in range(0, matrices.rows, rows_at_once):
                 rows = slice(row, row + rows_at_once)
                 blocks = matrices.blocks[:, rows]
-                tile = expand(matrices, blocks[batch] if which is None else blocks.index_select(0, which[batch]))
+                tile = dequantise(matrices, blocks[batch] if which is None else blocks.index_select(0, which[batch]))
                 out[batch, :, rows] = x[batch] @ tile.mT
         return out

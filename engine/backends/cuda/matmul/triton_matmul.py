@@ -1,4 +1,4 @@
-"""Matmul by Triton kernels that read the file's blocks. They launch on torch's current device and stream."""
+"""Matmuls by Triton kernels that read the file's blocks. They launch on torch's current device and stream."""
 
 import functools
 from typing import NamedTuple
@@ -8,14 +8,14 @@ from triton import cdiv
 
 from engine.backends.cuda.matmul import kernels
 from engine.backends.cuda.matmul.tiling import (
-    MATRIX_VECTOR_TOKENS,
-    ROUTED_MATRIX_VECTOR_TOKENS,
+    GEMV_TOKENS,
+    ROUTED_GEMV_TOKENS,
+    gemm_tiling,
+    gemv_tiling,
     group_by_expert,
-    matrix_vector_tiling,
-    tiled_tiling,
 )
 from engine.backends.cuda.matmul.triton_fields import DECODERS
-from engine.backends.cuda.matmul.weights import PLAIN, DeviceMatrices, Extras
+from engine.backends.cuda.matmul.weights import NO_EXTRAS, DeviceMatrices, ExpertExtras
 from engine.weights.formats import FLOAT8_FORMATS, block_of
 from ktcore.description import Clamp
 
@@ -52,7 +52,7 @@ _SILU = _Activation(torch.inf, 1.0, 0.0)
 
 
 class _Inputs:
-    """Rows to multiply, in each form that a kernel has asked for."""
+    """A matmul's input rows in float32, and a scaled float16 copy that is made once, when a GEMM first needs it."""
 
     def __init__(self, rows: torch.Tensor, columns: int, pairs_per_row: int = 1) -> None:
         self.rows = rows.float().contiguous()
@@ -86,7 +86,7 @@ class _Pairs:
 
 class TritonMatmul:
     def __init__(self, dtype: torch.dtype = torch.float32, scratch: int = 1 << 25) -> None:
-        """Tiled matmuls round their operands to `dtype`; float16 puts them on tensor cores. The rest is float32."""
+        """GEMMs round their operands to `dtype`; float16 puts them on tensor cores. GEMVs are always float32."""
         self._dtype = dtype
         self._scratch = scratch  # the most values of the experts' separate outputs that are held at once
 
@@ -102,7 +102,7 @@ class TritonMatmul:
         inputs = _Inputs(x.reshape(tokens * heads, x.shape[1] // heads), columns)
         passed = inputs.rows[:, columns:]
         out = passed.new_empty(tokens * heads, rows + passed.shape[1])
-        self._multiply(out, inputs, matrices, _Pairs(tokens, heads), bias)
+        self._matmul(out, inputs, matrices, _Pairs(tokens, heads), bias)
         if passed.shape[1]:
             out[:, rows:] = passed
         return out.view(tokens, heads * out.shape[1])
@@ -110,7 +110,7 @@ class TritonMatmul:
     def feed_forward(
         self, x: torch.Tensor, gate: DeviceMatrices, up: DeviceMatrices, down: DeviceMatrices
     ) -> torch.Tensor:
-        return self.linear(self._inner(_Inputs(x, gate.columns), gate, up, _Pairs(len(x)), PLAIN), down)
+        return self.linear(self._inner(_Inputs(x, gate.columns), gate, up, _Pairs(len(x)), NO_EXTRAS), down)
 
     def experts(
         self,
@@ -119,33 +119,33 @@ class TritonMatmul:
         up: DeviceMatrices,
         down: DeviceMatrices,
         ids: torch.Tensor,
-        shares: torch.Tensor,
-        extras: Extras = PLAIN,
+        topk_weights: torch.Tensor,
+        extras: ExpertExtras = NO_EXTRAS,
     ) -> torch.Tensor:
-        (tokens, choices), ids, shares = ids.shape, ids.int().contiguous(), shares.float().contiguous()
+        (tokens, choices), ids, topk_weights = ids.shape, ids.int().contiguous(), topk_weights.float().contiguous()
         pairs = _Pairs(tokens, ids=ids)
         inner = _Inputs(self._inner(_Inputs(x, gate.columns, choices), gate, up, pairs, extras), down.columns)
-        out = shares.new_empty(tokens, down.rows)
+        out = topk_weights.new_empty(tokens, down.rows)
         step = max(1, self._scratch // max(1, pairs.items) // _PASS_WIDTH) * _PASS_WIDTH
         for row in range(0, down.rows, step):
             part = down.take_rows(row, row + step)
             outputs = out.new_empty(pairs.items, part.rows)
             bias = None if extras.down_bias is None else extras.down_bias[:, row : row + step].contiguous()
-            self._multiply(outputs, inner, part, pairs, bias)
+            self._matmul(outputs, inner, part, pairs, bias)
             kernels.combine[cdiv(tokens, _PASS_ROWS), cdiv(part.rows, _PASS_WIDTH)](
-                out[:, row:], down.rows, outputs, ids, shares, tokens, choices, part.rows, _PASS_ROWS, _PASS_WIDTH
+                out[:, row:], down.rows, outputs, ids, topk_weights, tokens, choices, part.rows, _PASS_ROWS, _PASS_WIDTH
             )
         return out
 
     def _inner(
-        self, inputs: _Inputs, gate: DeviceMatrices, up: DeviceMatrices, pairs: _Pairs, extras: Extras
+        self, inputs: _Inputs, gate: DeviceMatrices, up: DeviceMatrices, pairs: _Pairs, extras: ExpertExtras
     ) -> torch.Tensor:
         inner = inputs.rows.new_empty(pairs.items, gate.rows)
-        self._multiply(inner, inputs, gate, pairs, extras.gate_bias)
-        self._multiply(inner, inputs, up, pairs, extras.up_bias, _Activation.of(extras.clamp))
+        self._matmul(inner, inputs, gate, pairs, extras.gate_bias)
+        self._matmul(inner, inputs, up, pairs, extras.up_bias, _Activation.of(extras.clamp))
         return inner
 
-    def _multiply(
+    def _matmul(
         self,
         out: torch.Tensor,
         inputs: _Inputs,
@@ -166,17 +166,17 @@ class TritonMatmul:
         shared = (*weights, *options, inputs.pairs_per_row, int(pairs.is_routed))
         x, scales, unused = inputs.rows, None, out.view(torch.int32)
         own: tuple[torch.Tensor | int | None, ...]
-        if pairs.tokens <= (ROUTED_MATRIX_VECTOR_TOKENS if pairs.is_routed else MATRIX_VECTOR_TOKENS):
-            tiling = matrix_vector_tiling(matrices.columns, 1 if pairs.is_routed else pairs.tokens)
-            kernel, tiles = kernels.matrix_vector, cdiv(pairs.items, tiling.tokens)
+        if pairs.tokens <= (ROUTED_GEMV_TOKENS if pairs.is_routed else GEMV_TOKENS):
+            tiling = gemv_tiling(matrices.columns, 1 if pairs.is_routed else pairs.tokens)
+            kernel, tiles = kernels.gemv, cdiv(pairs.items, tiling.tokens)
             own = (unused if pairs.ids is None else pairs.ids,)
         else:
             # Float32 weights are never rounded: they are routers, where rounding changes the choice of experts.
             if self._dtype == torch.float16 and matrices.format != "F32":
                 x, scales = inputs.narrowed
-            tiling = tiled_tiling(x.dtype, pairs.tokens, pairs.is_routed)
+            tiling = gemm_tiling(x.dtype, pairs.tokens, pairs.is_routed)
             order, spans = pairs.grouped(matrices.count, tiling.tokens) if pairs.is_routed else (unused, unused)
-            kernel, tiles = kernels.tiled, len(spans) if pairs.is_routed else cdiv(pairs.items, tiling.tokens)
+            kernel, tiles = kernels.gemm, len(spans) if pairs.is_routed else cdiv(pairs.items, tiling.tokens)
             own = (scales, order, spans, tiles)
         grid = (tiles * cdiv(matrices.rows, tiling.rows), pairs.heads)
         kernel[grid](out, out.stride(0), x, x.stride(0), *shared, *own, pairs.items, *format, **tiling.arguments)

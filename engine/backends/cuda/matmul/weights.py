@@ -43,7 +43,7 @@ class DeviceMatrices:
         return replace(self, blocks=self.blocks[:, start:stop])
 
 
-class Extras(NamedTuple):
+class ExpertExtras(NamedTuple):
     """What some models' experts have beside their matrices. A bias is float32, with a row for each expert."""
 
     gate_bias: torch.Tensor | None = None
@@ -51,19 +51,19 @@ class Extras(NamedTuple):
     down_bias: torch.Tensor | None = None
     clamp: Clamp | None = None
 
-    def take_experts(self, start: int, stop: int) -> "Extras":
+    def take_experts(self, start: int, stop: int) -> "ExpertExtras":
         gate, up, down = (None if bias is None else bias[start:stop] for bias in self[:3])
-        return Extras(gate, up, down, self.clamp)
+        return ExpertExtras(gate, up, down, self.clamp)
 
 
-PLAIN = Extras()
+NO_EXTRAS = ExpertExtras()
 
 
-def upload_extras(weights: GatedWeights, device: torch.device, which: Sequence[int]) -> Extras:
+def upload_extras(weights: GatedWeights, device: torch.device, which: Sequence[int]) -> ExpertExtras:
     if weights.biases is None:
-        return Extras(clamp=weights.clamp)
+        return ExpertExtras(clamp=weights.clamp)
     gate, up, down = (torch.from_numpy(bias.floats()[list(which)]).to(device) for bias in weights.biases)
-    return Extras(gate, up, down, weights.clamp)
+    return ExpertExtras(gate, up, down, weights.clamp)
 
 
 def upload(tensor: Tensor, device: torch.device, which: Sequence[int] | None = None) -> DeviceMatrices:

@@ -7,7 +7,7 @@ import torch
 from engine.backends.cuda.recurrence.metadata import StateMetadata
 from ktcore.description import GatedDeltaNet, StateSpec
 
-LENGTH_EPSILON = 1e-6  # under the root, where queries and keys are made unit vectors
+L2_NORM_EPSILON = 1e-6  # added under the root when queries and keys are L2-normalised
 
 
 class DeltaVectors(NamedTuple):

@@ -5,9 +5,9 @@
 import triton
 import triton.language as tl
 
-from engine.backends.cuda.recurrence.interface import LENGTH_EPSILON
+from engine.backends.cuda.recurrence.interface import L2_NORM_EPSILON
 
-_LENGTH_EPSILON = tl.constexpr(LENGTH_EPSILON)
+_L2_NORM_EPSILON = tl.constexpr(L2_NORM_EPSILON)
 
 
 @triton.jit
@@ -39,11 +39,11 @@ def convolve(
 def _unit_vector(start, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)[:, None]
     vector = tl.load(start + at, at < SIZE, 0.0)
-    return vector * tl.rsqrt(tl.sum(vector * vector, 0, keep_dims=True) + _LENGTH_EPSILON)
+    return vector * tl.rsqrt(tl.sum(vector * vector, 0, keep_dims=True) + _L2_NORM_EPSILON)
 
 
 @triton.jit
-def recur(
+def delta_rule(
     out, convolved, dt, beta, decay_rates, dt_bias, states, row_starts, sources, kept, scale,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     TILED: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
@@ -63,7 +63,7 @@ def recur(
     exists = (entry < KEY_SIZE) & (column < VALUE_SIZE)
 
     source = tl.load(sources + chunk).to(tl.int64)
-    memory = tl.load(cells + source * STATE_WIDTH, exists & (source >= 0), 0.0)
+    state = tl.load(cells + source * STATE_WIDTH, exists & (source >= 0), 0.0)
     rate, bias = tl.load(decay_rates + head), tl.load(dt_bias + head)
     for row in range(tl.load(row_starts + chunk).to(tl.int64), tl.load(row_starts + chunk + 1).to(tl.int64)):
         inputs = convolved + row * (2 * KEYS + VALUES)
@@ -74,10 +74,10 @@ def recur(
         softplus = tl.maximum(biased, 0.0) + tl.log(1 + tl.exp(-tl.abs(biased)))
         update_rate = 1 / (1 + tl.exp(-tl.load(beta + row * VALUE_HEADS + head)))
 
-        memory *= tl.exp(rate * softplus)
-        memory += key * (update_rate * (value - tl.sum(key * memory, 0, keep_dims=True)))
-        recalled = tl.sum(query * memory, 0, keep_dims=True) * scale
-        tl.store(out + row * VALUES + head * VALUE_SIZE + column, recalled, column < VALUE_SIZE)
+        state *= tl.exp(rate * softplus)
+        state += key * (update_rate * (value - tl.sum(key * state, 0, keep_dims=True)))
+        output = tl.sum(query * state, 0, keep_dims=True) * scale
+        tl.store(out + row * VALUES + head * VALUE_SIZE + column, output, column < VALUE_SIZE)
         slot = tl.load(kept + row).to(tl.int64)
         if slot >= 0:
-            tl.store(cells + slot * STATE_WIDTH, memory, exists)
+            tl.store(cells + slot * STATE_WIDTH, state, exists)

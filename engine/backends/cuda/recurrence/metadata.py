@@ -24,7 +24,10 @@ class StateTables(NamedTuple, Generic[Array]):
 
 
 class StateMetadata:
-    """The same tables on the host and on a device, where they keep their addresses from one `fill` to the next."""
+    """Owns a step's `StateTables`, on the host and on a device.
+
+    The device's tables keep their addresses from one `fill` to the next, so a CUDA graph can read them.
+    """
 
     def __init__(self, rows: int, chunks: int, device: torch.device, group: int, *, is_bucket: bool) -> None:
         self.rows, self.chunks, self.is_bucket = rows, chunks, is_bucket
@@ -39,14 +42,14 @@ class StateMetadata:
 
     @classmethod
     def for_step(cls, chunks: Sequence[Chunk], device: torch.device, group: int = 0) -> "StateMetadata":
-        """Fits these chunks exactly, and is filled."""
+        """For an eager step: sized to these chunks exactly, and already filled."""
         metadata = cls(sum(len(chunk.tokens) for chunk in chunks), len(chunks), device, group, is_bucket=False)
         metadata.fill(chunks)
         return metadata
 
     @classmethod
     def for_bucket(cls, rows: int, device: torch.device, group: int = 0) -> "StateMetadata":
-        """For a graph: takes any chunks with at most `rows` tokens in all. It starts as all padding."""
+        """For a CUDA graph: takes any chunks with at most `rows` tokens in all. It starts as all padding."""
         metadata = cls(rows, rows, device, group, is_bucket=True)
         metadata.fill([])
         return metadata

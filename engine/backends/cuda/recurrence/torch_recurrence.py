@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from engine.backends.cuda.recurrence.interface import LENGTH_EPSILON, DeltaVectors
+from engine.backends.cuda.recurrence.interface import L2_NORM_EPSILON, DeltaVectors
 from engine.backends.cuda.recurrence.metadata import NO_SLOT, StateMetadata
 from ktcore.description import GatedDeltaNet
 
@@ -38,13 +38,13 @@ class TorchRecurrence:
         decays = (weights.decay_rates * functional.softplus(dt + weights.dt_bias)).exp()[..., None, None]
         beta = beta.sigmoid()[..., None, None]
 
-        out, memory = torch.empty_like(values), mixed.new_zeros(net.value_heads, net.key_size, net.value_size)
+        out, state = torch.empty_like(values), mixed.new_zeros(net.value_heads, net.key_size, net.value_size)
         for row in range(metadata.rows):
-            memory = _memory_before(metadata, states, row, memory) * decays[row]
-            memory.addcmul_(keys[row].mT, beta[row] * (values[row] - keys[row] @ memory))
-            out[row] = queries[row] @ memory
+            state = _state_before(metadata, states, row, state) * decays[row]
+            state.addcmul_(keys[row].mT, beta[row] * (values[row] - keys[row] @ state))
+            out[row] = queries[row] @ state
             if metadata.is_bucket or metadata.host.kept[row] != NO_SLOT:
-                states[metadata.device.kept[row : row + 1]] = memory.flatten()
+                states[metadata.device.kept[row : row + 1]] = state.flatten()
         return out.flatten(1).mul_(net.key_size**-0.5)
 
 
@@ -66,13 +66,13 @@ def _heads(net: GatedDeltaNet, convolved: torch.Tensor) -> tuple[torch.Tensor, t
     """Queries, keys and values, each as [row, value head, 1, size]."""
     rows, width = len(convolved), 2 * net.key_heads * net.key_size
     pairs = convolved[:, :width].reshape(rows, 2, net.key_heads, 1, net.key_size)
-    units = pairs * torch.rsqrt(pairs.square().sum(-1, keepdim=True) + LENGTH_EPSILON)
+    units = pairs * torch.rsqrt(pairs.square().sum(-1, keepdim=True) + L2_NORM_EPSILON)
     heads = torch.arange(net.value_heads, device=convolved.device)
     units = units[:, :, heads % net.key_heads if net.heads_are_tiled else heads // (net.value_heads // net.key_heads)]
     return units[:, 0], units[:, 1], convolved[:, width:].reshape(rows, net.value_heads, 1, net.value_size)
 
 
-def _memory_before(metadata: StateMetadata, states: torch.Tensor, row: int, carried: torch.Tensor) -> torch.Tensor:
+def _state_before(metadata: StateMetadata, states: torch.Tensor, row: int, carried: torch.Tensor) -> torch.Tensor:
     """A bucket asks the device where chunks start, because a graph replays this for other chunks."""
     if not metadata.is_bucket and metadata.host.row_starts[metadata.host.row_chunks[row]] != row:
         return carried

@@ -36,7 +36,7 @@ class TritonRecurrence:
         tables = metadata.device
         out, key_block = mixed.new_empty(metadata.rows, net.value_heads * net.value_size), next_power_of_2(net.key_size)
         value_block = min(max(1, _CELLS // key_block), next_power_of_2(net.value_size))
-        kernels.recur[metadata.chunks, net.value_heads, cdiv(net.value_size, value_block)](
+        kernels.delta_rule[metadata.chunks, net.value_heads, cdiv(net.value_size, value_block)](
             *(
                 out,
                 mixed.contiguous(),

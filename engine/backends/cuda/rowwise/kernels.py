@@ -76,7 +76,7 @@ def _exclude_weak_groups(ranks, member, group, voters, active_groups):
 @triton.jit(do_not_specialize=["tokens"])
 def route(
     ids,
-    shares,
+    topk_weights,
     logits,
     bias,
     tokens,
@@ -122,7 +122,7 @@ def route(
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
     at, mask = token * active + slot, (token < tokens) & (slot < active)
     tl.store(ids + at, chosen, mask)
-    tl.store(shares + at, weights * scale, mask)
+    tl.store(topk_weights + at, weights * scale, mask)
 
 
 @triton.jit

@@ -48,10 +48,10 @@ class TorchRowwise:
             is_weak = grouped.new_ones(grouped.shape[:2], dtype=torch.bool).scatter_(1, best, False)
             ranks = grouped.masked_fill(is_weak[..., None], -torch.inf).flatten(1)
         experts = ranks.topk(rule.active).indices
-        shares = scores.gather(1, experts)
+        topk_weights = scores.gather(1, experts)
         if rule.normalise:
-            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-        return experts.int(), shares * rule.scale
+            topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
+        return experts.int(), topk_weights * rule.scale
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, function: Literal["sigmoid", "silu"]) -> torch.Tensor:
         return x * (gates.float().sigmoid() if function == "sigmoid" else functional.silu(gates.float()))

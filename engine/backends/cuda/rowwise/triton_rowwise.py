@@ -46,15 +46,17 @@ class TritonRowwise:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         tokens, groups = len(logits), rule.groups if rule.active_groups < rule.groups else 1
         members = logits.shape[1] // groups
-        ids, shares = (logits.new_empty(tokens, rule.active, dtype=dtype) for dtype in (torch.int32, torch.float32))
+        ids, topk_weights = (
+            logits.new_empty(tokens, rule.active, dtype=dtype) for dtype in (torch.int32, torch.float32)
+        )
         padded = [next_power_of_2(size) for size in (groups, members, rule.active)]
         at_once = max(1, _ROUTED_VALUES // (padded[0] * padded[1]))
         counts = (tokens, groups, members, rule.group_voters, rule.active_groups, rule.active)
         scoring = (float(rule.scale), rule.scoring == "sigmoid", rule.normalise)
         kernels.route[(cdiv(tokens, at_once),)](
-            ids, shares, logits.contiguous(), bias, *counts, *scoring, at_once, *padded, num_warps=1
+            ids, topk_weights, logits.contiguous(), bias, *counts, *scoring, at_once, *padded, num_warps=1
         )
-        return ids, shares
+        return ids, topk_weights
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, function: Literal["sigmoid", "silu"]) -> torch.Tensor:
         out, grid = _result_like(x), (cdiv(x.numel(), _VALUES),)

@@ -1,6 +1,6 @@
 """Tries each operation's candidates on the card, against the reference, and keeps the first that is right."""
 
-from engine.backends.cuda.self_check.selection import Kernels, Verdict, checked_kernels, select_kernels
+from engine.backends.cuda.self_check.selection import KernelReport, Kernels, checked_kernels, select_kernels
 from engine.backends.cuda.self_check.shapes import Shapes
 
-__all__ = ["Kernels", "Shapes", "Verdict", "checked_kernels", "select_kernels"]
+__all__ = ["KernelReport", "Kernels", "Shapes", "checked_kernels", "select_kernels"]

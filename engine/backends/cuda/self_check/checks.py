@@ -8,7 +8,7 @@ from engine.backends.cuda.matmul.weights import upload, upload_extras
 from engine.backends.cuda.rowwise.interface import Rowwise
 from engine.backends.cuda.self_check.comparison import compare, random_rows
 from engine.backends.cuda.self_check.random_weights import RandomWeights, RandomWeightsReference
-from engine.backends.cuda.self_check.shapes import Gate, Linear, Network, Norm, Rotation, Routing, Stack
+from engine.backends.cuda.self_check.shapes import Gate, Linear, Mlp, Norm, Rotation, Routing, Stack
 from engine.backends.interface import Chunk
 from engine.backends.reference.backend import ReferenceOperations
 from engine.model.operations import Projection
@@ -47,36 +47,36 @@ def linear(matmul: Matmul, shape: Linear, device: torch.device) -> None:
         compare(actual, reference.linear(x, projection)[0])
 
 
-def feed_forward(matmul: Matmul, network: Network, device: torch.device) -> None:
-    reference, weights = _random_network(network)
+def feed_forward(matmul: Matmul, mlp: Mlp, device: torch.device) -> None:
+    reference, weights = _random_mlp(mlp)
     gate, up, down = (upload(tensor, device) for tensor in weights)
     for tokens in _token_counts(device):
         x = random_rows(tokens, gate.columns, tokens)
         compare(matmul.feed_forward(x.to(device), gate, up, down), reference.feed_forward(x, weights))
 
 
-def experts(matmul: Matmul, network: Network, device: torch.device) -> None:
-    reference, weights = _random_network(network)
+def experts(matmul: Matmul, mlp: Mlp, device: torch.device) -> None:
+    reference, weights = _random_mlp(mlp)
     gate, up, down = (upload(tensor, device) for tensor in weights)
     extras = upload_extras(weights, device, range(gate.count))
     for tokens in _token_counts(device, is_routed=True):
         x = random_rows(tokens, gate.columns, tokens)
-        shares, ids = random_rows(tokens, gate.count, tokens + 1).sigmoid().topk(network.choices)
+        topk_weights, ids = random_rows(tokens, gate.count, tokens + 1).sigmoid().topk(mlp.choices)
         is_here = (torch.arange(ids.numel()) % 4 != 3).view_as(ids)
-        routing = ids.where(is_here, -1).int().to(device), shares.to(device)
-        expected = reference.feed_forward(x, weights, (ids, shares * is_here))
+        routing = ids.where(is_here, -1).int().to(device), topk_weights.to(device)
+        expected = reference.feed_forward(x, weights, (ids, topk_weights * is_here))
         compare(matmul.experts(x.to(device), gate, up, down, *routing, extras), expected)
 
 
-def _random_network(network: Network) -> tuple[ReferenceOperations, GatedWeights]:
-    count = min(network.gate.count, max(_MOST_EXPERTS, network.choices))
-    parts = [RandomWeights(stack._replace(count=count), seed) for seed, stack in enumerate(network[:3])]
+def _random_mlp(mlp: Mlp) -> tuple[ReferenceOperations, GatedWeights]:
+    count = min(mlp.gate.count, max(_MOST_EXPERTS, mlp.choices))
+    parts = [RandomWeights(stack._replace(count=count), seed) for seed, stack in enumerate(mlp[:3])]
     gate, up, down = (part.tensor for part in parts)
     biases = None
-    if network.has_biases:  # large, so that some values reach the clamp's limit
+    if mlp.has_biases:  # large, so that some values reach the clamp's limit
         rows = (_BIAS_SIZE * random_rows(count, part.rows, seed) for seed, part in enumerate((gate, up, down)))
         biases = GatedBiases(*(from_array(bias.numpy()) for bias in rows))
-    return RandomWeightsReference(parts), GatedWeights(gate, up, down, biases, network.clamp)
+    return RandomWeightsReference(parts), GatedWeights(gate, up, down, biases, mlp.clamp)
 
 
 def rms_norm(rowwise: Rowwise, norm: Norm, device: torch.device) -> None:
@@ -95,9 +95,9 @@ def rope(rowwise: Rowwise, rotation: Rotation, device: torch.device) -> None:
 
 
 def route(rowwise: Rowwise, routing: Routing, device: torch.device) -> None:
-    def spread(ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    def spread(ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """The order of a token's experts does not matter."""
-        return torch.zeros_like(logits).scatter_add(1, ids.cpu().long(), shares.cpu())
+        return torch.zeros_like(logits).scatter_add(1, ids.cpu().long(), topk_weights.cpu())
 
     logits, bias = random_rows(_ROWS, routing.experts), random_rows(1, routing.experts, 1)[0] / 10
     has_bias = routing.rule.has_bias

@@ -2,8 +2,8 @@
 
 import torch
 
-# Of a row's root mean square. Rounding to float16 stays under a quarter of this, and a wrong weight, key or index is
-# far above it.
+# The largest error allowed, as a fraction of a row's root mean square. Rounding to float16 stays under a quarter of
+# this, and a wrong weight, key or index is far above it.
 TOLERANCE = 0.02
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from engine.backends.cuda.attention import Attention, Heads, LayerCache, TorchAttention
-from engine.backends.cuda.choice import Chooser, Library
+from engine.backends.cuda.choice import KernelSelector, Library
 from engine.backends.cuda.matmul.interface import Matmul
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import Recurrence, TorchRecurrence
@@ -12,8 +12,8 @@ from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
 
 
 class Libraries:
-    def __init__(self, chooser: Chooser, device: torch.device) -> None:
-        self._chooser = chooser
+    def __init__(self, selector: KernelSelector, device: torch.device) -> None:
+        self._selector = selector
         self._device = device
 
     def attention(self, library: Library, heads: Heads) -> Attention:
@@ -22,11 +22,11 @@ class Libraries:
         if library == "Triton":
             from engine.backends.cuda.attention.triton_attention import TritonAttention
 
-            return TritonAttention(heads, self._chooser.card.shared_memory, self._chooser.card.processors)
+            return TritonAttention(heads, self._selector.card.shared_memory, self._selector.card.processors)
 
         from engine.backends.cuda.attention.flashinfer_attention import FlashInferAttention
 
-        if "triton" not in self._chooser.packages:
+        if "triton" not in self._selector.packages:
             return FlashInferAttention(heads, self._device, LayerCache.store)
 
         from engine.backends.cuda.attention.triton_attention import store
@@ -47,7 +47,7 @@ class Libraries:
 
         from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
 
-        return TritonMatmul(self._chooser.card.dtype)
+        return TritonMatmul(self._selector.card.dtype)
 
     def rowwise(self, library: Library) -> Rowwise:
         if library == "torch":

@@ -81,7 +81,7 @@ SAMPLES = {
 
 
 def start_sample(card: Card, description: ModelDescription, layers: int, settings: Settings) -> CudaBackend:
-    """The backend on what a card computes of some layers: each has a single network, the size of one expert.
+    """The backend on what a card computes of some layers: each has a single MLP, the size of one expert.
 
     The settings give the sizes of each pool, a step and a batch.
     """

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from engine.backends.cuda.attention import Attention, Heads
-from engine.backends.cuda.choice import Chooser, Library, Option, require_code_for
+from engine.backends.cuda.choice import KernelSelector, Library, Option, require_code_for
 from engine.backends.cuda.matmul.interface import Matmul
 from engine.backends.cuda.recurrence import Recurrence
 from engine.backends.cuda.rowwise.interface import Rowwise
@@ -33,7 +33,9 @@ _ROWWISE = "rms_norm", "rope", "route", "gate", "add"
 _LONGEST_REASON = 600  # a compiler's whole output goes to the debug log
 
 
-class Verdict(NamedTuple):
+class KernelReport(NamedTuple):
+    """Which library serves an operation, and why no better one does."""
+
     operation: str
     library: Library
     skipped: tuple[str, ...]  # why each better library was not tried
@@ -53,53 +55,53 @@ class Kernels:
     rowwise: Rowwise
     attention: dict[Heads, Attention]
     recurrence: Recurrence
-    verdicts: list[Verdict]
+    reports: list[KernelReport]
 
 
 def checked_kernels(model: Model, device: torch.device, *, no_flash_attn: bool = False) -> Kernels:
     """Call it before loading weights: it briefly needs room for the largest of them."""
-    chooser = Chooser.of(device, no_flash_attn=no_flash_attn)
-    logger.info("checking the kernels on %s; the first start compiles them, which can take minutes", chooser.card)
-    kernels = select_kernels(Shapes.of(model), device, chooser)
+    selector = KernelSelector.of(device, no_flash_attn=no_flash_attn)
+    logger.info("checking the kernels on %s; the first start compiles them, which can take minutes", selector.card)
+    kernels = select_kernels(Shapes.of(model), device, selector)
     logger.info("matmuls are in %s, and the KV pool in float16", str(kernels.dtype).removeprefix("torch."))
     operations = defaultdict(list)
-    for verdict in kernels.verdicts:
-        operations[verdict.explanation].append(verdict.operation)
+    for report in kernels.reports:
+        operations[report.explanation].append(report.operation)
     for explanation, names in operations.items():
         logger.info("%s: %s", ", ".join(names), explanation)
     return kernels
 
 
 def select_kernels(
-    shapes: Shapes, device: torch.device, chooser: Chooser, libraries: Libraries | None = None
+    shapes: Shapes, device: torch.device, selector: KernelSelector, libraries: Libraries | None = None
 ) -> Kernels:
     if device.type == "cuda":
-        require_code_for(chooser.card, torch.cuda.get_arch_list())
-    libraries, selection = libraries or Libraries(chooser, device), _Selection(device)
+        require_code_for(selector.card, torch.cuda.get_arch_list())
+    libraries, selection = libraries or Libraries(selector, device), _Selection(device)
 
     def mix(operations: Sequence[str], build: Callable[[Library], Any]) -> SimpleNamespace:
         mixed = SimpleNamespace()
         for name in operations:
-            kernels = selection.pick(name, chooser.for_others(), build, getattr(checks, name), getattr(shapes, name))
+            kernels = selection.pick(name, selector.for_others(), build, getattr(checks, name), getattr(shapes, name))
             setattr(mixed, name, getattr(kernels, name))
         return mixed
 
     attention = {}
     for heads in dict.fromkeys(shapes.attention):
         build = partial(libraries.attention, heads=heads)
-        attention[heads] = selection.pick("attention", chooser.for_attention(heads), build, check_attention, [heads])
+        attention[heads] = selection.pick("attention", selector.for_attention(heads), build, check_attention, [heads])
     recurrence = selection.pick(
-        "delta_net", chooser.for_others(), libraries.recurrence, check_recurrence, shapes.delta_net
+        "delta_net", selector.for_others(), libraries.recurrence, check_recurrence, shapes.delta_net
     )
     matmul = cast(Matmul, mix(_MATMULS, libraries.matmul))
     rowwise = cast(Rowwise, mix(_ROWWISE, libraries.rowwise))
-    return Kernels(chooser.card.dtype, matmul, rowwise, attention, recurrence, selection.verdicts)
+    return Kernels(selector.card.dtype, matmul, rowwise, attention, recurrence, selection.reports)
 
 
 class _Selection:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.verdicts: list[Verdict] = []
+        self.reports: list[KernelReport] = []
 
     def pick(
         self,
@@ -123,7 +125,7 @@ class _Selection:
             except Exception as error:
                 dropped.append(self._drop(operation, library, error))
             else:
-                self.verdicts.append(Verdict(operation, library, tuple(skipped), tuple(dropped)))
+                self.reports.append(KernelReport(operation, library, tuple(skipped), tuple(dropped)))
                 return kernels
         raise UserError(f"no {operation} kernel works on {self._device}: {'; '.join(dropped)}; try --backend cpu")
 
@@ -133,7 +135,7 @@ class _Selection:
         )
         failure = f"{library} failed its check: {reason[:_LONGEST_REASON]}"
         logger.debug("the check of %s's %s", library, operation, exc_info=error)
-        if isinstance(error, torch.OutOfMemoryError):  # no fault of the kernel's, and a slower one would stay for good
+        if isinstance(error, torch.OutOfMemoryError):  # not the kernel's fault, so it must not be dropped for this
             raise UserError(f"{self._device} has too little free memory to check the {operation} kernel") from error
         if not _is_usable(self._device):
             remedy = "--no-flash-attn" if library == "FlashInfer" else "--backend cpu"

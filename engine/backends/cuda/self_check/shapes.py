@@ -19,7 +19,7 @@ from ktcore.description import (
     RoutingRule,
 )
 
-# Of the names of the tensors that no matmul reads.
+# Tensors whose names end in these are vectors, which no matmul reads.
 VECTOR_SUFFIXES = "norm", ".bias", "attn_sinks", "ssm_a", "ssm_conv1d"
 
 
@@ -39,7 +39,7 @@ class Linear(NamedTuple):
     has_bias: bool = False
 
 
-class Network(NamedTuple):
+class Mlp(NamedTuple):
     gate: Stack
     up: Stack
     down: Stack
@@ -79,8 +79,8 @@ class Shapes:
     delta_net: list[GatedDeltaNet] = field(default_factory=list)
     embed: list[Stack] = field(default_factory=list)
     linear: list[Linear] = field(default_factory=list)
-    feed_forward: list[Network] = field(default_factory=list)
-    experts: list[Network] = field(default_factory=list)
+    feed_forward: list[Mlp] = field(default_factory=list)
+    experts: list[Mlp] = field(default_factory=list)
     rms_norm: list[Norm] = field(default_factory=list)
     rope: list[Rotation] = field(default_factory=list)
     route: list[Routing] = field(default_factory=list)
@@ -126,20 +126,20 @@ class Shapes:
             self.rope.append(Rotation(heads, mixer.head_size, 0, mixer.rope))
 
     def _add_weights(self, layer: Layer, stacks: dict[str, Stack]) -> None:
-        def take_network(suffix: str, choices: int = 1) -> Network:
+        def take_mlp(suffix: str, choices: int = 1) -> Mlp:
             gate, up, down = (stacks.pop(f"ffn_{part}{suffix}") for part in GATED_PARTS)
-            return Network(gate, up, down, choices)
+            return Mlp(gate, up, down, choices)
 
         if isinstance(experts := layer.feed_forward, Experts):
             self.route.append(Routing(experts.count, experts.routing))
-            routed = take_network("_exps", experts.routing.active)
+            routed = take_mlp("_exps", experts.routing.active)
             self.experts.append(routed._replace(has_biases=experts.has_biases, clamp=experts.clamp))
             if experts.shared_is_gated:
                 self.route.append(Routing(1, RoutingRule(active=1, scoring="sigmoid")))
             if experts.shared:
-                self.feed_forward.append(take_network("_shexp"))
+                self.feed_forward.append(take_mlp("_shexp"))
         else:
-            self.feed_forward.append(take_network(""))
+            self.feed_forward.append(take_mlp(""))
         for name, stack in stacks.items():
             if not name.endswith(VECTOR_SUFFIXES):
                 passed = layer.mixer.rope.size if isinstance(layer.mixer, LatentAttention) and name == "attn_k_b" else 0

@@ -69,7 +69,7 @@ def assert_within(actual, expected, bound):
     assert ((actual.cpu() - expected).abs() <= bound).all(), ((actual.cpu() - expected).abs() / bound).max()
 
 
-def assert_is_product(actual, x, matrix, kind):
+def assert_is_matmul(actual, x, matrix, kind):
     x = x.double()
     assert_within(actual, x @ matrix.T, rounding(kind) * (x**2 @ matrix.T**2).sqrt())
 

@@ -7,7 +7,7 @@ import torch
 
 from engine.backends.cuda.matmul.tiling import OLDEST_CAPABILITY, WARM_UP_TOKENS, operand_type
 from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
-from engine.backends.cuda.matmul.weights import Extras, view
+from engine.backends.cuda.matmul.weights import ExpertExtras, view
 from engine.backends.cuda.rowwise.triton_rowwise import TritonRowwise
 from engine.weights.formats import row_bytes
 from ktcore.description import Clamp, Rope, RoutingRule
@@ -40,7 +40,7 @@ def launch_matmuls(capability, formats, token_counts, is_thorough=True):
             if is_whole:
                 matmul.linear(empty(tokens, 128 * 512), stack(format, 128, 128, 512))
             matmul.experts(x, gate, gate, down, ids, empty(tokens, 8))
-            extras = Extras(empty(8, INNER), empty(8, INNER), empty(8, HIDDEN), Clamp(7, 1.702))
+            extras = ExpertExtras(empty(8, INNER), empty(8, INNER), empty(8, HIDDEN), Clamp(7, 1.702))
             matmul.experts(x, gate, gate, down, ids, empty(tokens, 8), extras)
 
 
@@ -74,14 +74,14 @@ def launch_all(capability):
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_compiles(capability):
     kernels = compile_launches(launch_all, capability)
-    names = {"embed", "matrix_vector", "tiled", "combine", "add", "gate", "rms_norm", "rope", "route"}
+    names = {"embed", "gemv", "gemm", "combine", "add", "gate", "rms_norm", "rope", "route"}
     assert {kernel.name for kernel in kernels} >= names
     # ptxas trades a few words for occupancy, and a sine needs some. A tile that is too large spills kilobytes.
     assert [kernel for kernel in kernels if kernel.stack > 64] == []
     # A 3090 or 4090 is given the same tiles as an A100, and has less room for them.
     assert capability != 80 or max(kernel.shared for kernel in kernels) <= SHARED_BYTES[86]
     for kernel in kernels:
-        if kernel.name == "tiled" and kernel.constants["DECODE"]:
+        if kernel.name == "gemm" and kernel.constants["DECODE"]:
             assert kernel.uses_tensor_cores == (capability >= 80)
 
 
@@ -89,4 +89,4 @@ def test_no_step_needs_a_variant_that_the_warm_up_lacks():
     counts = [*WARM_UP_TOKENS, 3, 8, 9, 16, 32, 127, 1000, 4096, 5001]
     kernels = compile_launches(launch_matmuls, 86, ["Q8_0"], counts)
     # Matrix-vector for one token or several, and for wide matrices or narrow; tiles small or large.
-    assert sorted(k.name for k in kernels) == ["combine", "embed", *["matrix_vector"] * 4, "narrow", *["tiled"] * 2]
+    assert sorted(k.name for k in kernels) == ["combine", "embed", *["gemm"] * 2, *["gemv"] * 4, "narrow"]

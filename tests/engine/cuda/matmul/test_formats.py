@@ -9,8 +9,8 @@ from engine.weights.tensor import Tensor
 from tests.engine.cuda.matmul.oracle import (
     FORMATS,
     MATMULS,
+    assert_is_matmul,
     assert_is_mixture,
-    assert_is_product,
     normal,
     values,
     weights,
@@ -56,7 +56,7 @@ def test_mxfp4_has_subnormal_scales(device, kind):
 def test_linear(device, format, kind, tokens, rows, columns):
     tensor = weights(format, 1, rows, width_for(format, columns))
     x = normal(tokens, tensor.columns).to(torch.float16 if tokens == 3 else torch.float32)
-    assert_is_product(MATMULS[kind].linear(x.to(device), upload(tensor, device)), x, values(tensor)[0], kind)
+    assert_is_matmul(MATMULS[kind].linear(x.to(device), upload(tensor, device)), x, values(tensor)[0], kind)
 
 
 @every_format

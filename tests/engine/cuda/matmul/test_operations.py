@@ -16,8 +16,8 @@ from engine.weights.tensor import from_array
 from ktcore.description import Clamp
 from tests.engine.cuda.matmul.oracle import (
     MATMULS,
+    assert_is_matmul,
     assert_is_mixture,
-    assert_is_product,
     assert_within,
     normal,
     rounding,
@@ -52,7 +52,7 @@ def test_each_head_has_its_matrix_and_bias_and_keeps_its_tail(device, kind, toke
 @every_kind
 def test_more_rows_and_tokens_than_the_largest_tile(device, kind):
     tensor, x = weights("BF16", 1, 131, 70), normal(135, 80)[:, 5:75]
-    assert_is_product(MATMULS[kind].linear(x.to(device), upload(tensor, device)), x, values(tensor)[0], kind)
+    assert_is_matmul(MATMULS[kind].linear(x.to(device), upload(tensor, device)), x, values(tensor)[0], kind)
 
 
 @every_kind
@@ -69,7 +69,7 @@ def test_feed_forward_survives_values_that_float16_cannot_hold(device, kind, tok
 def test_a_float32_router_is_never_rounded(device):
     tensor, x = weights("F32", 1, 8, 70), normal(20, 70)
     actual = MATMULS["triton-float16"].linear(x.to(device), upload(tensor, device))
-    assert_is_product(actual, x, values(tensor)[0], "triton-float32")
+    assert_is_matmul(actual, x, values(tensor)[0], "triton-float32")
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ class LargestFloats(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("tokens", [1, 4])
-def test_torch_expands_no_more_than_a_tile(tokens):
+def test_torch_dequantises_no_more_than_a_tile(tokens):
     stacks, tile = [upload(weights("Q4_K", 4, 256, 256), "cpu")] * 3, 100 * 256
     with LargestFloats() as largest:
         TorchMatmul(tile).experts(normal(tokens, 256), *stacks, *routing(tokens, 2, 4))
@@ -167,7 +167,7 @@ def test_a_view_follows_its_buffer(device, kind):
     stack = view(slots[:, 6:], "Q5_0", 2, 3, 32)
     slots[:, 6:72] = upload(tensor, device).blocks.flatten(1)
     actual = MATMULS[kind].linear(x.to(device), stack)
-    assert_is_product(actual, x, torch.block_diag(*values(tensor)), kind)
+    assert_is_matmul(actual, x, torch.block_diag(*values(tensor)), kind)
 
 
 def test_a_view_that_a_card_could_not_read_is_refused():

@@ -1,4 +1,4 @@
-"""Queues a step's work on the cards, the same way whether that is to be done now or captured."""
+"""Queues a forward pass on the cards, in the same way whether it runs eagerly or is captured in a CUDA graph."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ from engine.weights.formats import to_floats
 from ktcore.description import KvSpec
 
 
-class Outcome(NamedTuple):
-    rows: Rows
+class ForwardResult(NamedTuple):
+    rows: Rows  # hidden states from `hidden`, or logits from `logits`
     is_finite: torch.Tensor  # for each of the step's tokens
     final_rows: Rows | None  # what the MTP layer starts from, if there is one
 
@@ -35,8 +35,11 @@ class Drafts(NamedTuple):
     tokens: torch.Tensor
 
 
-class Stepper:
-    """Owns the pools and the decoder, and makes the inputs that a step's operations read."""
+class ModelRunner:
+    """Owns the cache pools and the decoder, and builds the metadata that a step's operations read.
+
+    Queueing a forward pass does not wait for it. Call `finish` before reading its results or preparing the next step.
+    """
 
     def __init__(
         self, model: Model, cards: Cards, weights: CardWeights, experts: RoutedExperts, capacity: Capacity
@@ -83,7 +86,7 @@ class Stepper:
         self.pools.allocate_paged(pages)
         self.cards.synchronize()
 
-    def exact_step(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> StepInputs:
+    def eager_step(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> StepInputs:
         attention_metadata = {
             (card, spec): AttentionMetadata.for_step(chunks, card.device, spec.window if spec else None, group)
             for (card, spec), group in self._kv_groups.items()
@@ -117,20 +120,20 @@ class Stepper:
             states.fill(chunks)
         self._prepare(step)
 
-    def hidden(self, step: StepInputs) -> Outcome:
+    def hidden(self, step: StepInputs) -> ForwardResult:
         self.operations.begin(step)
-        return Outcome(self.decoder.hidden(), self.operations.is_finite, self.decoder.final_rows)
+        return ForwardResult(self.decoder.hidden(), self.operations.is_finite, self.decoder.final_rows)
 
-    def logits(self, step: StepInputs) -> Outcome:
-        outcome = self.hidden(step)
-        return outcome._replace(rows=self.decoder.head(outcome.rows))
+    def logits(self, step: StepInputs) -> ForwardResult:
+        result = self.hidden(step)
+        return result._replace(rows=self.decoder.head(result.rows))
 
     def replace_tokens(self, step: StepInputs, tokens: Sequence[int]) -> None:
         step.metadata(self._weights.embedding_card).replace_tokens(tokens)
         self._embed_on_host(step)
 
     def drafts(self, step: StepInputs, final_rows: Rows | None) -> Drafts:
-        """Follows the step that left these rows, once each of its tokens has been replaced by the next."""
+        """Runs the MTP layer on a step's final rows, once each of the step's tokens has been replaced by the next."""
         self.operations.begin(step)
         self.decoder.final_rows = final_rows
         hidden = self.decoder.draft_hidden()
