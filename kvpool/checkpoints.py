@@ -7,7 +7,6 @@ a copy of all its windows and states at the end of a page, which goes by that pa
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from ktcore.messages import SnapshotSearch
 from kvpool.pool import PagePool
 
 # In tokens. A reply has one snapshot, which moves along with it. It serves a preemption, and a next turn that keeps
@@ -62,16 +61,6 @@ class SnapshotPool(PagePool):
         """Holds the last snapshot among a sequence's pages. Returns how many pages come before it, and its slot."""
         num_pages = next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self), 0)
         return num_pages, self.acquire(keys[num_pages - 1]) if num_pages else None
-
-    def plan_search(self, keys: Sequence[bytes]) -> SnapshotSearch | None:
-        """Holds a slot for a snapshot from disk, if that could be later than the last one in RAM."""
-        num_pages, best = self.acquire_last(keys)  # so that taking a slot does not evict it
-        search = None
-        if num_pages < len(keys) and self.num_available:
-            search = SnapshotSearch(self.allocate(), [None if key in self else key for key in keys])
-        if best is not None:
-            self.release(best)
-        return search
 
     def make_landmark(self, key: bytes) -> None:
         if key in self.landmarks:

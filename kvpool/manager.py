@@ -6,7 +6,17 @@ It only keeps the books, in the scheduler's process. The bytes are the engine's,
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from ktcore.messages import CacheGroup, Checkpoint, EngineReady, Fetch, Fetched, SnapshotSave, Step, Transfer
+from ktcore.messages import (
+    CacheGroup,
+    Checkpoint,
+    EngineReady,
+    Fetch,
+    Fetched,
+    SnapshotSave,
+    SnapshotSearch,
+    Step,
+    Transfer,
+)
 from kvpool import checkpoints
 from kvpool.keys import Content
 from kvpool.pool import PagePool
@@ -28,11 +38,17 @@ class SequenceCache:
     # The rest is for a model with windows or states.
     num_matched_pages: int = 0  # that were cached, of which it kept only those before its snapshot
     num_resumable: int | None = None  # positions before the snapshot that it last found
-    snapshot: int | None = None  # the slot that it will start from, or that its fetch is filling
+    snapshot: int | None = None  # the slot of the best snapshot found so far, held until the sequence starts from it
+    search_slot: int | None = None  # held while its fetch looks on disk for a later snapshot
     checkpoint_positions: list[int] = field(default_factory=list)  # in the prompt
     num_checkpointed: int = 0  # the checkpoints up to this position have been ordered or skipped
     ordered: dict[int, int] = field(default_factory=dict)  # by position, the slots of snapshots that are yet to come
     reply_key: bytes | None = None  # of its reply's snapshot
+
+    @property
+    def start_slots(self) -> list[int]:
+        """The snapshot slots that it holds between its prefix lookup and its first chunk."""
+        return [slot for slot in (self.snapshot, self.search_slot) if slot is not None]
 
 
 class CacheManager:
@@ -77,6 +93,12 @@ class CacheManager:
         if not cache.num_matched_pages:
             cache.table.reuse_prefix(limit)
 
+    def lacks_search_slot(self, cache: SequenceCache, limit: int) -> bool:
+        """Whether `look_up` may have to skip the disk's snapshots now. It needs one slot to hold and one to fill."""
+        if not self._has_tiers or not self._private_pools or cache.has_fetched or cache.num_matched_pages:
+            return False
+        return limit >= self.pool.page_size and self._snapshots.num_available < 2
+
     def look_up(self, cache: SequenceCache, limit: int) -> bool:
         """Follows `reuse_pages`, and finds the rest of the hit. True if the sequence must wait for a fetch."""
         if cache.num_matched_pages:
@@ -84,10 +106,10 @@ class CacheManager:
         if self._has_tiers and not cache.has_fetched:
             table, first = cache.table, cache.table.num_published
             end = min(limit // self.pool.page_size, first + self.pool.num_available)
-            search = self._snapshots.plan_search(table.keys(end)) if self._private_pools else None
+            search = self._plan_search(cache, table.keys(end)) if self._private_pools else None
             if end > first or search:
                 table.grow(end * self.pool.page_size)
-                cache.has_fetched, cache.snapshot = True, search.slot if search else None
+                cache.has_fetched = True
                 self._fetches.append(Fetch(table.transfer(first, end), search))
                 return True
         self._cut_to_snapshot(cache)
@@ -97,9 +119,8 @@ class CacheManager:
         num_pages = cache.table.num_published + fetched.num_host_pages + fetched.num_disk_pages
         cache.table.publish(num_pages * self.pool.page_size)
         cache.table.truncate(num_pages)
-        if cache.snapshot is not None and fetched.snapshot_key:
-            self._snapshots.publish(cache.snapshot, fetched.snapshot_key)
-        self._release_snapshot(cache)
+        if cache.search_slot is not None and fetched.snapshot_key:
+            self._snapshots.publish(cache.search_slot, fetched.snapshot_key)
         self._cut_to_snapshot(cache)
 
     def admit(self, cache: SequenceCache, stop_tokens: frozenset[int]) -> int | None:
@@ -119,7 +140,7 @@ class CacheManager:
             for position in reversed(cache.checkpoint_positions):
                 if position < start:
                     self._snapshots.make_landmark(self._key_at(cache, position))
-            self._release_snapshot(cache)  # the engine copies it out before this step can write to any slot
+            self._release_start_slots(cache)  # the engine copies it out before this step can write to any slot
         return slot
 
     def allocate(self, cache: SequenceCache, start: int, end: int) -> list[list[int]]:
@@ -179,7 +200,7 @@ class CacheManager:
         if self._has_tiers and cache.table.num_published:
             self._saves.append(cache.table.transfer(0, cache.table.num_published))
         cache.table.release()
-        self._release_snapshot(cache)
+        self._release_start_slots(cache)
         while cache.ordered:
             self._snapshots.release(cache.ordered.popitem()[1])
         if cache.reply_key:
@@ -192,11 +213,20 @@ class CacheManager:
         self.pool.audit(cache.table.pages for cache in caches)
         for group, pool in self._private_pools.items():
             pool.audit(cache.private_tables[group].pages for cache in caches if cache.private_tables)
-        starts = [cache.snapshot for cache in caches if cache.snapshot is not None]
+        starts = [slot for cache in caches for slot in cache.start_slots]
         self._snapshots.audit([starts, self._snapshots.landmarks.values(), *(c.ordered.values() for c in caches)])
+
+    def _plan_search(self, cache: SequenceCache, keys: list[bytes]) -> SnapshotSearch | None:
+        """Holds the last snapshot in RAM among these pages, and a slot for a later one if the disk could have one."""
+        num_pages, cache.snapshot = self._snapshots.acquire_last(keys)
+        if num_pages == len(keys) or not self._snapshots.num_available:
+            return None
+        cache.search_slot = self._snapshots.allocate()
+        return SnapshotSearch(cache.search_slot, [None if key in self._snapshots else key for key in keys])
 
     def _cut_to_snapshot(self, cache: SequenceCache) -> None:
         """Past its snapshot a sequence must compute every layer again, into pages of its own."""
+        self._release_start_slots(cache)
         if self._private_pools and cache.table.num_published:
             cache.num_matched_pages = cache.table.num_published
             num_pages, cache.snapshot = self._snapshots.acquire_last(cache.table.keys(cache.num_matched_pages))
@@ -231,10 +261,10 @@ class CacheManager:
             if self._has_tiers:
                 self._snapshot_saves.append(SnapshotSave(slot, key, to_disk))
 
-    def _release_snapshot(self, cache: SequenceCache) -> None:
-        if cache.snapshot is not None:
-            self._snapshots.release(cache.snapshot)
-            cache.snapshot = None
+    def _release_start_slots(self, cache: SequenceCache) -> None:
+        for slot in cache.start_slots:
+            self._snapshots.release(slot)
+        cache.snapshot = cache.search_slot = None
 
     def _key_at(self, cache: SequenceCache, position: int) -> bytes:
         return cache.table.key(position // self.pool.page_size - 1)

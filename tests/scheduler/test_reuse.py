@@ -131,3 +131,45 @@ def test_a_request_with_no_snapshot_in_its_shared_pages_waits_for_room_to_comput
     rig.submit("fork", [1] * 100 + [3], max_tokens=1)
     finish_with_quick_fetches(rig)
     assert rig.scheduler.num_preemptions == 1
+
+
+def answer_each(rig, turn, prompts):
+    for name, prompt in enumerate(prompts):
+        rig.submit(f"{turn} {name}", prompt, max_tokens=1)
+        rig.finish()
+
+
+def cached_when_sent_together(rig, prompts):
+    replies = [rig.submit(f"together {name}", prompt, max_tokens=1) for name, prompt in enumerate(prompts)]
+    finish_with_quick_fetches(rig)
+    return [reply.num_cached_tokens for reply in replies]
+
+
+def test_a_snapshot_in_ram_is_not_evicted_while_its_request_waits_for_a_fetch():
+    rig = Rig(num_pages=400, max_batch_size=8, has_tiers=True, states=4, num_snapshots=4)
+    answer_each(rig, "first", [[1] * 41])
+    strangers = [[token] * 9 for token in range(2, 7)]
+    assert cached_when_sent_together(rig, [[1] * 50, *strangers])[0] == 40
+
+
+@pytest.mark.parametrize("num_snapshots", [1, 2, 5])
+def test_more_requests_than_snapshot_slots_all_resume_from_disk(num_snapshots):
+    rig = Rig(num_pages=400, max_batch_size=8, has_tiers=True, states=4)
+    answer_each(rig, "first", [[token] * 41 for token in range(8)])
+    rig.restart_engine(num_snapshots=num_snapshots)
+    assert cached_when_sent_together(rig, [[token] * 50 for token in range(8)]) == [40] * 8
+
+
+def test_a_short_prompt_does_not_wait_for_the_snapshot_slots_of_long_ones():
+    rig = Rig(num_pages=400, has_tiers=True, states=4, num_snapshots=2)
+    answer_each(rig, "first", [[1] * 5, [2] * 5])
+    for name, prompt in [("oldest", [3] * 200), ("long", [1] * 300), ("longer", [2] * 400)]:
+        rig.submit(name, prompt, max_tokens=1)
+    rig.send()
+    rig.complete()
+    while rig.engine.fetches:
+        rig.complete_fetch()
+    short = rig.submit("short", [4] * 3, max_tokens=1)
+    rig.advance(3)
+    assert short.finish_reason == "length"
+    rig.finish()
