@@ -172,7 +172,7 @@ class Admission:
     sampling: Sampling
     num_scored_tokens: int = 0  # score tokens[1:num_scored_tokens] as the positions before them are computed
     num_output_tokens: int = 0  # how many of `tokens` are the reply so far
-    snapshot: int | None = None  # the slot of the one that holds its windows and states at its first chunk's start
+    snapshot: int | None = None  # the slot to restore its windows and states from, before its first chunk
 
 
 @dataclass(slots=True)
@@ -182,8 +182,8 @@ class ScheduledChunk:
     When that reaches the end of the request's tokens, the engine samples the next one and appends it
     to its own copy. So the next step may name a position whose token the scheduler has not seen yet.
 
-    The engine may leave positions unused, and the scheduler hears of that a step late. So a request's
-    first chunk starts at `start`, and a later one wherever the engine has got to, which is no further.
+    Rejected drafts and late grammar masks leave positions unused, and the scheduler hears of that a step late. So a
+    request's first chunk starts at `start`, and a later one wherever the engine has got to, which is no further.
     """
 
     request_id: str
@@ -194,8 +194,8 @@ class ScheduledChunk:
 
 
 @dataclass(frozen=True, slots=True)
-class Checkpoint:
-    """When a request reaches this position, in this step or a later one, take a snapshot of it into this slot."""
+class ScheduledCheckpoint:
+    """When a request reaches this position, in this step or a later one, copy its windows and states to this slot."""
 
     request_id: str
     position: int
@@ -222,7 +222,7 @@ class SnapshotSave:
 
 @dataclass(frozen=True, slots=True)
 class SnapshotSearch:
-    """Read into a slot the last snapshot on disk that a sequence's pages reach, unless a later one is in RAM."""
+    """Read into a slot the last snapshot on disk within a sequence's cached pages, unless a later one is in RAM."""
 
     slot: int
     keys: list[bytes | None]  # of its pages from the first; None for one whose snapshot is in RAM
@@ -244,8 +244,8 @@ class Step:
     released: list[str]
     admitted: list[Admission]
     chunks: list[ScheduledChunk]
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    spare_states: list[int] = field(default_factory=list)  # slots that no request holds, lent for this step
+    checkpoints: list[ScheduledCheckpoint] = field(default_factory=list)
+    spare_states: list[int] = field(default_factory=list)  # free state slots, for drafts and checkpoints
     # These start before the chunks, and overlap with them. A page is saved before anything later overwrites it.
     saves: list[Transfer] = field(default_factory=list)  # to the cache tiers
     snapshot_saves: list[SnapshotSave] = field(default_factory=list)
@@ -260,7 +260,7 @@ class CacheGroup:
     """What the cache manager needs to know of one of the backend's pools. Equal groups share their page numbers."""
 
     kind: CacheKind
-    num_pages: int  # a state's are called slots
+    num_pages: int  # in a state group a page is one request's state, and is called a slot
     page_size: int  # in tokens, however many of them make an entry
     window: int = 0
 
@@ -269,7 +269,7 @@ class CacheGroup:
 class EngineReady:
     """Sent to a scheduler when it joins. The engine then knows no request, and its pages hold nothing."""
 
-    num_pages: int  # these two are those of every paged group
+    num_pages: int  # this and `page_size` hold for every paged group
     page_size: int
     context_length: int  # the model's own
     vocab_size: int
@@ -280,7 +280,7 @@ class EngineReady:
     has_tiers: bool = False
     layout: PlacementReport | None = None
     groups: list[CacheGroup] = field(default_factory=list)
-    num_snapshots: int = 0  # slots in RAM
+    num_snapshots: int = 0  # how many slots there are for snapshots in RAM
     snapshot_keys: list[bytes | None] = field(default_factory=list)  # by slot, of those that an earlier scheduler left
 
 

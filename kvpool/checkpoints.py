@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from kvpool.pool import PagePool
 
-# In tokens. A reply has one snapshot, which moves along with it. It serves a preemption, and a next turn that keeps
-# the reply.
+# Both periods are in tokens. A reply keeps only its latest snapshot, from which it resumes after a preemption, as does
+# a next turn that includes the reply.
 REPLY_PERIOD = 64
 _PROMPT_PERIOD = 8192
-_OPENING_PAGES = 2  # no template takes more to open a reply
+_OPENING_PAGES = 2  # no chat template's generation prompt is longer
 
 
 def choose_checkpoint_positions(
@@ -28,7 +28,7 @@ def choose_checkpoint_positions(
     positions = [
         *ends[:1],  # another conversation has the same system message
         num_matched,  # a third prompt forks where two did
-        before_opening,  # the next turn drops the reply's reasoning, whose opening is the prompt's end
+        before_opening,  # the next turn drops the reply's reasoning, and with it the end of the generation prompt
         len(prompt),  # the next turn keeps all of it, or the request is repeated
         *range(0, len(prompt), _PROMPT_PERIOD),  # an old message is edited
     ]
@@ -39,22 +39,23 @@ def choose_checkpoint_positions(
 
 
 class SnapshotPool(PagePool):
-    """The books of the engine's snapshot slots, which are held, published and evicted as pages are.
+    """Allocates the engine's snapshot slots, which are held, published and evicted as pages are.
 
-    It holds up to a quarter of them itself, as landmarks: those are pushed out only by other landmarks.
+    It holds the pinned ones itself. They are at most a quarter of all, and only another pin evicts one.
     """
 
     def __init__(self, num_slots: int, inherited_keys: Sequence[bytes | None]) -> None:
+        """`inherited_keys` says by slot what an earlier scheduler left in the same engine."""
         super().__init__(num_slots, page_size=1)
-        self.landmarks: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self.pinned: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         for slot, key in [(self.allocate(), key) for key in inherited_keys]:
             if key:
                 self.publish(slot, key)
             self.release(slot)
 
     def acquire(self, key: bytes) -> int | None:
-        if key in self.landmarks:
-            self.landmarks.move_to_end(key)
+        if key in self.pinned:
+            self.pinned.move_to_end(key)
         return super().acquire(key)
 
     def acquire_last(self, keys: Sequence[bytes]) -> tuple[int, int | None]:
@@ -62,12 +63,12 @@ class SnapshotPool(PagePool):
         num_pages = next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self), 0)
         return num_pages, self.acquire(keys[num_pages - 1]) if num_pages else None
 
-    def make_landmark(self, key: bytes) -> None:
-        if key in self.landmarks:
-            self.landmarks.move_to_end(key)
+    def pin(self, key: bytes) -> None:
+        if key in self.pinned:
+            self.pinned.move_to_end(key)
         elif self.num_pages >= 4 and (slot := self.acquire(key)) is not None:
-            self.landmarks[key] = slot
-            if len(self.landmarks) > self.num_pages // 4:
-                key, slot = self.landmarks.popitem(last=False)
+            self.pinned[key] = slot
+            if len(self.pinned) > self.num_pages // 4:
+                key, slot = self.pinned.popitem(last=False)
                 self.release(slot)
                 self.discard(key)

@@ -25,13 +25,14 @@ _SECONDS_BETWEEN_WARNINGS = 600
 
 
 class Found(NamedTuple):
-    place: int  # among the keys that were asked for
+    key: bytes
     contents: memoryview
 
 
 class DiskTier:
-    """Nothing here raises: what cannot be read is a miss, and what cannot be written is a warning.
+    """Owns one model's pages, or its snapshots, in the cache folder, and the thread that reads them.
 
+    Nothing here raises: what cannot be read is a miss, and what cannot be written is a warning.
     One thread may `get` and `find` while another does the rest.
     """
 
@@ -120,12 +121,12 @@ class DiskTier:
 
     def _search(self, keys: Sequence[bytes]) -> Found | None:
         contents = memoryview(bytearray(self._page_bytes))
-        for place, key in enumerate(keys):
+        for key in keys:
             if self._is_stalled:
                 break  # nobody waits for this search any more
             self._deadline = time.monotonic() + STALL_SECONDS
             if self._read(key, contents):
-                return Found(place, contents)
+                return Found(key, contents)
         return None
 
     def _read(self, key: bytes, out: memoryview) -> bool:

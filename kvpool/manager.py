@@ -1,6 +1,7 @@
-"""The cache manager: it allocates, keys, checkpoints and evicts every cache group.
+"""The KV cache manager: it allocates, keys, checkpoints and evicts every cache group.
 
-It only keeps the books, in the scheduler's process. The bytes are the engine's, and each step says what to copy.
+It runs in the scheduler's process and handles only numbers of pages and slots. The bytes are in the engine, and each
+step tells the engine which of them to copy.
 """
 
 from collections.abc import Collection, Sequence
@@ -8,10 +9,10 @@ from dataclasses import dataclass, field
 
 from ktcore.messages import (
     CacheGroup,
-    Checkpoint,
     EngineReady,
     Fetch,
     Fetched,
+    ScheduledCheckpoint,
     SnapshotSave,
     SnapshotSearch,
     Step,
@@ -25,25 +26,28 @@ from kvpool.table import PageTable, PrivateTable
 
 @dataclass(slots=True, eq=False)
 class SequenceCache:
-    """What one request holds in every group. Only the manager changes it."""
+    """What one request holds in every cache group. Only the manager changes it.
+
+    Each page and slot named here counts as held in its pool, until `CacheManager.release`.
+    """
 
     request_id: str
     tokens: Sequence[int]  # the request's own list
     prompt_length: int
     table: PageTable  # for all the paged groups
     private_tables: dict[CacheGroup, PrivateTable] = field(default_factory=dict)  # while the engine knows the request
-    capacity: int = 0  # a chunk that ends here or earlier needs nothing from the manager
-    num_sent_pages: int = 0  # of `table`, that the engine has been told of
-    has_fetched: bool = False  # since it last had no pages
+    capacity: int = 0  # a chunk that ends here or earlier skips `allocate`, as most decode steps do
+    num_sent_pages: int = 0  # how many of `table`'s pages the engine has been told of
+    has_fetched: bool = False  # it has asked the tiers since it was last released
     # The rest is for a model with windows or states.
-    num_matched_pages: int = 0  # that were cached, of which it kept only those before its snapshot
-    num_resumable: int | None = None  # positions before the snapshot that it last found
+    num_matched: int = 0  # tokens whose pages were cached, before the prefix hit was cut back to a snapshot
+    num_resumable: int | None = None  # tokens in its last prefix hit; kept across a release, to estimate the next
     snapshot: int | None = None  # the slot of the best snapshot found so far, held until the sequence starts from it
     search_slot: int | None = None  # held while its fetch looks on disk for a later snapshot
-    checkpoint_positions: list[int] = field(default_factory=list)  # in the prompt
-    num_checkpointed: int = 0  # the checkpoints up to this position have been ordered or skipped
-    ordered: dict[int, int] = field(default_factory=dict)  # by position, the slots of snapshots that are yet to come
-    reply_key: bytes | None = None  # of its reply's snapshot
+    checkpoint_positions: list[int] = field(default_factory=list)  # those in the prompt
+    num_checkpointed: int = 0  # the checkpoints up to this position have been scheduled or skipped
+    pending_snapshots: dict[int, int] = field(default_factory=dict)  # by position, slots that the engine is to fill
+    reply_key: bytes | None = None  # of the latest snapshot in its reply
 
     @property
     def start_slots(self) -> list[int]:
@@ -52,12 +56,15 @@ class SequenceCache:
 
 
 class CacheManager:
-    """Owns the books of every pool for as long as one engine lives.
+    """Owns the allocator of every pool, and the copies that the next step is to carry, for as long as one engine lives.
 
     The paged groups grow, hit and are evicted together, so they share one pool of page numbers, which is the only pool
     that can run out. Each window and state has a pool that is large enough for a full batch. A prefix hit is the
     longest position from which every group can resume: within the cached pages, and at a snapshot if any is needed.
-    Pages and snapshots are published only once the step that made them has succeeded.
+    Pages and snapshots are published to the prefix cache only once the step that made them has succeeded.
+
+    A sequence goes through `open`, `reuse_pages`, `look_up` and `admit`, then `allocate` and `publish` as it grows,
+    and then `release_private_pages` and `release`. After a preemption it starts again at `reuse_pages`.
     """
 
     def __init__(self, engine: EngineReady) -> None:
@@ -72,8 +79,8 @@ class CacheManager:
         self._snapshots = checkpoints.SnapshotPool(engine.num_snapshots, engine.snapshot_keys)
         self._reply_period = -(-checkpoints.REPLY_PERIOD // engine.page_size) * engine.page_size
         self._has_tiers = engine.has_tiers
-        # For the next step.
-        self._due: list[tuple[SequenceCache, int]] = []  # those that may pass a checkpoint, and their chunks' ends
+        # `finish_step` empties these into the next step.
+        self._chunk_ends: dict[SequenceCache, int] = {}  # of the chunks that may reach a checkpoint
         self._saves: list[Transfer] = []
         self._snapshot_saves: list[SnapshotSave] = []
         self._fetches: list[Fetch] = []
@@ -90,18 +97,18 @@ class CacheManager:
 
     def reuse_pages(self, cache: SequenceCache, limit: int) -> None:
         """Takes the pool's pages within the first `limit` tokens, unless the hit has been cut back to a snapshot."""
-        if not cache.num_matched_pages:
+        if not cache.num_matched:
             cache.table.reuse_prefix(limit)
 
     def lacks_search_slot(self, cache: SequenceCache, limit: int) -> bool:
         """Whether `look_up` may have to skip the disk's snapshots now. It needs one slot to hold and one to fill."""
-        if not self._has_tiers or not self._private_pools or cache.has_fetched or cache.num_matched_pages:
+        if not self._has_tiers or not self._private_pools or cache.has_fetched or cache.num_matched:
             return False
         return limit >= self.pool.page_size and self._snapshots.num_available < 2
 
     def look_up(self, cache: SequenceCache, limit: int) -> bool:
-        """Follows `reuse_pages`, and finds the rest of the hit. True if the sequence must wait for a fetch."""
-        if cache.num_matched_pages:
+        """Looks for the rest of the prefix hit in the tiers and snapshots. True if that has started a fetch."""
+        if cache.num_matched:
             return False
         if self._has_tiers and not cache.has_fetched:
             table, first = cache.table, cache.table.num_published
@@ -124,23 +131,23 @@ class CacheManager:
         self._cut_to_snapshot(cache)
 
     def admit(self, cache: SequenceCache, stop_tokens: frozenset[int]) -> int | None:
-        """Comes before the sequence's first `allocate`. Returns the slot of the snapshot that it starts from."""
+        """Sets up the sequence's windows, states and checkpoints. Returns the slot of the snapshot to start from."""
         if not self._private_pools:
             return None
-        size, start, slot = self.pool.page_size, cache.table.capacity, cache.snapshot
+        start, slot = cache.table.capacity, cache.snapshot
         cache.private_tables = {group: PrivateTable(pool, group) for group, pool in self._private_pools.items()}
         cache.num_checkpointed = start
         cache.checkpoint_positions = checkpoints.choose_checkpoint_positions(
-            cache.tokens[: cache.prompt_length], stop_tokens, cache.num_matched_pages * size, size
+            cache.tokens[: cache.prompt_length], stop_tokens, cache.num_matched, self.pool.page_size
         )
         if slot is not None:
-            self._save_snapshot(self._key_at(cache, start), to_disk=True)  # so that the disk counts the use
-            # No turn uses the earlier snapshots until one goes far back, and by then the turns' own would have
-            # pushed them out.
+            self._save_snapshot(cache.table.key_at(start), to_disk=True)  # which renews it in the disk's LRU order
+            # A conversation resumes from its latest snapshot, so LRU would soon evict the earlier ones. Those are
+            # pinned, for an edit far back or another conversation with the same system message.
             for position in reversed(cache.checkpoint_positions):
                 if position < start:
-                    self._snapshots.make_landmark(self._key_at(cache, position))
-            self._release_start_slots(cache)  # the engine copies it out before this step can write to any slot
+                    self._snapshots.pin(cache.table.key_at(position))
+            self._release_start_slots(cache)  # the engine restores it before this step can write to any slot
         return slot
 
     def allocate(self, cache: SequenceCache, start: int, end: int) -> list[list[int]]:
@@ -150,34 +157,35 @@ class CacheManager:
         if not self._private_pools:
             cache.capacity = cache.table.capacity
             return [pages] * len(self._groups)
-        # Checkpoints are at the ends of pages, so the chunk that reaches such an end must come here too.
+        # Checkpoints are at the ends of pages. With one token less of capacity, the chunk that fills a page comes here.
         cache.capacity = -(-end // self._smallest_page) * self._smallest_page - 1
-        self._due.append((cache, end))
+        self._chunk_ends[cache] = end
         added = {group: table.grow(start, end) for group, table in cache.private_tables.items()}
         return [added.get(group, pages) for group in self._groups]
 
     def slide_windows(self, cache: SequenceCache, position: int) -> None:
-        """The steps that have been sent take the sequence at least to this position."""
+        """Frees the pages behind each window. The steps already sent must take the sequence at least to `position`."""
         for table in cache.private_tables.values():
             table.slide(position)
 
     def finish_step(self, step: Step) -> None:
-        """Adds the copies that are due to a step whose chunks have all been allocated."""
+        """Adds the checkpoints and the copies to a step whose chunks have all been allocated."""
         if self._states:
             step.spare_states.extend(self._states.blank_pages)
         num_states_left = len(step.spare_states)
-        for cache, end in self._due:
-            for position in self._take_positions(cache, end):
-                # A state cannot be wound back, so one from the middle of a prompt's chunk needs a slot to stay in.
+        for cache, end in self._chunk_ends.items():
+            for position in self._take_checkpoints(cache, end):
+                # A chunk leaves only its final state in the request's slot. To snapshot one from the middle of a
+                # prompt's chunk, the engine needs a spare slot to keep it in.
                 needs_spare = self._states is not None and position < min(end, len(cache.tokens))
                 if self._snapshots.num_available and num_states_left >= needs_spare:
                     num_states_left -= needs_spare
-                    cache.ordered[position] = self._snapshots.allocate()
-                    step.checkpoints.append(Checkpoint(cache.request_id, position, cache.ordered[position]))
+                    slot = cache.pending_snapshots[position] = self._snapshots.allocate()
+                    step.checkpoints.append(ScheduledCheckpoint(cache.request_id, position, slot))
         step.saves.extend(self._saves)
         step.snapshot_saves.extend(self._snapshot_saves)
         step.fetches.extend(self._fetches)
-        self._due, self._saves, self._snapshot_saves, self._fetches = [], [], [], []
+        self._chunk_ends, self._saves, self._snapshot_saves, self._fetches = {}, [], [], []
 
     def publish(self, cache: SequenceCache, num_computed: int) -> None:
         """Caches the pages that the sequence's steps have filled, and the snapshots that they have taken."""
@@ -185,27 +193,27 @@ class CacheManager:
         table.publish(num_computed)
         if self._has_tiers:
             self._saves.append(table.transfer(first, table.num_published))
-        for position in sorted(cache.ordered) if cache.ordered else ():
+        for position in sorted(cache.pending_snapshots) if cache.pending_snapshots else ():
             if position <= num_computed:
                 self._publish_snapshot(cache, position)
 
-    def withdraw(self, cache: SequenceCache) -> None:
-        """The sequence gets no more chunks, though some may be in flight."""
+    def release_private_pages(self, cache: SequenceCache) -> None:
+        """Frees the windows and states of a sequence that gets no more chunks, even if some are in flight."""
         while cache.private_tables:
             cache.private_tables.popitem()[1].release()
 
     def release(self, cache: SequenceCache) -> None:
-        """Lets go of the rest, once no step or fetch names it. The sequence may then look for a prefix again."""
+        """Frees the sequence's pages and snapshot slots. No step or fetch that names them may be in flight."""
         # Saving the whole sequence again fills any gaps, and makes the tiers evict in the order that the pool will.
         if self._has_tiers and cache.table.num_published:
             self._saves.append(cache.table.transfer(0, cache.table.num_published))
         cache.table.release()
         self._release_start_slots(cache)
-        while cache.ordered:
-            self._snapshots.release(cache.ordered.popitem()[1])
+        while cache.pending_snapshots:
+            self._snapshots.release(cache.pending_snapshots.popitem()[1])
         if cache.reply_key:
             self._save_snapshot(cache.reply_key, to_disk=True)
-        cache.capacity = cache.num_sent_pages = cache.num_matched_pages = 0
+        cache.capacity = cache.num_sent_pages = cache.num_matched = 0
         cache.has_fetched, cache.reply_key = False, None
 
     def audit(self, caches: Collection[SequenceCache]) -> None:
@@ -213,8 +221,8 @@ class CacheManager:
         self.pool.audit(cache.table.pages for cache in caches)
         for group, pool in self._private_pools.items():
             pool.audit(cache.private_tables[group].pages for cache in caches if cache.private_tables)
-        starts = [slot for cache in caches for slot in cache.start_slots]
-        self._snapshots.audit([starts, self._snapshots.landmarks.values(), *(c.ordered.values() for c in caches)])
+        slots = [[*cache.start_slots, *cache.pending_snapshots.values()] for cache in caches]
+        self._snapshots.audit([*slots, self._snapshots.pinned.values()])
 
     def _plan_search(self, cache: SequenceCache, keys: list[bytes]) -> SnapshotSearch | None:
         """Holds the last snapshot in RAM among these pages, and a slot for a later one if the disk could have one."""
@@ -225,37 +233,34 @@ class CacheManager:
         return SnapshotSearch(cache.search_slot, [None if key in self._snapshots else key for key in keys])
 
     def _cut_to_snapshot(self, cache: SequenceCache) -> None:
-        """Past its snapshot a sequence must compute every layer again, into pages of its own."""
+        """Shortens the prefix hit to its last snapshot. The rest is computed again, and so needs private pages."""
         self._release_start_slots(cache)
         if self._private_pools and cache.table.num_published:
-            cache.num_matched_pages = cache.table.num_published
-            num_pages, cache.snapshot = self._snapshots.acquire_last(cache.table.keys(cache.num_matched_pages))
+            num_pages, cache.snapshot = self._snapshots.acquire_last(cache.table.keys(cache.table.num_published))
+            cache.num_matched = cache.table.capacity
             cache.table.truncate(num_pages)
             cache.num_resumable = cache.table.capacity
 
-    def _take_positions(self, cache: SequenceCache, end: int) -> list[int]:
-        """The checkpoints that a chunk is the first to reach. The last comes first, since it is the most useful."""
+    def _take_checkpoints(self, cache: SequenceCache, end: int) -> list[int]:
+        """The positions that a chunk is the first to reach. The last comes first, since slots may run out."""
         after, cache.num_checkpointed = cache.num_checkpointed, max(cache.num_checkpointed, end)
-        in_reply = end // self._reply_period * self._reply_period
-        positions = [*cache.checkpoint_positions, *[in_reply] * (in_reply >= cache.prompt_length)]
-        return [position for position in reversed(positions) if after < position <= end]
+        periodic = end // self._reply_period * self._reply_period
+        in_reply = [periodic] if periodic >= cache.prompt_length else []
+        return [position for position in reversed(cache.checkpoint_positions + in_reply) if after < position <= end]
 
     def _publish_snapshot(self, cache: SequenceCache, position: int) -> None:
-        key, slot, is_in_reply = (
-            self._key_at(cache, position),
-            cache.ordered.pop(position),
-            position >= cache.prompt_length,
-        )
+        key, slot = cache.table.key_at(position), cache.pending_snapshots.pop(position)
         self._snapshots.publish(slot, key)
         self._snapshots.release(slot)
-        self._save_snapshot(key, to_disk=not is_in_reply)  # a reply's goes to disk only once it has stopped moving
-        if is_in_reply:
+        # Each snapshot in a reply replaces the one before, so only the last is worth the disk: `release` saves it.
+        self._save_snapshot(key, to_disk=position < cache.prompt_length)
+        if position >= cache.prompt_length:
             if cache.reply_key:
                 self._snapshots.discard(cache.reply_key)
             cache.reply_key = key
 
     def _save_snapshot(self, key: bytes, *, to_disk: bool) -> None:
-        """It counts as a use, with tiers or without."""
+        """If the snapshot is still in RAM, makes it the most recently used, and passes it to any tiers."""
         if (slot := self._snapshots.acquire(key)) is not None:
             self._snapshots.release(slot)
             if self._has_tiers:
@@ -265,6 +270,3 @@ class CacheManager:
         for slot in cache.start_slots:
             self._snapshots.release(slot)
         cache.snapshot = cache.search_slot = None
-
-    def _key_at(self, cache: SequenceCache, position: int) -> bytes:
-        return cache.table.key(position // self.pool.page_size - 1)

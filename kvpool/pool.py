@@ -1,15 +1,17 @@
-"""The books of one pool: who holds its pages, what they contain, and which to reuse next."""
+"""The allocator of one pool of the KV cache: who holds its pages, what they contain, and which to evict next."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
 class PoolError(RuntimeError):
-    """The pool was misused or its books do not balance. It is always a bug, never a full pool."""
+    """The pool was misused or its counts are inconsistent. It is always a bug, never a full pool."""
 
 
 class PagePool:
-    """Every page is in one of three states, and every operation but `audit` takes constant time a page.
+    """Owns the reference counts and the prefix index of a pool. Each operation but `audit` takes constant time a page.
+
+    Every page is in one of three states:
 
     - held: at least one page table names it.
     - idle: nobody holds it, but its contents are in the prefix index until it is evicted.
@@ -100,7 +102,7 @@ class PagePool:
             self._evict(self._copies[key][0])
 
     def audit(self, tables: Iterable[Iterable[int]]) -> None:
-        """Raise unless the books agree with each other and with `tables`, the pages of every holder."""
+        """Raise unless the counts and the index agree with each other and with `tables`, the pages of every holder."""
         held = Counter(page for table in tables for page in table)
         indexed = [(page, key) for key, copies in self._copies.items() for page in copies]
         rules = {

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from itertools import takewhile
 
 from ktcore.messages import SnapshotSave
@@ -12,8 +12,9 @@ from kvpool.disk_thread import FLUSH_SECONDS, MAX_UNWRITTEN_BYTES, DiskThread, l
 
 
 class SnapshotStore:
-    """A slot's contents are replaced and never changed, so the disk can still write them after the slot is reused.
+    """Owns each slot's bytes, and the thread that writes them to disk.
 
+    Filling a slot replaces its buffer and never changes it, so a write to disk can go on after the slot is reused.
     One thread may `search` into slots that nothing else names, while another does the rest.
     """
 
@@ -41,19 +42,18 @@ class SnapshotStore:
 
     def search(self, slot: int, keys: Sequence[bytes | None]) -> bytes | None:
         """Does a `SnapshotSearch`, and returns the key of the snapshot that it has read."""
-        later = list(filter(None, takewhile(bool, reversed(keys))))
+        later = list(filter(None, takewhile(bool, reversed(keys))))  # than the last one in RAM, latest first
         if not (self._disk and (found := self._disk.find(later))):
             return None
-        self._contents[slot], self._keys[slot] = found.contents, later[found.place]
-        return later[found.place]
+        self._contents[slot], self._keys[slot] = found.contents, found.key
+        return found.key
 
     def keys(self) -> list[bytes | None]:
-        """Of each slot, where it is known."""
+        """Each slot's key, or None where it has none, for a new scheduler to inherit."""
         return [self._keys.get(slot) for slot in range(max(self._keys, default=-1) + 1)]
 
     def flush(self, seconds: float | None = None) -> None:
-        done: Future[None] = self._writer.submit(lambda: None)
-        wait([done], seconds)
+        wait([self._writer.submit(lambda: None)], seconds)
 
     def close(self) -> None:
         if self._disk:

@@ -15,7 +15,8 @@ NO_PAGE = -1  # in a window's table, for the pages that were behind the window b
 class PageTable:
     """A sequence's pages in the paged groups, in order: first the published ones, then private ones to write to.
 
-    `tokens` is the owner's own list, which it may append to but not otherwise change.
+    vLLM calls it a block table. It holds each of its pages in the pool, and owns the chain of their prefix keys.
+    `tokens` is the request's own list, which it may append to but not otherwise change.
     """
 
     __slots__ = ("_contents", "_keys", "_pool", "_root", "_tokens", "capacity", "num_published", "pages")
@@ -56,17 +57,16 @@ class PageTable:
         # Whoever holds a page holds its ancestors, so the held keys are a prefix and can be bisected.
         return bisect_left(self._keys, True, hi=num_pages, key=lambda key: not self._pool.is_held(key))
 
-    def first_missing_key(self, limit: int, num_skipped: int = 0) -> bytes | None:
-        """The key of the first page that is neither published nor skipped, if within the first `limit` tokens."""
-        index = max(self.num_published, num_skipped)
-        if index >= limit // self._pool.page_size:
-            return None
-        self._hash_pages(index + 1)
-        return self._keys[index]
+    def first_missing_key(self, limit: int, start: int = 0) -> bytes | None:
+        """The key of the first unpublished page between the positions `start` and `limit`, if there is a full one."""
+        end = max(self.num_published * self._pool.page_size, start) + self._pool.page_size
+        return self.key_at(end) if end <= limit else None
 
-    def key(self, index: int) -> bytes:
-        """Of a page that has been published at some time."""
-        return self._keys[index]
+    def key_at(self, position: int) -> bytes:
+        """The key of the page that ends at this position, which is also the key of a snapshot there."""
+        num_pages = position // self._pool.page_size
+        self._hash_pages(num_pages)
+        return self._keys[num_pages - 1]
 
     def keys(self, num_pages: int) -> list[bytes]:
         self._hash_pages(num_pages)
@@ -127,7 +127,7 @@ class PrivateTable:
         self.pages: deque[int] = deque()
         self._pool = pool
         self._group = group
-        self._length = 0  # of the engine's copy of the table, which goes on listing the pages that were let go
+        self._length = 0  # of the engine's copy of the table, which still lists the pages that `slide` has freed
 
     def grow(self, start: int, end: int) -> list[int]:
         """Make room to compute these positions, and return what the engine is to append to its table."""
@@ -156,7 +156,7 @@ def needed_pages(group: CacheGroup, start: int, end: int) -> range:
 
 
 def count_window_pages(window: int, page_size: int, max_batch_size: int, chunk_size: int, max_draft: int) -> int:
-    """Enough for any steps, so that a window never makes a request wait.
+    """The size of a window group's pool. It covers the worst case, so a window never makes a request wait.
 
     A request holds its window, with a part of a page at either end, and its share of a step. It also holds the
     lookahead slots of the step before, since that has not yet said how far the window has moved.

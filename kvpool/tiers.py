@@ -27,7 +27,7 @@ class PoolMemory(Protocol):
     def write(self, page: int, contents: memoryview) -> None: ...
 
     def written_pages(self, chunk: ScheduledChunk) -> list[int]:
-        """Those of its new pages that it may write to."""
+        """Those of the chunk's new pages that it may write to."""
 
 
 class Tiers:
@@ -57,7 +57,7 @@ class Tiers:
         return host + ([self._disk.fill] if self._disk else [])
 
     def start(self, step: Step) -> list[Future[Fetched]]:
-        """Comes before a step's chunks are computed. Returns its fetches."""
+        """Starts a step's copies, and returns its fetches. On return, its chunks may overwrite their new pages."""
         for transfer in step.saves:
             self.save(transfer)
         for save in step.snapshot_saves:
@@ -103,7 +103,7 @@ class Tiers:
             thread.shutdown(cancel_futures=True)
 
     def _save(self, transfer: Transfer) -> None:
-        """The tail goes first, so it is evicted first: it is useless without its head, and never displaces it."""
+        """A tier evicts in LRU order, and a tail is useless without its head, so the tail is saved first."""
         for index in reversed(range(len(transfer.pages))):
             page, key, depth = transfer.pages[index], transfer.keys[index], transfer.first + index
             contents = None

@@ -17,7 +17,10 @@ class _Outbox:
 
 
 class Gateways:
-    """A gateway's departure shows only as a failed send. `cancel` is then called for each of its requests."""
+    """Owns each gateway's unsent updates. Every open request belongs to exactly one gateway that has an outbox.
+
+    A gateway's departure shows only as a failed send. `cancel` is then called for each of its requests.
+    """
 
     def __init__(self, listener: Listener, cancel: Callable[[str], None]) -> None:
         self._listener = listener

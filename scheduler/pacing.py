@@ -39,8 +39,9 @@ class _Measurement(NamedTuple):
 
 
 class Pacer:
-    """A decoding request is in every step, so the gap between its tokens is one step's time.
+    """Owns the times of the last few steps, and predicts from them how many tokens the next may have.
 
+    A decoding request is in every step, so the gap between its tokens is one step's time.
     Steps grow from measured ones and are never scaled down from a whole chunk. A few tokens
     already read most of the experts, so a tenth of a chunk can take far more than a tenth of its time.
     """

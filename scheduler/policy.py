@@ -12,15 +12,15 @@ from scheduler.request import Request, error_update
 from scheduler.validation import find_fault
 
 MAX_STEPS_IN_FLIGHT = 2  # one runs, and the next waits at the engine
-CRASHES_TO_SUSPECT = 2  # with one more, it has crashed an engine that ran nothing else
+CRASHES_TO_SUSPECT = 2  # a request that was in this many crashes is run alone, and fails if it is in another
 
 
 class Scheduler:
-    """The requests and pages of one engine, for as long as that engine lives.
+    """Owns the open requests, the KV cache manager and the steps in flight, for as long as one engine lives.
 
-    The running requests followed by the waiting ones are in order of arrival, except while suspects are
-    tried. The oldest is never preempted and fits the pool alone, so it always advances, and each request
-    becomes the oldest.
+    The running requests followed by the waiting ones are in order of arrival, except while requests that are
+    suspected of crashing an engine are tried alone. The oldest is never preempted and fits the pool alone, so it
+    always advances, and each request becomes the oldest.
     """
 
     def __init__(self, engine: EngineReady, stream_gap_seconds: float = 0) -> None:
@@ -92,7 +92,7 @@ class Scheduler:
         if not self._in_flight or not _answers(outcome, self._in_flight[0][0]):
             raise ProtocolError(f"the engine's result for step {outcome.step_id} is not the one that was due")
         step, counts = self._in_flight.popleft()
-        if self._pacer and not outcome.num_drafted:  # there are no drafts in the steps that it paces
+        if self._pacer and not outcome.num_drafted:  # the pacer predicts steps with prompts, which have no drafts
             self._pacer.record(step.chunks, outcome.seconds)
         updates, page_size = [], self._engine.page_size
         for request, chunk, result in zip(counts, step.chunks, outcome.results, strict=True):
@@ -162,6 +162,7 @@ class Scheduler:
         return request.cache.table.count_missing_pages(min(horizon, request.num_positions))
 
     def _choose_counts(self) -> dict[Request, int]:
+        """Each request's number of tokens in the next step, after preempting as many as it takes for them to fit."""
         if not all(request.is_admitted for request in self._running):
             self._fetching += find_prefixes(self._caches, self._running)
         counts = self._divide_step()
@@ -189,7 +190,7 @@ class Scheduler:
         )
 
     def _count_lookahead_slots(self, counts: dict[Request, int]) -> int:
-        """For each request. Drafts get only what nothing else wants: no prompt's time, and no last pages."""
+        """The slots for each request's drafts. There are none beside a prompt, or if the pool is short of pages."""
         if not self._engine.max_draft or not counts:
             return 0
         if any(request.num_scheduled + 1 < len(request.tokens) for request in counts):
@@ -200,7 +201,7 @@ class Scheduler:
     def _build_step(self, counts: dict[Request, int], now: float) -> Step:
         if self._caches.has_windows:
             for request in self._running:
-                # Whatever becomes of the drafts in flight, the engine computes each token before the newest one here.
+                # `num_scheduled` counts drafts that may be rejected, so a window moves only up to the newest token.
                 self._caches.slide_windows(request.cache, min(request.num_scheduled, len(request.tokens) - 1))
         num_slots = self._count_lookahead_slots(counts)
         admitted = [request.admit(now) for request in counts if not request.is_admitted]
@@ -233,7 +234,7 @@ class Scheduler:
         """Have the engine forget a request. While the engine still has its pages, they are freed on their return."""
         if request.is_admitted:
             request.is_admitted = False
-            self._caches.withdraw(request.cache)
+            self._caches.release_private_pages(request.cache)
             self._released.append(request.id)
         if not request.num_in_flight:
             request.release_cache()

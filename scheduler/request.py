@@ -19,9 +19,10 @@ def error_update(request_id: str, error: str) -> RequestUpdate:
 
 
 class Request:
-    """There is no prefill or decode phase, only positions: those below `num_scheduled` have been sent or reused.
+    """Owns a request's tokens, from which any engine can resume it. Each engine's scheduler calls `bind` first.
 
-    A request outlives engines. Each of their schedulers gives it a cache with `bind`.
+    There is no prefill or decode phase, only positions. Those below `num_computed` are in the KV cache, and those
+    from there to `num_scheduled` are in the steps in flight.
     """
 
     def __init__(self, submit: Submit, arrived: float = 0.0) -> None:
@@ -47,7 +48,7 @@ class Request:
         self.num_scheduled = self.num_computed = 0
         self.num_in_flight = 0  # steps and fetches that name its pages and have not returned
         self.is_admitted = False  # the engine knows it
-        self.is_held = False  # it waits for pages that a fetch or another request will bring
+        self.is_blocked = False  # it waits for a fetch, or for an older request's page, snapshot or snapshot slot
         # The last token of a reply is sampled but never fed back. A request for no tokens still reads
         # its whole prompt, and the sample that follows is dropped.
         self.num_positions = len(self.submit.prompt) + max(self.max_tokens - 1, 0)
@@ -56,7 +57,7 @@ class Request:
     @property
     def num_pending(self) -> int:
         """How many positions the next step could compute."""
-        if self.is_held or self.num_scheduled == self.num_positions:
+        if self.is_blocked or self.num_scheduled == self.num_positions:
             return 0
         # Past the tokens known here lies the one that the engine is sampling now.
         num_known = len(self.tokens) - self.num_scheduled
@@ -69,7 +70,7 @@ class Request:
 
     @property
     def num_shareable(self) -> int:
-        """How many leading positions it can expect to share. Past a snapshot, it needs pages of its own."""
+        """An estimate of its prefix hit. With windows or states that ends at a snapshot, as its last one did."""
         return self.num_reusable if self.cache.num_resumable is None else self.cache.num_resumable
 
     @property
@@ -77,11 +78,11 @@ class Request:
         return self._scores_prompt and len(self._prompt_scores) < len(self.submit.prompt) - 1
 
     def skip_cached(self) -> None:
-        """Before its first chunk: it is to start after the pages that it has reused."""
+        """Makes its first chunk start at the end of its prefix hit."""
         self.num_scheduled = self.num_computed = self.cache.table.num_published * self._caches.pool.page_size
 
     def admit(self, now: float) -> Admission:
-        """Comes just before its first chunk is scheduled, and again after each preemption."""
+        """What the engine must know before its first chunk, and again after each preemption."""
         self.is_admitted = True
         num_prompt_tokens = len(self.submit.prompt)
         if self._start is None:
@@ -108,7 +109,7 @@ class Request:
         return ScheduledChunk(self.id, start, count, new_pages, end - start - count)
 
     def complete_fetch(self, fetched: Fetched) -> None:
-        self.is_held, self.num_in_flight = False, 0
+        self.is_blocked, self.num_in_flight = False, 0
         self.num_host_tokens += fetched.num_host_pages * self._caches.pool.page_size
         self.num_disk_tokens += fetched.num_disk_pages * self._caches.pool.page_size
         self._caches.complete_fetch(self.cache, fetched)
@@ -117,7 +118,7 @@ class Request:
     def release_cache(self) -> None:
         self._caches.release(self.cache)
         self.num_scheduled = self.num_computed = 0
-        self.is_held = False
+        self.is_blocked = False
 
     def note_crash(self) -> None:
         self.num_crashes += 1

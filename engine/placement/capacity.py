@@ -14,6 +14,8 @@ _SPARE_STATES = 4  # slots for checkpoints and drafts while the batch is full
 
 @dataclass(frozen=True)
 class Capacity:
+    """The sizes that a backend allocates for. The scheduler keeps every step within them."""
+
     pages: int  # of each paged group
     tokens: int  # in a step
     outputs: int  # rows of logits computed at once

@@ -18,8 +18,8 @@ from kvpool.tiers import Tiers
 logger = logging.getLogger(__name__)
 
 _DEFAULT_STATE_CACHE = 4 * 2**30
-_FEWEST_SNAPSHOTS = 5  # what one request may take
-_MOST_SNAPSHOTS = 2**16  # the scheduler keeps books for every slot, however small a snapshot is
+_FEWEST_SNAPSHOTS = 5  # about what one request takes, in its prompt and its reply
+_MOST_SNAPSHOTS = 2**16  # the scheduler spends memory on every slot, however small a snapshot is
 
 
 def open_tiers(loaded: LoadedModel, files: ModelFiles, snapshots: SnapshotStore | None) -> Tiers | None:

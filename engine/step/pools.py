@@ -28,7 +28,7 @@ def describe_groups(backend: Backend[Any]) -> list[CacheGroup]:
 
 
 class PagedMemory:
-    """A page as the tiers keep it: the page of that number in every paged group."""
+    """Reads and writes a page as the tiers keep it: the page of that number in every paged group, end to end."""
 
     def __init__(self, backend: Backend[Any]) -> None:
         self._pools = [pool for spec, pool in backend.pools.items() if spec.kind == "paged"]
@@ -42,13 +42,13 @@ class PagedMemory:
         _write([(pool, page) for pool in self._pools], contents)
 
     def written_pages(self, chunk: ScheduledChunk) -> list[int]:
-        """A first chunk also names the pages that it reuses, and those are only read."""
+        """A first chunk's new pages begin with those of its prefix hit, which are only read."""
         count = (chunk.count + chunk.num_lookahead_slots) // PAGE_SIZE + 1
         return chunk.new_pages[self._groups[0]][-count:] if self._groups else []
 
 
 class SnapshotMemory:
-    """A snapshot's bytes: what a sequence needs of each window and state at a position, padded to one size."""
+    """Takes and restores snapshots: what is needed of each window and state at a position, padded to one size."""
 
     def __init__(self, backend: Backend[Any]) -> None:
         groups = enumerate(zip(describe_groups(backend), backend.pools.values(), strict=True))

@@ -7,16 +7,17 @@ from ktcore.messages import CacheGroup
 
 
 class StateRollback:
-    """A state cannot be wound back, so a chunk leaves the state after each draft in a spare slot.
+    """Owns the map from the cache manager's state slots to the backend's, which is always one to one.
 
-    When drafts are accepted, that slot and the request's own trade places, which copies nothing. The cache manager
-    never hears of it: this class maps the manager's slot numbers to the backend's, always one to one.
+    A recurrent state cannot be wound back, so a chunk leaves the state after each draft in a spare slot. When drafts
+    are accepted, that slot and the request's own trade places in the map, which copies nothing and needs no message to
+    the scheduler. All state groups use the same slot numbers.
     """
 
     def __init__(self, groups: Sequence[CacheGroup]) -> None:
         self._groups = [index for index, group in enumerate(groups) if group.kind == "state"]
         self._slots = list(range(groups[self._groups[0]].num_pages))
-        self.spare: list[int] = []  # the manager's numbers, for this step
+        self.spare: list[int] = []  # the manager's slots that this step may still use
 
     def place(self, tables: list[list[int]]) -> None:
         """Turns the manager's slot in a new request's tables into the backend's."""

@@ -16,7 +16,7 @@ from kvpool.snapshots import SnapshotStore
 
 _NOT_FINITE = "the model produced NaN or infinite values; its weights may be damaged"
 
-# A request whose mask is later than this sits the step out, and computes its last position again in the next.
+# Grammar masks are computed on other threads. If one is later than this, its request samples in the next step instead.
 _MASK_WAIT_SECONDS = 0.002
 _LONE_MASK_WAIT_SECONDS = 0.05
 
@@ -92,7 +92,8 @@ class StepRunner:
                 table += pages
         start = sequence.num_computed
         tokens = sequence.tokens[start : start + scheduled.count]
-        # A state cannot take a token twice, so the last one waits until it can be sampled from.
+        # After a late grammar mask the last token is computed again. A recurrent state cannot take a token twice, so
+        # with one, that token is left out until its mask is ready.
         is_to_sample = start + scheduled.count >= len(sequence.tokens)
         if self._rollback and is_to_sample and sequence.guide and not deadline.wait_for(sequence.guide):
             tokens.pop()
@@ -137,7 +138,7 @@ class StepRunner:
             if not is_finite and not sequence.count_drafts(chunk):
                 sequence.error = _NOT_FINITE
             result = self._sample(sequence, chunk, positions, logits, deadline)
-            # Tokens from before an error may end the reply, so the next chunk reports it, as it would without drafts.
+            # An error can follow accepted drafts. Those may end the reply, so the error is left for the next chunk.
             if result.tokens or sequence.error is None:
                 self._advance(sequence, chunk)
                 each, results[sequence] = scheduled[sequence], result
@@ -185,7 +186,7 @@ def _was_sampled(sequence: Sequence, chunk: Chunk, position: int) -> bool:
 
 
 def _predict(predictor: MtpPredictor, chunks: dict[Sequence, Chunk]) -> None:
-    """Every row goes through the MTP layer, which attends to them later."""
+    """Gives each drafter its next draft. All rows go through the MTP layer, since it has a KV cache to fill too."""
     next_tokens: list[int] = []
     rows, drafters = [], []
     for sequence, chunk in chunks.items():
@@ -194,6 +195,6 @@ def _predict(predictor: MtpPredictor, chunks: dict[Sequence, Chunk]) -> None:
         if isinstance(sequence.drafter, MtpDrafter) and following and start + length + 1 >= len(sequence.tokens):
             rows.append(len(next_tokens) + len(following) - 1)
             drafters.append(sequence.drafter)
-        next_tokens += following + [0] * (length - len(following))  # the others will be computed again
+        next_tokens += following + [0] * (length - len(following))  # padding, for rows that will be computed again
     for drafter, token in zip(drafters, predictor.predict(next_tokens, rows), strict=True):
         drafter.prediction = token

@@ -11,12 +11,15 @@ from ktcore.messages import Admission, ChunkResult
 
 
 class Sequence:
-    """A request's tokens, its table in each cache group, and the sampling state that follows from its tokens."""
+    """Owns the engine's copy of a request's tokens, its page table in each cache group, and its sampling state.
+
+    `tokens` never has a draft that was not accepted. The guide, drafter and sampling state have seen exactly those.
+    """
 
     def __init__(self, admission: Admission, guide: Guide | None, drafter: Drafter | None) -> None:
         self.id = admission.request_id
         self.tokens = list(admission.tokens)
-        self.tables: list[list[int]] = []  # this and the next are set by its first chunk
+        self.tables: list[list[int]] = []  # its first chunk sets this and `num_computed`
         self.num_computed = 0
         self.snapshot = admission.snapshot
         self.checkpoints: dict[int, int] = {}  # by position, the slots for the snapshots that it has yet to take
@@ -30,7 +33,7 @@ class Sequence:
         )
 
     def count_drafts(self, chunk: Chunk) -> int:
-        """Until the chunk is sampled from, these are its tokens beyond the sequence's own."""
+        """The chunk's tokens beyond the sequence's own. Call it before sampling, which appends the accepted ones."""
         return max(chunk.start + len(chunk.tokens) - len(self.tokens), 0)
 
     def checkpoints_reached(self, end: int) -> list[int]:
@@ -45,7 +48,7 @@ class Sequence:
         result.prompt_scores.append(sampler.score(logits, self.tokens[position + 1], self._alternatives or 0))
 
     def extend(self, sampler: Sampler[Any], logits: Any, deadline: MaskDeadline, result: ChunkResult) -> None:
-        """Samples the next token, unless its mask is late."""
+        """Samples the next token, unless its grammar mask is late."""
         draw = self._sampling_state.next()
         if self.guide:
             if not deadline.wait_for(self.guide):

@@ -19,7 +19,7 @@ EXAMPLES = [
     m.NotServing("the engine stopped"),
     m.Progress([m.RequestUpdate("a", [5], 16, [SCORE], [SCORE, SCORE], "stop")], 1, 2, 0.25),
     m.Step(9, ["b"], [m.Admission("a", [1, 2], SAMPLING, 2)], [m.ScheduledChunk("a", 0, 2, [[11], [-1, 3]])]),
-    m.Step(9, [], [], [], [m.Checkpoint("a", 16, 0)], [2], snapshot_saves=[m.SnapshotSave(0, b"\xff", True)]),
+    m.Step(9, [], [], [], [m.ScheduledCheckpoint("a", 16, 0)], [2], snapshot_saves=[m.SnapshotSave(0, b"\xff", True)]),
     m.Step(9, [], [], [], fetches=[m.Fetch(m.Transfer([], [], 2), m.SnapshotSearch(1, [None, b"\xff"]))]),
     m.Step(9, [], [], [], saves=[m.Transfer([3], [bytes(range(224, 256))])]),
     m.Fetched(1, 2, b"\xff"),

@@ -24,13 +24,13 @@ def test_a_search_reads_nothing_from_before_a_snapshot_that_is_in_ram(tmp_path):
         assert store.search(0, [key(0), key(1), key(2)]) == key(0)
 
 
-def test_landmarks_outlast_newer_snapshots_within_a_quarter_of_the_room():
+def test_pinned_snapshots_outlast_newer_ones_within_a_quarter_of_the_room():
     pool = SnapshotPool(8, [])
     for index in range(20):
         pool.publish(slot := pool.allocate(), key(index))
         pool.release(slot)
         if index < 3:
-            pool.make_landmark(key(index))
+            pool.pin(key(index))
     assert [index for index in range(20) if key(index) in pool] == [1, 2, *range(14, 20)]
 
 

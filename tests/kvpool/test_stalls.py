@@ -108,7 +108,7 @@ def test_a_long_search_that_makes_progress_is_no_stall(tmp_path, mount):
     with closing(tier(tmp_path)) as cache:
         fill(cache, [99])
         mount.seconds_per_read = disk.STALL_SECONDS / 4
-        assert cache.find([key(index) for index in range(100)]) == (99, contents(99))
+        assert cache.find([key(index) for index in range(100)]) == (key(99), contents(99))
 
 
 def test_a_process_exits_while_all_its_reads_and_writes_hang(tmp_path):
