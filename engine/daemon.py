@@ -146,6 +146,7 @@ def _ready_message(
         model_id=identity,
         max_draft={"off": 0, "ngram": MAX_DRAFT, "mtp": 1}[loaded.settings.speculate],
         has_tiers=tiers is not None,
+        has_disk=tiers is not None and tiers.has_disk,
         layout=_report_placement(loaded, tiers),
         groups=describe_groups(loaded.backend),
         num_snapshots=snapshots.num_slots if snapshots else 0,

@@ -278,6 +278,7 @@ class EngineReady:
     model_id: str = ""
     max_draft: int = 0  # most lookahead slots that a request could use
     has_tiers: bool = False
+    has_disk: bool = False  # one of the tiers is the disk, which is the only one that keeps snapshots
     layout: PlacementReport | None = None
     groups: list[CacheGroup] = field(default_factory=list)
     num_snapshots: int = 0  # how many slots there are for snapshots in RAM

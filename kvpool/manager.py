@@ -78,7 +78,7 @@ class CacheManager:
         self._smallest_page = min(group.page_size for group in (self.pool, *self._private_pools.values()))
         self._snapshots = checkpoints.SnapshotPool(engine.num_snapshots, engine.snapshot_keys)
         self._reply_period = -(-checkpoints.REPLY_PERIOD // engine.page_size) * engine.page_size
-        self._has_tiers = engine.has_tiers
+        self._has_tiers, self._has_disk = engine.has_tiers, engine.has_disk
         # `finish_step` empties these into the next step.
         self._chunk_ends: dict[SequenceCache, int] = {}  # of the chunks that may reach a checkpoint
         self._saves: list[Transfer] = []
@@ -102,7 +102,7 @@ class CacheManager:
 
     def lacks_search_slot(self, cache: SequenceCache, limit: int) -> bool:
         """Whether `look_up` may have to skip the disk's snapshots now. It needs one slot to hold and one to fill."""
-        if not self._has_tiers or not self._private_pools or cache.has_fetched or cache.num_matched:
+        if not self._has_disk or not self._private_pools or cache.has_fetched or cache.num_matched:
             return False
         return limit >= self.pool.page_size and self._snapshots.num_available < 2
 
@@ -227,7 +227,7 @@ class CacheManager:
     def _plan_search(self, cache: SequenceCache, keys: list[bytes]) -> SnapshotSearch | None:
         """Holds the last snapshot in RAM among these pages, and a slot for a later one if the disk could have one."""
         num_pages, cache.snapshot = self._snapshots.acquire_last(keys)
-        if num_pages == len(keys) or not self._snapshots.num_available:
+        if not self._has_disk or num_pages == len(keys) or not self._snapshots.num_available:
             return None
         cache.search_slot = self._snapshots.allocate()
         return SnapshotSearch(cache.search_slot, [None if key in self._snapshots else key for key in keys])

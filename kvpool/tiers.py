@@ -43,6 +43,7 @@ class Tiers:
         self._pool = pool
         self._host = host
         self._disk = disk
+        self.has_disk = disk is not None
         self._saver, self._fetcher = (ThreadPoolExecutor(1, name) for name in ("save", "fetch"))
         self._writer = DiskThread("write")
         self._saving: dict[int, Future[None]] = {}  # each page's last save; there are no more than the pool has pages

@@ -43,6 +43,7 @@ class Stepper:
             groups=describe_groups(backend),
             num_snapshots=snapshots.num_slots,
             has_tiers=tiers is not None,
+            has_disk=tiers is not None and tiers.has_disk,
         )
         self.scheduler = Scheduler(ready)
         self.replies = defaultdict(Reply)

@@ -45,7 +45,7 @@ def engine_ready(
         groups.append(CacheGroup("window", count, page_size, window))
     if states:
         groups.append(CacheGroup("state", max_batch_size + states, page_size))
-    features = {"num_snapshots": 100, "groups": groups} | features
+    features = {"num_snapshots": 100, "groups": groups, "has_disk": features.get("has_tiers", False)} | features
     return EngineReady(num_pages, page_size, context_length, VOCAB_SIZE, chunk_size, max_batch_size, **features)
 
 

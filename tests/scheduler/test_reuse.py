@@ -152,6 +152,16 @@ def test_a_snapshot_in_ram_is_not_evicted_while_its_request_waits_for_a_fetch():
     assert cached_when_sent_together(rig, [[1] * 50, *strangers])[0] == 40
 
 
+def test_without_a_disk_no_snapshot_is_evicted_to_search_one():
+    rig = Rig(num_pages=400, has_tiers=True, has_disk=False, states=4, num_snapshots=1)
+    answer_each(rig, "first", [[1] * 9])
+    rig.submit("leaves", [2] * 9, max_tokens=1)
+    rig.send()
+    rig.cancel("leaves")
+    rig.finish()
+    assert cached_when_sent_together(rig, [[1] * 50]) == [8]
+
+
 @pytest.mark.parametrize("num_snapshots", [1, 2, 5])
 def test_more_requests_than_snapshot_slots_all_resume_from_disk(num_snapshots):
     rig = Rig(num_pages=400, max_batch_size=8, has_tiers=True, states=4)
