@@ -32,7 +32,7 @@ from ktcore.messages import EngineReady, Fetched, PlacementReport, Step, StepRes
 from ktcore.settings import Settings
 from ktcore.vocabulary.load import load_vocabulary
 from ktcore.vocabulary.vocabulary import Vocabulary
-from kvpool.snapshots import SnapshotStore
+from kvpool.snapshot_store import SnapshotStore
 from kvpool.tiers import Tiers
 
 _SECONDS_BETWEEN_PROFILES = 1.0

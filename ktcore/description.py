@@ -44,10 +44,10 @@ class KvSpec:
         sizes = self.key_size, 0 if self.latent else -(-self.value_size // 16) * 16
         return self.heads * sum(2 * size if kv_dtype == "f16" else size + 2 * -(-size // 32) for size in sizes)
 
-    values_per_token, bytes_per_token = values_per_entry, bytes_per_entry  # as released in 0.1
+    values_per_token, bytes_per_token = values_per_entry, bytes_per_entry  # aliases for code written against 0.1
 
 
-CacheShape = KvSpec  # as released in 0.1
+CacheShape = KvSpec  # an alias for code written against 0.1
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ class LatentAttention:
     """
 
     heads: int
-    query_rank: int | None  # None projects the queries directly
-    latent_size: int
-    content_size: int  # the part of a query head that is not rotated
-    value_size: int
+    query_rank: int | None  # q_lora_rank; None projects the queries directly
+    latent_size: int  # kv_lora_rank
+    content_size: int  # qk_nope_head_dim, the part of a query head that is not rotated
+    value_size: int  # v_head_dim; in the absorbed form the cache's value is the latent, so `cache` has another
     scale: float
     rope: Rope  # turns the end of each head
     norm_epsilon: float  # of the compressed queries and keys

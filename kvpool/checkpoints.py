@@ -17,17 +17,17 @@ _OPENING_PAGES = 2  # no chat template's generation prompt is longer
 
 
 def choose_checkpoint_positions(
-    prompt: Sequence[int], stop_tokens: frozenset[int], num_matched: int, page_size: int
+    prompt: Sequence[int], stop_tokens: frozenset[int], num_uncut_tokens: int, page_size: int
 ) -> list[int]:
     """Guesses where later requests will leave a prompt, which is where a snapshot is worth its memory.
 
-    `num_matched` is how far the prompt agrees with one that is cached. A stop token ends a message.
+    `num_uncut_tokens` is how far the prompt agrees with one that is cached. A stop token ends a message.
     """
     ends = [index + 1 for index, token in enumerate(prompt) if token in stop_tokens]
     before_opening = max([len(prompt) - _OPENING_PAGES * page_size, *ends[-1:]])
     positions = [
         *ends[:1],  # another conversation has the same system message
-        num_matched,  # a third prompt forks where two did
+        num_uncut_tokens,  # a third prompt forks where two did
         before_opening,  # the next turn drops the reply's reasoning, and with it the end of the generation prompt
         len(prompt),  # the next turn keeps all of it, or the request is repeated
         *range(0, len(prompt), _PROMPT_PERIOD),  # an old message is edited

@@ -36,12 +36,12 @@ class SequenceCache:
     prompt_length: int
     table: PageTable  # for all the paged groups
     private_tables: dict[CacheGroup, PrivateTable] = field(default_factory=dict)  # while the engine knows the request
-    capacity: int = 0  # a chunk that ends here or earlier skips `allocate`, as most decode steps do
+    allocated_until: int = 0  # a chunk that ends here or earlier skips `allocate`, as most decode steps do
     num_sent_pages: int = 0  # how many of `table`'s pages the engine has been told of
     has_fetched: bool = False  # it has asked the tiers since it was last released
     # The rest is for a model with windows or states.
-    num_matched: int = 0  # tokens whose pages were cached, before the prefix hit was cut back to a snapshot
-    num_resumable: int | None = None  # tokens in its last prefix hit; kept across a release, to estimate the next
+    num_uncut_tokens: int = 0  # the prefix hit before it was cut back to a snapshot; 0 until that cut
+    last_hit_length: int | None = None  # in tokens; kept across a release, to estimate the next hit
     snapshot: int | None = None  # the slot of the best snapshot found so far, held until the sequence starts from it
     search_slot: int | None = None  # held while its fetch looks on disk for a later snapshot
     checkpoint_positions: list[int] = field(default_factory=list)  # those in the prompt
@@ -64,7 +64,7 @@ class CacheManager:
     Pages and snapshots are published to the prefix cache only once the step that made them has succeeded.
 
     A sequence goes through `open`, `reuse_pages`, `look_up` and `admit`, then `allocate` and `publish` as it grows,
-    and then `release_private_pages` and `release`. After a preemption it starts again at `reuse_pages`.
+    and then `release_windows_and_states` and `release`. After a preemption it starts again at `reuse_pages`.
     """
 
     def __init__(self, engine: EngineReady) -> None:
@@ -97,18 +97,18 @@ class CacheManager:
 
     def reuse_pages(self, cache: SequenceCache, limit: int) -> None:
         """Takes the pool's pages within the first `limit` tokens, unless the hit has been cut back to a snapshot."""
-        if not cache.num_matched:
+        if not cache.num_uncut_tokens:
             cache.table.reuse_prefix(limit)
 
     def lacks_search_slot(self, cache: SequenceCache, limit: int) -> bool:
         """Whether `look_up` may have to skip the disk's snapshots now. It needs one slot to hold and one to fill."""
-        if not self._has_disk or not self._private_pools or cache.has_fetched or cache.num_matched:
+        if not self._has_disk or not self._private_pools or cache.has_fetched or cache.num_uncut_tokens:
             return False
         return limit >= self.pool.page_size and self._snapshots.num_available < 2
 
     def look_up(self, cache: SequenceCache, limit: int) -> bool:
         """Looks for the rest of the prefix hit in the tiers and snapshots. True if that has started a fetch."""
-        if cache.num_matched:
+        if cache.num_uncut_tokens:
             return False
         if self._has_tiers and not cache.has_fetched:
             table, first = cache.table, cache.table.num_published
@@ -138,7 +138,7 @@ class CacheManager:
         cache.private_tables = {group: PrivateTable(pool, group) for group, pool in self._private_pools.items()}
         cache.num_checkpointed = start
         cache.checkpoint_positions = checkpoints.choose_checkpoint_positions(
-            cache.tokens[: cache.prompt_length], stop_tokens, cache.num_matched, self.pool.page_size
+            cache.tokens[: cache.prompt_length], stop_tokens, cache.num_uncut_tokens, self.pool.page_size
         )
         if slot is not None:
             self._save_snapshot(cache.table.key_at(start), to_disk=True)  # which renews it in the disk's LRU order
@@ -155,10 +155,11 @@ class CacheManager:
         cache.table.grow(end)
         pages, cache.num_sent_pages = cache.table.pages[cache.num_sent_pages :], len(cache.table.pages)
         if not self._private_pools:
-            cache.capacity = cache.table.capacity
+            cache.allocated_until = cache.table.capacity
             return [pages] * len(self._groups)
-        # Checkpoints are at the ends of pages. With one token less of capacity, the chunk that fills a page comes here.
-        cache.capacity = -(-end // self._smallest_page) * self._smallest_page - 1
+        # Checkpoints are at the ends of pages, and only a chunk that calls this method is checked for them. Stopping
+        # one token short of a page's end makes the chunk that fills the page call it.
+        cache.allocated_until = -(-end // self._smallest_page) * self._smallest_page - 1
         self._chunk_ends[cache] = end
         added = {group: table.grow(start, end) for group, table in cache.private_tables.items()}
         return [added.get(group, pages) for group in self._groups]
@@ -197,7 +198,7 @@ class CacheManager:
             if position <= num_computed:
                 self._publish_snapshot(cache, position)
 
-    def release_private_pages(self, cache: SequenceCache) -> None:
+    def release_windows_and_states(self, cache: SequenceCache) -> None:
         """Frees the windows and states of a sequence that gets no more chunks, even if some are in flight."""
         while cache.private_tables:
             cache.private_tables.popitem()[1].release()
@@ -213,7 +214,7 @@ class CacheManager:
             self._snapshots.release(cache.pending_snapshots.popitem()[1])
         if cache.reply_key:
             self._save_snapshot(cache.reply_key, to_disk=True)
-        cache.capacity = cache.num_sent_pages = cache.num_matched = 0
+        cache.allocated_until = cache.num_sent_pages = cache.num_uncut_tokens = 0
         cache.has_fetched, cache.reply_key = False, None
 
     def audit(self, caches: Collection[SequenceCache]) -> None:
@@ -233,13 +234,13 @@ class CacheManager:
         return SnapshotSearch(cache.search_slot, [None if key in self._snapshots else key for key in keys])
 
     def _cut_to_snapshot(self, cache: SequenceCache) -> None:
-        """Shortens the prefix hit to its last snapshot. The rest is computed again, and so needs private pages."""
+        """Shortens the prefix hit to its last snapshot. The rest is computed again, into unpublished pages."""
         self._release_start_slots(cache)
         if self._private_pools and cache.table.num_published:
             num_pages, cache.snapshot = self._snapshots.acquire_last(cache.table.keys(cache.table.num_published))
-            cache.num_matched = cache.table.capacity
+            cache.num_uncut_tokens = cache.table.capacity
             cache.table.truncate(num_pages)
-            cache.num_resumable = cache.table.capacity
+            cache.last_hit_length = cache.table.capacity
 
     def _take_checkpoints(self, cache: SequenceCache, end: int) -> list[int]:
         """The positions that a chunk is the first to reach. The last comes first, since slots may run out."""

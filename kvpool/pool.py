@@ -76,7 +76,7 @@ class PagePool:
     def publish(self, page: int, key: bytes) -> None:
         """Enter a full page in the prefix index. Nobody may write to it afterwards."""
         if self._num_holders[page] != 1 or page in self._keys:
-            raise PoolError(f"page {page} is not a private one")
+            raise PoolError(f"page {page} is shared, free or already published")
         copies = self._copies.setdefault(key, [])
         copies.append(page)
         self._keys[page] = key

@@ -13,7 +13,7 @@ NO_PAGE = -1  # in a window's table, for the pages that were behind the window b
 
 
 class PageTable:
-    """A sequence's pages in the paged groups, in order: first the published ones, then private ones to write to.
+    """A sequence's pages in the paged groups, in order: first the published ones, then unpublished ones to write to.
 
     vLLM calls it a block table. It holds each of its pages in the pool, and owns the chain of their prefix keys.
     `tokens` is the request's own list, which it may append to but not otherwise change.
@@ -103,7 +103,7 @@ class PageTable:
         self.truncate(0)
 
     def truncate(self, num_pages: int) -> None:
-        """Keep only this many of the published pages, and no private one."""
+        """Keep only this many of the published pages, and no unpublished one."""
         self.num_published = num_pages
         while len(self.pages) > num_pages:
             self._pool.release(self.pages.pop())

@@ -14,7 +14,7 @@ from ktcore.messages import Fetch, Fetched, ScheduledChunk, Step, TierFill, Tran
 from kvpool.disk import DiskTier
 from kvpool.disk_thread import FLUSH_SECONDS, MAX_UNWRITTEN_BYTES, DiskThread, log_failure
 from kvpool.host import HostTier
-from kvpool.snapshots import SnapshotStore
+from kvpool.snapshot_store import SnapshotStore
 
 
 class PoolMemory(Protocol):

@@ -148,12 +148,12 @@ class Scheduler:
         num_expected = sum(map(self._count_pages_needed_soon, self._running))
         while self._waiting and len(self._running) < self._engine.max_batch_size:
             request = self._waiting[0]
-            num_shared = request.cache.table.count_shared_pages(request.num_shareable)
+            num_shared = request.cache.table.count_shared_pages(request.estimated_hit_length)
             num_needed = self._count_pages_needed_soon(request) - num_shared
             if num_expected + num_needed > self._pool.num_available:
                 return
             self._running.append(self._waiting.popleft())
-            self._caches.reuse_pages(request.cache, request.num_reusable)
+            self._caches.reuse_pages(request.cache, request.max_hit_length)
             num_expected += self._count_pages_needed_soon(request)
 
     def _count_pages_needed_soon(self, request: Request) -> int:
@@ -163,7 +163,7 @@ class Scheduler:
 
     def _choose_counts(self) -> dict[Request, int]:
         """Each request's number of tokens in the next step, after preempting as many as it takes for them to fit."""
-        if not all(request.is_admitted for request in self._running):
+        if not all(request.is_in_engine for request in self._running):
             self._fetching += find_prefixes(self._caches, self._running)
         counts = self._divide_step()
         while not self._pages_suffice(counts, 0):
@@ -204,7 +204,7 @@ class Scheduler:
                 # `num_scheduled` counts drafts that may be rejected, so a window moves only up to the newest token.
                 self._caches.slide_windows(request.cache, min(request.num_scheduled, len(request.tokens) - 1))
         num_slots = self._count_lookahead_slots(counts)
-        admitted = [request.admit(now) for request in counts if not request.is_admitted]
+        admitted = [request.admit(now) for request in counts if not request.is_in_engine]
         chunks = [request.schedule(count, num_slots) for request, count in counts.items()]
         step = Step(self._next_step_id, self._released, admitted, chunks)
         self._caches.finish_step(step)
@@ -232,9 +232,9 @@ class Scheduler:
 
     def _withdraw(self, request: Request) -> None:
         """Have the engine forget a request. While the engine still has its pages, they are freed on their return."""
-        if request.is_admitted:
-            request.is_admitted = False
-            self._caches.release_private_pages(request.cache)
+        if request.is_in_engine:
+            request.is_in_engine = False
+            self._caches.release_windows_and_states(request.cache)
             self._released.append(request.id)
         if not request.num_in_flight:
             request.release_cache()

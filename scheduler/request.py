@@ -47,7 +47,7 @@ class Request:
         self.cache = caches.open(self.id, self.tokens, len(self.submit.prompt), self.submit.cache_salt)
         self.num_scheduled = self.num_computed = 0
         self.num_in_flight = 0  # steps and fetches that name its pages and have not returned
-        self.is_admitted = False  # the engine knows it
+        self.is_in_engine = False  # the engine knows it
         self.is_blocked = False  # it waits for a fetch, or for an older request's page, snapshot or snapshot slot
         # The last token of a reply is sampled but never fed back. A request for no tokens still reads
         # its whole prompt, and the sample that follows is dropped.
@@ -64,14 +64,14 @@ class Request:
         return num_known if num_known > 0 else 1
 
     @property
-    def num_reusable(self) -> int:
+    def max_hit_length(self) -> int:
         """How many leading positions may come from the cache: those whose logits nobody needs."""
         return len(self._prompt_scores) if self._lacks_prompt_scores else len(self.tokens) - 1
 
     @property
-    def num_shareable(self) -> int:
+    def estimated_hit_length(self) -> int:
         """An estimate of its prefix hit. With windows or states that ends at a snapshot, as its last one did."""
-        return self.num_reusable if self.cache.num_resumable is None else self.cache.num_resumable
+        return self.max_hit_length if self.cache.last_hit_length is None else self.cache.last_hit_length
 
     @property
     def _lacks_prompt_scores(self) -> bool:
@@ -83,7 +83,7 @@ class Request:
 
     def admit(self, now: float) -> Admission:
         """What the engine must know before its first chunk, and again after each preemption."""
-        self.is_admitted = True
+        self.is_in_engine = True
         num_prompt_tokens = len(self.submit.prompt)
         if self._start is None:
             self._num_cached_tokens = min(self.num_scheduled, num_prompt_tokens)
@@ -105,7 +105,7 @@ class Request:
             end = self.num_positions
         self.num_scheduled = end
         self.num_in_flight += 1
-        new_pages = self._caches.allocate(self.cache, start, end) if end > self.cache.capacity else []
+        new_pages = self._caches.allocate(self.cache, start, end) if end > self.cache.allocated_until else []
         return ScheduledChunk(self.id, start, count, new_pages, end - start - count)
 
     def complete_fetch(self, fetched: Fetched) -> None:

@@ -12,7 +12,7 @@ from ktcore.hardware import available_memory
 from ktcore.sizes import describe_size
 from kvpool.disk import DiskTier
 from kvpool.host import HostTier
-from kvpool.snapshots import SnapshotStore
+from kvpool.snapshot_store import SnapshotStore
 from kvpool.tiers import Tiers
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from engine.step.pools import SnapshotMemory, describe_groups
 from engine.step.rollback import StateRollback
 from engine.step.sequence import Sequence
 from ktcore.messages import Admission, ChunkResult, ScheduledChunk, Step, StepResult
-from kvpool.snapshots import SnapshotStore
+from kvpool.snapshot_store import SnapshotStore
 
 _NOT_FINITE = "the model produced NaN or infinite values; its weights may be damaged"
 

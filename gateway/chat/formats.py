@@ -89,11 +89,12 @@ class CallFormat:
     """A turn's calls are `opening`, each `call` with `separator` between them, and `closing`.
 
     A `call` has either the slot {object}, for a JSON object with the name and the arguments, or {name} and then
-    {arguments}. {id} may stand for {name} if the id holds the name, or follow it, where a model may leave it out.
+    {arguments}. The text before the first slot is the call's lead, which is what the parser watches for.
+    {id} may stand for {name} if the id holds the name, or follow it, where a model may leave it out.
     """
 
     name: str
-    signs: tuple[str, ...]  # a template in this format has them all
+    signs: tuple[str, ...]  # strings that identify the format: a chat template that uses it has them all
     call: str
     opening: str = ""
     separator: str = ""
@@ -101,7 +102,7 @@ class CallFormat:
     argument: str = ""  # with {key} and {value}; empty if the arguments are one JSON object
     arguments_key: str = "arguments"  # in an {object}
     id: str = ""  # a `str.format` of `name` and `number`, if the model or its template accepts only some ids
-    other_leads: tuple[str, ...] = ()  # what models also write in place of all that precedes the first slot
+    other_leads: tuple[str, ...] = ()  # what models also write in place of the lead
     bare_lead: str | None = None  # likewise, but it has no mark, so it counts only at the start and with a known tool
     results: ResultForm = TAGGED_RESULTS
     tools: ToolsForm = _TAGGED_TOOLS

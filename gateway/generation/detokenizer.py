@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from gateway.chat.formats import HARMONY, json_dumps
+from gateway.chat.formats import json_dumps
+from gateway.chat.parsing import parser_for
 from gateway.chat.parsing.event_buffer import EventBuffer
-from gateway.chat.parsing.harmony import HarmonyParser
-from gateway.chat.parsing.reply import ReplyForm, ReplyParser
+from gateway.chat.parsing.reply import ReplyForm
 from gateway.events import Candidate, ChoiceEvent, Finish, ScoredToken, StopReason, Text
 from gateway.request import Conversation, GenerationRequest
 from gateway.text import TextStream
@@ -185,10 +185,6 @@ class Detokenizer:
             for other, logprob in zip(score.top_tokens, score.top_logprobs, strict=True)
         ]
         return ScoredToken(token, spell(token), offset, _finite(score.logprob), alternatives)
-
-
-def parser_for(form: ReplyForm, buffer: EventBuffer) -> ReplyParser:
-    return (HarmonyParser if form.syntax.format is HARMONY else ReplyParser)(form, buffer)
 
 
 def _finite(logprob: float) -> float:

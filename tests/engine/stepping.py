@@ -11,7 +11,7 @@ from engine.step.runner import StepRunner
 from ktcore.messages import EngineReady, Sampling, Submit
 from ktcore.settings import Settings
 from ktcore.vocabulary.load import load_vocabulary
-from kvpool.snapshots import SnapshotStore
+from kvpool.snapshot_store import SnapshotStore
 from scheduler.policy import Scheduler
 from scheduler.request import Request
 from tests.engine.rig import open_path, poisoned

@@ -18,7 +18,7 @@ from engine.speculation.policy import DraftPolicy
 from engine.step.pools import PagedMemory, SnapshotMemory
 from ktcore.description import Dense, KvSpec, Layer, ModelDescription, StateSpec
 from kvpool.disk import DiskTier
-from kvpool.snapshots import SnapshotStore
+from kvpool.snapshot_store import SnapshotStore
 from kvpool.tiers import Tiers
 from tests.engine.stepping import BATCH, CHUNK, Stepper
 from tests.tiny_models import VOCAB_SIZE

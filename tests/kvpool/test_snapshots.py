@@ -2,7 +2,7 @@ from contextlib import closing
 
 from ktcore.messages import SnapshotSave
 from kvpool.checkpoints import SnapshotPool
-from kvpool.snapshots import SnapshotStore
+from kvpool.snapshot_store import SnapshotStore
 from tests.kvpool.test_disk import PAGE_BYTES, contents, fill, kept, key, tier
 
 

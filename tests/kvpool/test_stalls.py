@@ -12,7 +12,7 @@ import pytest
 from ktcore.messages import Fetch, Fetched, Transfer
 from kvpool import disk
 from kvpool.folder import CacheFolder
-from kvpool.snapshots import SnapshotStore
+from kvpool.snapshot_store import SnapshotStore
 from kvpool.tiers import Tiers
 from tests.kvpool.test_disk import PAGE_BYTES, contents, fill, key, tier
 from tests.kvpool.test_tiers_properties import PAGE_SIZE, TieredRig
@@ -115,7 +115,7 @@ def test_a_process_exits_while_all_its_reads_and_writes_hang(tmp_path):
     script = """
 import pathlib, sys, threading, types
 from ktcore.messages import Fetch, SnapshotSave, Transfer
-from kvpool import disk, snapshots, tiers
+from kvpool import disk, snapshot_store, tiers
 from kvpool.folder import CacheFolder
 
 hung = threading.Semaphore(0)
@@ -123,12 +123,12 @@ def hang(*_):
     hung.release()
     threading.Event().wait()
 CacheFolder.read = CacheFolder._locked = hang
-disk.STALL_SECONDS, tiers.FLUSH_SECONDS, snapshots.FLUSH_SECONDS = 10**6, 0, 0
+disk.STALL_SECONDS, tiers.FLUSH_SECONDS, snapshot_store.FLUSH_SECONDS = 10**6, 0, 0
 
 for_pages, for_snapshots = (disk.DiskTier(pathlib.Path(sys.argv[1]), 10**6, "", 8) for _ in range(2))
 pages = tiers.Tiers(types.SimpleNamespace(page_bytes=8), None, for_pages)
 pages.fetch(Fetch(Transfer([0], [b"page"])))
-store = snapshots.SnapshotStore(8, 4, for_snapshots)
+store = snapshot_store.SnapshotStore(8, 4, for_snapshots)
 store.put(0, memoryview(bytes(8)))
 store.save(SnapshotSave(0, b"kept", to_disk=True))
 threading.Thread(target=store.search, args=(1, [b"lost"])).start()

@@ -160,7 +160,7 @@ class ModelEngine:
             for page, key in zip(save.pages, save.keys, strict=True):
                 assert self.tiers.setdefault(key, self._slots[self._span(page)]) == self._slots[self._span(page)]
         for save in step.snapshot_saves:
-            if save.to_disk:
+            if save.to_disk and self.ready.has_disk:
                 contents = self.snapshots[save.slot]
                 assert self.tiers.setdefault(("snapshot", save.key), contents) == contents
         for fetch in step.fetches:

@@ -25,7 +25,7 @@ _NAME = re.compile(rf'[^\n<>\[{{}}`"{STAND_INS}]*')
 _PLAUSIBLE_NAME = re.compile(r"[\w.:/-]+")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("id", "type")
-_MAX_DOUBTS = 16  # each may read a reply to its end
+_MAX_CODE_LOOKAHEADS = 16  # each may read a reply to its end
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ToolCallParser:
         self._code = CodeTracker()
         self._space: list[str] = []  # held back, since what surrounds calls is not part of the text
         self._is_bare = False  # no mark has said that a call follows
-        self._num_doubts = 0
+        self._num_code_lookaheads = 0
 
     def read(self, space_before: str = "") -> Waiting[None]:
         cursor, syntax = self._cursor, self._syntax
@@ -96,8 +96,8 @@ class ToolCallParser:
         code = self._code
         if not code.reach_mark():
             return False
-        if not code.is_quoting and self._num_doubts < _MAX_DOUBTS:
-            self._num_doubts += 1
+        if not code.is_quoting and self._num_code_lookaheads < _MAX_CODE_LOOKAHEADS:
+            self._num_code_lookaheads += 1
             if (yield from self._cursor.ahead(self._is_in_unclosed_code)):
                 code.close()
                 return False

@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.chat.formats import PastCall
+from gateway.chat.parsing import parser_for
 from gateway.chat.parsing.calls import OfferedTools
 from gateway.chat.parsing.event_buffer import EventBuffer
 from gateway.chat.parsing.reply import ReplyForm
 from gateway.events import CallArguments, CallStart
-from gateway.generation.detokenizer import parser_for
 from gateway.request import Conversation, Message, Tool, ToolCall
 from ktcore.messages import Thought
 from tests.gateway.chat.families import (

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.sampling.guide import Guides
+from gateway.chat.parsing import parser_for
 from gateway.chat.parsing.calls import OfferedTools
 from gateway.chat.parsing.event_buffer import EventBuffer
 from gateway.chat.parsing.reply import ReplyForm
 from gateway.events import CallArguments, Choice
-from gateway.generation.detokenizer import parser_for
 from gateway.request import Conversation, Message, Tool, ToolCall
 from tests.gateway.chat.families import (
     CALLED,
