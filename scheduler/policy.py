@@ -163,8 +163,10 @@ class Scheduler:
 
     def _choose_counts(self) -> dict[Request, int]:
         """Each request's number of tokens in the next step, after preempting as many as it takes for them to fit."""
-        if not all(request.is_in_engine for request in self._running):
-            self._fetching += find_prefixes(self._caches, self._running)
+        for request in self._running:  # this runs at every step, and a plain loop takes half the time of `any`
+            if not request.is_in_engine:
+                self._fetching += find_prefixes(self._caches, self._running)
+                break
         counts = self._divide_step()
         while not self._pages_suffice(counts, 0):
             if self._is_engine_busy:
@@ -176,7 +178,7 @@ class Scheduler:
     def _divide_step(self) -> dict[Request, int]:
         chunk_size = self._engine.chunk_size
         counts = divide_budget(self._running, chunk_size)
-        if self._pacer and max(counts.values(), default=0) > 1:
+        if self._pacer and sum(counts.values()) > len(counts):  # some request is reading its prompt
             return divide_budget(self._running, self._pacer.budget(self._running, chunk_size))
         return counts
 
@@ -193,8 +195,9 @@ class Scheduler:
         """The slots for each request's drafts. There are none beside a prompt, or if the pool is short of pages."""
         if not self._engine.max_draft or not counts:
             return 0
-        if any(request.num_scheduled + 1 < len(request.tokens) for request in counts):
-            return 0
+        for request in counts:
+            if request.num_scheduled + 1 < len(request.tokens):
+                return 0
         num_slots = min(self._engine.max_draft, self._engine.chunk_size // len(counts) - 1)
         return num_slots if self._pages_suffice(counts, num_slots) else 0
 
@@ -204,9 +207,11 @@ class Scheduler:
                 # `num_scheduled` counts drafts that may be rejected, so a window moves only up to the newest token.
                 self._caches.slide_windows(request.cache, min(request.num_scheduled, len(request.tokens) - 1))
         num_slots = self._count_lookahead_slots(counts)
-        admitted = [request.admit(now) for request in counts if not request.is_in_engine]
-        chunks = [request.schedule(count, num_slots) for request, count in counts.items()]
-        step = Step(self._next_step_id, self._released, admitted, chunks)
+        step = Step(self._next_step_id, self._released, [], [])
+        for request, count in counts.items():
+            if not request.is_in_engine:
+                step.admitted.append(request.admit(now))
+            step.chunks.append(request.schedule(count, num_slots))
         self._caches.finish_step(step)
         self._next_step_id += 1
         self._released = []
