@@ -130,8 +130,8 @@ def test_under_the_real_scheduler_a_second_turn_resumes_from_a_snapshot(tiny, fa
         return startup.start_backend([StandInCard()], model, capacity, settings, None, RoutingCounts(model.description))
 
     def converse():
-        runner = stepping.ModelRunner(folder, "ngram", pages=8)
-        return [runner.generate(prompt, 5, stop_tokens=()) for prompt in (PROMPT[:40], PROMPT)]
+        stepper = stepping.Stepper(folder, "ngram", pages=8)
+        return [stepper.generate(prompt, 5, stop_tokens=()) for prompt in (PROMPT[:40], PROMPT)]
 
     folder = tiny(family).folder
     expected = converse()
