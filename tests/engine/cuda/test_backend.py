@@ -13,6 +13,7 @@ import yaml
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
 import cpp_ext
+from benchmarks.stand_in import StandInCard
 from engine.backends.cuda import driver, startup
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
 from engine.backends.interface import Chunk
@@ -21,7 +22,6 @@ from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
-from tests.engine.cuda.stand_in import StandInCard
 from tests.engine.cuda.whole import (
     EXPERT_BYTES,
     PAGES,

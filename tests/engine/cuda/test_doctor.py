@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import Benchmark, Sizes
+from benchmarks.stand_in import StandInCard
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.self_check.libraries import Libraries
 from ktcore.description import (
@@ -22,7 +23,6 @@ from ktcore.description import (
 )
 from ktcore.settings import Settings
 from ktserve.doctor import cards, run_doctor
-from tests.engine.cuda.stand_in import StandInCard
 
 ROPE, EXPERTS = Rope((1.0, 0.1) * 4, 1.0, True), Experts(4, 32, RoutingRule(2), Dense(32))
 MLA = LatentAttention(2, None, 32, 16, 16, 0.2, ROPE, 1e-6)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.stand_in import StandInCard
 from engine.backends.cuda import driver
 from engine.backends.cuda.probe import DriverProbe
 from ktcore.errors import UserError
-from tests.engine.cuda.stand_in import StandInCard
 
 
 class Owner:

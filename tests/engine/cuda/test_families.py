@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.stand_in import StandInCard
 from engine.backends.cuda import driver, graphs, startup
 from engine.backends.cuda.pools import Pools
 from engine.backends.cuda.sparse.triton_sparse import TritonSparse
@@ -13,7 +14,6 @@ from engine.placement.capacity import Capacity
 from engine.placement.routing_counts import RoutingCounts
 from ktcore.errors import UserError
 from tests.engine import stepping
-from tests.engine.cuda.stand_in import StandInCard
 from tests.engine.cuda.whole import (
     PAGES,
     assert_no_value_is_read,

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.stand_in import StandInCard
 from engine.backends.cuda import driver
 from engine.backends.cuda.model_runner import ModelRunner
-from tests.engine.cuda.stand_in import StandInCard
 from tests.engine.cuda.whole import PAGES, logits_of, settings_for, started, two_cards, workers_for
 from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, chunk_of
 from tests.tiny_models import save_tiny_predicting_model

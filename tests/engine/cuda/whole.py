@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from benchmarks.stand_in import StandInCard, intercepting_triton
 from engine.backends.cuda import startup
 from engine.backends.cuda.attention import TorchAttention
 from engine.backends.cuda.choice import KernelSelector
@@ -26,7 +27,6 @@ from engine.model import open_model
 from engine.placement.routing_counts import RoutingCounts
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
-from tests.engine.cuda.stand_in import StandInCard, intercepting_triton
 from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, RigCapacity, chunk_of, fitted, poisoned
 
 EXPERT_BYTES = 3 * 64 * 64 * 4

@@ -4,20 +4,29 @@ Its graphs keep a real one's bargain: a replay runs no Python of the backend, on
 on the same memory and with the same scalars. Its side copies are as late as their events allow.
 """
 
+# torch leaves its dispatch modes untyped.
+# mypy: disable-error-code="no-untyped-call"
+
 import ctypes
 import functools
 import time
+from collections.abc import Callable
+from typing import Any, ClassVar
 from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from engine.weights.formats import Bytes
+
+Work = Callable[[], object]
+
 aten = torch.ops.aten
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def intercepting_triton(replacement):
+def intercepting_triton(replacement: Callable[[Work], object]) -> Any:
     from triton.runtime.interpreter import InterpretedFunction
 
     original = InterpretedFunction.run
@@ -27,11 +36,11 @@ def intercepting_triton(replacement):
 
 
 class Capture(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
-        self.nodes = []
+        self.nodes: list[Work] = []
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _needs_the_host(operation, args):
             raise RuntimeError(f"{operation} is not permitted when a stream is capturing")
         result = operation(*args, **(kwargs or {}))
@@ -41,21 +50,21 @@ class Capture(TorchDispatchMode):
             self.nodes.append(functools.partial(_repeat, operation, *kept))
         return result
 
-    def launch(self, kernel):
+    def launch(self, kernel: Work) -> None:
         with _disable_current_modes():
             kernel()
         self.nodes.append(kernel)
 
 
-def _needs_the_host(operation, args):
+def _needs_the_host(operation: Any, args: Any) -> bool:
     if operation is aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     if operation is aten.lift_fresh.default:  # a copy from pageable memory, unless it is a scalar
-        return args[0].dim() > 0
+        return bool(args[0].dim() > 0)
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags))
 
 
-def _repeat(operation, args, kwargs, captured):
+def _repeat(operation: Any, args: Any, kwargs: Any, captured: Any) -> None:
     results = operation(*args, **kwargs)
     for old, new in zip(pytree.tree_leaves(captured), pytree.tree_leaves(results), strict=True):
         if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
@@ -63,102 +72,104 @@ def _repeat(operation, args, kwargs, captured):
 
 
 class Timestamp:
-    def __init__(self, card):
+    time: float
+
+    def __init__(self, card: "StandInCard") -> None:
         self._card = card
 
-    def record(self):
+    def record(self) -> None:
         self._card.queue(lambda: setattr(self, "time", time.perf_counter()))
 
-    def elapsed_time(self, later):
+    def elapsed_time(self, later: "Timestamp") -> float:
         return 1000 * (later.time - self.time)
 
 
 class Event:
-    def __init__(self, check=lambda: None):
+    def __init__(self, check: Work = lambda: None) -> None:
         self._check = check
 
-    def synchronize(self):
+    def synchronize(self) -> None:
         self._check()
         self._check = lambda: None
 
 
 class StandInCard:
     device = torch.device("cpu")
-    current = None
+    current: ClassVar["StandInCard | None"] = None
 
-    def __init__(self, index=0, free=2**31):
+    def __init__(self, index: int = 0, free: int = 2**31) -> None:
         self.name = f"cuda:{index}"
         self.free = free
         self.peak = 0
-        self.pinned = []
+        self.pinned: list[Bytes] = []
         self.copies_aside = 0
         self.graphs_replayed = 0
-        self._capture = None
-        self._unfinished = []
+        self._capture: Capture | None = None
+        self._unfinished: list[Event] = []
 
-    def queue(self, work):
+    def queue(self, work: Work) -> None:
         assert StandInCard.current is self, "work was queued for a card that is not the current one"
         if self._capture:
             self._capture.nodes.append(work)
         else:
             work()
 
-    def activate(self):
+    def activate(self) -> None:
         StandInCard.current = self
 
-    def synchronize(self):
+    def synchronize(self) -> None:
         if self._capture:
             raise RuntimeError("waiting is not permitted when a stream is capturing")
         while self._unfinished:
             self._unfinished.pop().synchronize()
 
-    def free_bytes(self):
+    def free_bytes(self) -> int:
         return self.free
 
-    def reset_peak(self):
+    def reset_peak(self) -> None:
         pass
 
-    def peak_bytes(self):
+    def peak_bytes(self) -> int:
         return self.peak
 
-    def pin(self, memory, owner):
+    def pin(self, memory: Bytes, owner: object) -> None:
         assert not self._capture
         self.pinned.append(memory)
 
-    def call_on_host(self, function, argument):
+    def call_on_host(self, function: int, argument: int) -> None:
         self.queue(functools.partial(_HOST_FUNCTION(function), argument))
 
-    def record_event(self):
+    def record_event(self) -> Event:
         return Event()
 
-    def copy_on_side_stream(self, target, source, after):
+    def copy_on_side_stream(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
         """A real copy may still be reading its source until somebody has waited for it."""
         assert not self._capture
         self.copies_aside += 1
         copied = target.copy_(source).clone()
 
-        def check():
+        def check() -> None:
             assert torch.equal(source, copied), "a slot was filled again before its copy was known to be done"
 
         self._unfinished.append(Event(check))
         return self._unfinished[-1]
 
-    def new_timestamp(self):
+    def new_timestamp(self) -> Timestamp:
         return Timestamp(self)
 
-    def begin_capture(self):
+    def begin_capture(self) -> Callable[[], Callable[[], None]]:
         assert StandInCard.current is self
         capture = self._capture = Capture()
         interception = intercepting_triton(capture.launch)
         interception.start()
         capture.__enter__()
 
-        def replay():
+        def replay() -> None:
             self.graphs_replayed += 1
             for node in capture.nodes:
                 node()
 
-        def end():
+        def end() -> Callable[[], None]:
             capture.__exit__(None, None, None)
             interception.stop()
             self._capture = None
