@@ -68,6 +68,7 @@ class _Daemon:
         self._scheduler = b""
         self._runner = self._new_runner()
         self._stats = _StepStats()
+        self._num_used_pages = 0
         self._fetches: deque[Future[Fetched]] = deque()
         self._fetch_finished = os.eventfd(0, os.EFD_CLOEXEC)
         loaded.backend.take_profile()  # the warm-up's
@@ -111,12 +112,21 @@ class _Daemon:
             self._scheduler, self._runner = scheduler, self._new_runner()
 
     def _run_step(self, step: Step) -> StepResult:
+        self._reserve_pages(step.num_used_pages)
         for fetch in self._tiers.start(step) if self._tiers else ():
             self._fetches.append(fetch)
             fetch.add_done_callback(lambda _: os.eventfd_write(self._fetch_finished, 1))
         outcome = self._runner.run(step)
         self._stats.add(outcome)
         return outcome
+
+    def _reserve_pages(self, num_used_pages: int | None) -> None:
+        """An earlier step's save may still be reading a page that is given up, so that is waited for first."""
+        num_pages = self._ready.num_pages if num_used_pages is None else num_used_pages
+        if self._tiers:
+            self._tiers.wait_for_saves(range(num_pages, self._num_used_pages))
+        self._num_used_pages = num_pages
+        self._loaded.backend.reserve_pages(num_pages)
 
     def _send_profile(self, listener: Listener) -> None:
         stats, self._stats = self._stats, _StepStats()
@@ -150,6 +160,7 @@ def _ready_message(
         layout=_report_placement(loaded, tiers),
         groups=describe_groups(loaded.backend),
         num_snapshots=snapshots.num_slots if snapshots else 0,
+        num_reserved_pages=loaded.backend.capacity.reserved_pages,
     )
 
 

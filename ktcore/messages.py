@@ -250,6 +250,8 @@ class Step:
     saves: list[Transfer] = field(default_factory=list)  # to the cache tiers
     snapshot_saves: list[SnapshotSave] = field(default_factory=list)
     fetches: list[Fetch] = field(default_factory=list)  # each gets a `Fetched`, in order
+    # No page of the paged groups at or above this number holds anything or is named here. None promises nothing.
+    num_used_pages: int | None = None
 
 
 # Engine to scheduler
@@ -283,6 +285,8 @@ class EngineReady:
     groups: list[CacheGroup] = field(default_factory=list)
     num_snapshots: int = 0  # how many slots there are for snapshots in RAM
     snapshot_keys: list[bytes | None] = field(default_factory=list)  # by slot, of those that an earlier scheduler left
+    # Pages below this number cost nothing to use, and those above displace cached experts. With None, none does.
+    num_reserved_pages: int | None = None
 
 
 @dataclass(slots=True)
@@ -329,6 +333,10 @@ class Profile:
     num_accepted: int = 0
     tiers: list[TierFill] = field(default_factory=list)
     indexer_seconds: float = 0.0  # the part of attention's that picks positions; only the cpu backend tells it apart
+    # The cards' expert cache. A lookup is one token's choice of one expert, and a hit is one that a card held.
+    expert_cache_hits: int = 0
+    expert_cache_lookups: int = 0
+    expert_cache_copied_bytes: int = 0  # to the cards, to refill slots
 
 
 Message = (

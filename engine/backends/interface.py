@@ -83,6 +83,14 @@ class Backend(Protocol[Logits]):
     def predictor(self) -> MtpPredictor | None:
         """There is one exactly with `--speculate mtp`."""
 
+    def reserve_pages(self, num_pages: int) -> None:
+        """Until the next call, the paged groups use only their first `num_pages` pages, and the rest may be lost.
+
+        It comes before anything else of every step, so an unchanged number must cost next to nothing. On return any
+        thread may read and write those pages. Nothing touches the others meanwhile. Before the first call, only the
+        capacity's reserved pages are used.
+        """
+
     def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Logits]:
         """Computes a step, and yields the logits of the given rows. Each is valid until the next is asked for."""
 

@@ -52,6 +52,9 @@ class ComputeSettings(Group):
     gpu_experts: Annotated[str, AfterValidator(_count_or("auto")), IGNORE_CASE, _AS_TEXT] = Field(
         "auto", description="how many of each layer's experts a card holds too, or auto to fill its spare memory"
     )
+    expert_cache: Annotated[Literal["adaptive", "fixed"], IGNORE_CASE] = Field(
+        "adaptive", description="whether the experts on a card follow the conversation, or stay those chosen at start"
+    )
     stream_experts: Annotated[str, AfterValidator(_count_or("auto", "off")), IGNORE_CASE, _AS_TEXT] = Field(
         "auto", description="the fewest tokens in a step for which experts are copied to the card, or auto, or off"
     )

@@ -67,6 +67,9 @@ class CpuBackend:
     def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:
         return self._step.run(chunks, outputs)
 
+    def reserve_pages(self, num_pages: int) -> None:
+        """Nothing else can use the pool's memory here."""
+
     def finite_chunks(self) -> Sequence[bool]:
         return self._step.program.finite_chunks()
 

@@ -85,6 +85,9 @@ class CudaBackend:
             some = Rows(hidden.values[first : first + self.capacity.outputs], hidden.card)
             yield from self.sampler.rows(self.runner.decoder.head(some).values)
 
+    def reserve_pages(self, num_pages: int) -> None:
+        """Nothing else can use the pool's memory here."""
+
     def finite_chunks(self) -> list[bool]:
         assert self._last
         is_finite = self._last.result.is_finite.tolist()

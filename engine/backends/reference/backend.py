@@ -85,6 +85,9 @@ class ReferenceBackend:
         with torch.inference_mode():
             return self._decoder.head(self._decoder.draft_hidden()).argmax(-1).tolist()
 
+    def reserve_pages(self, num_pages: int) -> None:
+        """Nothing else can use the pool's memory here."""
+
     def finite_chunks(self) -> Sequence[bool]:
         return self._finite_chunks
 
