@@ -2,50 +2,15 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 
 from engine.backends.cuda.cards import Cards, SampledTimer
-from engine.backends.cuda.driver import Card
+from engine.backends.cuda.expert_layer import ExpertLayer
 from engine.backends.cuda.hand_off import HandOff
-from engine.backends.cuda.matmul.weights import DeviceMatrices, upload, upload_extras
 from engine.backends.cuda.streaming import BreakEven, Streamer
-from engine.weights.gated import GatedWeights
 from ktcore.messages import Profile
-
-
-class ExpertLayer:
-    """One MoE layer on its card. It owns the copies of the experts that the card holds, and each expert's load.
-
-    The load and the tables of ids have one more entry than there are experts. A padded row's choices are sent there,
-    and nobody computes them.
-    """
-
-    def __init__(self, weights: GatedWeights, card: Card) -> None:
-        self.weights, self.card, self.count = weights, card, weights.gate.count
-        self.load = torch.zeros(self.count + 1, dtype=torch.int64, device=card.device)
-        self.hold([])
-
-    def hold(self, experts: Sequence[int]) -> None:
-        """Makes these the experts on the card. It must not follow a capture, since a graph has the old addresses."""
-        self.held = list(experts)
-        self.stacks: tuple[DeviceMatrices, DeviceMatrices, DeviceMatrices] | None = None
-        if self.held:
-            gate, up, down = (upload(tensor, self.card.device, self.held) for tensor in self.weights)
-            self.stacks = gate, up, down
-        self.extras = upload_extras(self.weights, self.card.device, self.held)
-        places = {expert: place for place, expert in enumerate(self.held)}
-        on_card = [places.get(expert, -1) for expert in range(self.count)]
-        elsewhere = [-1 if expert in places else expert for expert in range(self.count)]
-        self._ids = torch.tensor([[*on_card, -1], [*elsewhere, -1]], dtype=torch.int32, device=self.card.device)
-
-    def divide(self, ids: torch.Tensor, is_real: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """Counts the choices. Returns the card's, as places in `stacks`, and the workers'. Each has -1 for the rest."""
-        choices = (ids if is_real is None else torch.where(is_real, ids, self.count)).flatten()
-        self.load.index_add_(0, choices, self.load.new_ones(len(choices)))
-        on_card, elsewhere = self._ids.index_select(1, choices).view(2, *ids.shape)
-        return on_card, elsewhere
 
 
 class RoutedExperts:
@@ -70,7 +35,7 @@ class RoutedExperts:
         layer = self.layers[index]
         kernels = self._cards.use(layer.card)
         on_card, elsewhere = layer.divide(ids, is_real)
-        wait = self._start_elsewhere(index, x, elsewhere, topk_weights) if len(layer.held) < layer.count else None
+        wait = None if layer.is_whole else self._start_elsewhere(index, x, elsewhere, topk_weights)
         if layer.stacks is None:
             assert wait
             return wait
@@ -125,6 +90,6 @@ class RoutedExperts:
             seconds = max(seconds, self._timer.take_seconds())
         load = []
         for index, layer in self.layers.items():
-            load.append((index, layer.load[:-1].tolist()))
+            load.append((index, layer.load.tolist()))
             layer.load.zero_()
         return Profile(expert_seconds=seconds, hand_off_seconds=hand_off_seconds, expert_bytes=nbytes, expert_load=load)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import torch
 
 from engine.backends.cuda.driver import Card
-from engine.backends.cuda.experts import ExpertLayer
+from engine.backends.cuda.expert_layer import ExpertTables
 from engine.backends.cuda.matmul.weights import DeviceMatrices, upload
 from engine.backends.cuda.self_check.tracing import trace
 from engine.model import Model
 from engine.placement.devices import CPU, Placement
 from engine.weights.formats import Bytes
+from engine.weights.gated import GatedWeights
 from engine.weights.progress import LoadProgress
 from engine.weights.tensor import Tensor
 from ktcore import notify
@@ -29,7 +30,9 @@ class CardWeights:
         self._matrices: dict[tuple[Tensor, Card], DeviceMatrices] = {}
         self._vectors: dict[tuple[Tensor | Rope, Card], torch.Tensor] = {}
         self.cache_cards = [cards[name] for name in placement.caches]
-        self.expert_layers: dict[int, ExpertLayer] = {}
+        self.expert_tables = _expert_tables(model, placement, cards)
+        layers = {index: layer for tables in self.expert_tables.values() for index, layer in tables.layers.items()}
+        self.expert_layers = dict(sorted(layers.items()))
         # Tied embeddings are one tensor in two roles, which may be on different devices.
         embedding = placement.tensors["token_embd"]
         self.embedding_card = self.cache_cards[0] if embedding == CPU else cards[embedding]
@@ -44,13 +47,10 @@ class CardWeights:
                     self.matrices(model.tensors[name], card)
                     progress.advance(model.tensors[name].nbytes)
                     notify.alive()
-            for index in model.description.expert_layers:
-                weights, device = model.gated_weights(index, "_exps"), placement.experts(index)
-                layer = ExpertLayer(weights, cards[placement.router(index) if device == CPU else device])
-                self.expert_layers[index] = layer
-                if device != CPU:
+            for index, layer in self.expert_layers.items():
+                if placement.experts(index) != CPU:
                     layer.hold(range(layer.count))
-                    progress.advance(sum(tensor.nbytes for tensor in weights))
+                    progress.advance(sum(tensor.nbytes for tensor in layer.weights))
 
     def home(self, tensor: Tensor) -> Card:
         return self._homes[tensor]
@@ -68,3 +68,13 @@ class CardWeights:
 
     def optional(self, tensor: Tensor | None, card: Card) -> torch.Tensor | None:
         return None if tensor is None else self.vector(tensor, card)
+
+
+def _expert_tables(model: Model, placement: Placement, cards: Mapping[str, Card]) -> dict[Card, ExpertTables]:
+    """A layer whose experts are the workers' belongs to the card that has its router."""
+    weights: dict[Card, dict[int, GatedWeights]] = {}
+    for index in model.description.expert_layers:
+        device = placement.experts(index)
+        card = cards[placement.router(index) if device == CPU else device]
+        weights.setdefault(card, {})[index] = model.gated_weights(index, "_exps")
+    return {card: ExpertTables(card, layers) for card, layers in weights.items()}
