@@ -209,6 +209,12 @@ class Channel:
     def sums(self) -> _Rows:
         """[workers, capacity, stride], to be added in the workers' order."""
 
+    def flags(self) -> tuple[NDArray[np.int32], ...]:
+        """`submitted`, `job`, `lost` and `finished`, as in channel.h. A worker's `finished` is the first of its row."""
+
+    def expect_jobs(self) -> None:
+        """Call it before each step in which a GPU submits jobs, and only once the workers are connected."""
+
     def take_costs(self) -> Costs:
         """Of the jobs since the last call. The experts' time is the slowest worker's."""
 

@@ -4,6 +4,7 @@ import ctypes
 import socket
 import tempfile
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -81,6 +82,39 @@ def test_a_lost_worker_fails_every_later_job_without_throwing():
         program.submit(channel, LAYER, rows, routing)
         with pytest.raises(cpp_ext.WorkerLost, match="worker 1 has died"):
             program.run(cpp_ext.Batch([([0], 0, [], [])]), [])
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.001)
+
+
+def test_a_job_can_be_submitted_and_awaited_through_the_flags_alone():
+    x, shares, experts = normal(2, HIDDEN), normal(2, ACTIVE, seed=1), np.array([[0, 3], [2, 3]])
+    expected = ReferenceOperations().feed_forward(
+        torch.from_numpy(x), WEIGHTS, map(torch.from_numpy, (experts, shares))
+    )
+    with channel_with(living={0, 1}) as channel:
+        submitted, job, lost, finished = channel.flags()
+        channel.inputs[:2, :HIDDEN], channel.experts[:2], channel.weights[:2] = x, experts, shares
+        channel.expect_jobs()
+        for _ in range(2):  # and the two ways can take turns
+            channel.sums[:], job[:] = 7, (LAYER, 2)
+            submitted += 1
+            wait_until(lambda: (finished[:, 0] == submitted).all())
+            np.testing.assert_allclose(channel.sums[:, :2, :HIDDEN].sum(0), expected, atol=1e-5 * expected.abs().max())
+            assert channel.take_costs().expert_bytes == 3 * 3 * INNER * HIDDEN * 4
+            submit(channel.call(LAYER, 1))
+            wait(channel.call(LAYER, 1))
+            assert channel.take_costs().expert_bytes == 2 * 3 * INNER * HIDDEN * 4
+        assert (submitted, lost) == (4, 0)
+
+
+def test_a_lost_worker_raises_its_flag_although_nobody_is_waiting_on_the_host():
+    with channel_with(living={0}) as channel:
+        channel.expect_jobs()
+        wait_until(channel.flags()[2].any)
+        assert channel.failure == "expert worker 1 has died"
 
 
 def test_the_arrays_are_separate_parts_of_the_mapping_and_keep_it_alive():

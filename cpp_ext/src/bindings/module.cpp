@@ -126,6 +126,16 @@ void bind_channel(nb::module_& module) {
                                 {size_t(self.shape.workers), size_t(self.shape.capacity), first.stride});
           },
           kShared)
+      .def(
+          "flags",
+          [](Channel& self) {
+            const auto [submitted, job, lost, finished] = self.flags();
+            return std::tuple(shared_array(self, submitted, {1}), shared_array(self, job, {2}),
+                              shared_array(self, lost, {1}),
+                              shared_array(self, finished.data, {size_t(self.shape.workers), finished.stride}));
+          },
+          kShared)
+      .def("expect_jobs", &Channel::expect_jobs)
       .def("take_costs", &Channel::take_costs)
       .def("serve", [](Channel& self, Device& device, int worker, const std::map<int, ExpertLayer>& layers) {
         if (worker < 0 || worker >= self.shape.workers) throw std::invalid_argument("the channel has no such worker");

@@ -4,21 +4,30 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
 namespace kt {
 
+using Clock = std::chrono::steady_clock;
+
 struct Channel::Header {
   Signal submitted;
-  int32_t layer;
-  int32_t tokens;
+  Signal doorbell;                 // what idle workers sleep on
+  int32_t job[2];                  // the layer, and the number of tokens
+  std::atomic<int32_t> lost;       // one more than the index of a worker that has died
+  std::atomic<int32_t> is_polled;  // whether jobs may come with no doorbell
 };
 
 struct Channel::Report {
   Signal finished;
-  double seconds;  // that the job took this worker
-  uint64_t bytes;  // of weights that it read
+  std::atomic<double> seconds;  // that all jobs so far took this worker
+  std::atomic<uint64_t> bytes;  // of weights that they read
+
+  // The rest is the worker's own.
+  uint32_t rings_heard;
+  Clock::time_point last_active;
 };
 
 namespace {
@@ -26,8 +35,10 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kSpinLimit = 2000us;
+// How long a GPU may work between two jobs. After that the workers sleep, and look only once in a liveness interval.
+constexpr auto kPollLimit = 250ms;
 constexpr auto kLivenessInterval = 100ms;
-constexpr size_t kHeaderBytes = 2 * kCacheLine, kReportBytes = 2 * kCacheLine;
+constexpr size_t kHeaderBytes = 3 * kCacheLine, kReportBytes = 2 * kCacheLine;
 
 size_t hidden_stride(const ChannelShape& shape) {
   return (round_up(shape.hidden_size * sizeof(float), kCacheLine) | kCacheLine) / sizeof(float);
@@ -42,8 +53,14 @@ bool has_closed(int socket) {
   return poll(&watch, 1, 0) > 0;
 }
 
-bool await(Signal& signal, uint32_t seen, bool is_expected_soon) {
-  return (is_expected_soon && signal.spin_past(seen, kSpinLimit)) || signal.sleep_past(seen, kLivenessInterval);
+bool await(Signal& signal, uint32_t seen) {
+  return signal.spin_past(seen, kSpinLimit) || signal.sleep_past(seen, kLivenessInterval);
+}
+
+// A Signal's first word is its value.
+template <class T>
+int32_t* first_word(T& field) {
+  return reinterpret_cast<int32_t*>(&field);
 }
 
 }  // namespace
@@ -54,7 +71,7 @@ size_t Channel::size_in_bytes(const ChannelShape& shape) {
 }
 
 Channel::Channel(int memory_fd, const ChannelShape& shape, std::vector<int> peers)
-    : shape(shape), peers_(std::move(peers)) {
+    : shape(shape), peers_(std::move(peers)), counted_(shape.workers) {
   static_assert(sizeof(Header) == kHeaderBytes && sizeof(Report) == kReportBytes);
   const size_t bytes = size_in_bytes(shape);
   struct stat status;
@@ -100,7 +117,7 @@ void Channel::submit(Device& device, int layer, Rows x, int tokens, Routing chos
 void Channel::wait(Device& device, Rows out) {
   const double seconds_before_waiting = job_clock_.seconds();
   if (!await_reports()) throw WorkerLost(*failure());
-  for_each_row(device, header().tokens, [&](int token) {
+  for_each_row(device, header().job[1], [&](int token) {
     std::copy_n(sums(0)[token], out.width, out[token]);
     for (int worker = 1; worker < shape.workers; ++worker) {
       device.kernels.axpby(out[token], 1, sums(worker)[token], 1, out.width, out[token]);
@@ -110,7 +127,7 @@ void Channel::wait(Device& device, Rows out) {
 }
 
 void Channel::announce(int layer, int tokens) noexcept {
-  if (lost_worker_ >= 0) return;  // the other workers may still be reading the last job
+  if (header().lost) return;  // the other workers may still be reading the last job
   job_clock_ = {};
   publish_job(layer, tokens);
 }
@@ -121,8 +138,32 @@ void Channel::await_sums() noexcept {
 }
 
 std::optional<std::string> Channel::failure() const {
-  if (lost_worker_ < 0) return std::nullopt;
-  return "expert worker " + std::to_string(lost_worker_) + " has died";
+  if (!header().lost) return std::nullopt;
+  return "expert worker " + std::to_string(header().lost - 1) + " has died";
+}
+
+Channel::Flags Channel::flags() const {
+  const RowsOf<int32_t> finished{first_word(report(0).finished), kReportBytes / sizeof(int32_t), 1};
+  return {first_word(header().submitted), header().job, first_word(header().lost), finished};
+}
+
+void Channel::expect_jobs() {
+  if (!watchdog_.joinable()) {
+    header().is_polled = true;
+    watchdog_ = std::jthread([this](const std::stop_token& stop) { watch_workers(stop); });
+  }
+  ring_doorbell();
+}
+
+void Channel::ring_doorbell() { header().doorbell.publish(header().doorbell.value() + 1); }
+
+void Channel::watch_workers(const std::stop_token& stop) {
+  std::vector<pollfd> watches;
+  for (const int peer : peers_) watches.push_back({peer, POLLRDHUP, 0});
+  while (poll(watches.data(), watches.size(), kLivenessInterval.count()) <= 0) {
+    if (stop.stop_requested()) return;
+  }
+  header().lost = 1 + (std::ranges::find_if(watches, &pollfd::revents) - watches.begin());
 }
 
 Channel::Call* Channel::call(int layer, int tokens) {
@@ -131,33 +172,42 @@ Channel::Call* Channel::call(int layer, int tokens) {
 }
 
 void Channel::publish_job(int layer, int tokens) {
-  header().layer = layer;
-  header().tokens = tokens;
+  header().job[0] = layer;
+  header().job[1] = tokens;
   header().submitted.publish(header().submitted.value() + 1);
+  ring_doorbell();
   seconds_submitting_ = job_clock_.seconds();
 }
 
 bool Channel::await_reports() {
-  if (lost_worker_ >= 0) return false;
+  if (header().lost) return false;
   const uint32_t previous_job = header().submitted.value() - 1;
   for (int worker = 0; worker < shape.workers; ++worker) {
-    while (!await(report(worker).finished, previous_job, true)) {
+    while (!await(report(worker).finished, previous_job)) {
       if (!has_closed(peers_.at(worker))) continue;
-      lost_worker_ = worker;
+      header().lost = 1 + worker;
       return false;
     }
   }
   return true;
 }
 
-void Channel::record_costs(double seconds_before_waiting) {
-  const std::lock_guard lock(costs_mutex_);
+// Takes in what the workers have done since the last call, and returns the slowest one's time. The caller has the lock.
+double Channel::add_reported_costs() {
   double slowest = 0;
   for (int worker = 0; worker < shape.workers; ++worker) {
-    slowest = std::max(slowest, report(worker).seconds);
-    costs_.expert_bytes += report(worker).bytes;
+    const double seconds = report(worker).seconds;
+    const uint64_t bytes = report(worker).bytes;
+    slowest = std::max(slowest, seconds - std::exchange(counted_[worker].expert_seconds, seconds));
+    costs_.expert_bytes += bytes - std::exchange(counted_[worker].expert_bytes, bytes);
   }
   costs_.expert_seconds += slowest;
+  return slowest;
+}
+
+void Channel::record_costs(double seconds_before_waiting) {
+  const std::lock_guard lock(costs_mutex_);
+  const double slowest = add_reported_costs();
   // If the hand-off cost nothing, the job would last as long as the slowest worker, or as the engine's own work
   // meanwhile. Any time beyond that is the hand-off's.
   const double meanwhile = seconds_before_waiting - seconds_submitting_;
@@ -166,26 +216,38 @@ void Channel::record_costs(double seconds_before_waiting) {
 
 Costs Channel::take_costs() {
   const std::lock_guard lock(costs_mutex_);
+  add_reported_costs();  // of the jobs that a GPU submitted
   return std::exchange(costs_, {});
+}
+
+// Spins if there has just been a job or a ring, and otherwise sleeps. Either way it gives up after a short while.
+bool Channel::await_job(Report& own) {
+  Header& shared = header();
+  const uint32_t done = own.finished.value(), rings = shared.doorbell.value();
+  if (std::exchange(own.rings_heard, rings) != rings) own.last_active = Clock::now();
+  if (Clock::now() - own.last_active < (shared.is_polled ? kPollLimit : kSpinLimit)) {
+    return shared.submitted.spin_past(done, kSpinLimit);
+  }
+  if (shared.submitted.value() == done) shared.doorbell.sleep_past(rings, kLivenessInterval);
+  return shared.submitted.value() != done;
 }
 
 bool Channel::serve(Device& device, int worker, const std::map<int, ExpertLayer>& layers) {
   const Routing chosen = routing();
   const Rows out = sums(worker);
   Report& own = report(worker);
-  const auto deadline = std::chrono::steady_clock::now() + kLivenessInterval;
-  for (bool is_busy = false; std::chrono::steady_clock::now() < deadline; is_busy = true) {
-    if (!await(header().submitted, own.finished.value(), is_busy)) break;
+  for (const auto deadline = Clock::now() + kLivenessInterval; Clock::now() < deadline;) {
+    if (!await_job(own)) continue;
     const Stopwatch clock;
-    const int tokens = std::min(header().tokens, shape.capacity);
-    if (const auto layer = layers.find(header().layer); layer != layers.end()) {
-      own.bytes = run_experts(device, layer->second, inputs(), tokens, &chosen, out);
+    const int tokens = std::min(header().job[1], shape.capacity);
+    if (const auto layer = layers.find(header().job[0]); layer != layers.end()) {
+      own.bytes += run_experts(device, layer->second, inputs(), tokens, &chosen, out);
     } else {  // there are more workers than the layer has experts
       std::fill(out[0], out[tokens], 0.0f);
-      own.bytes = 0;
     }
-    own.seconds = clock.seconds();
+    own.seconds += clock.seconds();
     own.finished.publish(header().submitted.value());
+    own.last_active = Clock::now();
   }
   return !has_closed(peers_.at(0));
 }

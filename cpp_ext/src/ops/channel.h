@@ -3,6 +3,8 @@
 // The engine writes a job and raises `submitted`. Each worker writes its partial sums and raises its own
 // `finished` to match. There is one job at a time. A Unix socket beside the memory tells each side, by
 // closing, that the other has died.
+//
+// The engine's part may also be played by a GPU's kernels, which reach this memory through a mapping: see `Flags`.
 #pragma once
 
 #include <atomic>
@@ -13,6 +15,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "ops/costs.h"
@@ -61,6 +64,21 @@ class Channel {
   // The argument of the two C functions below. It lives as long as the channel.
   Call* call(int layer, int tokens);
 
+  // The words through which a GPU submits a job and waits for it. It writes the rows and `job`, then raises `submitted`
+  // by one, and polls until every worker's `finished` equals that or `lost` is not zero. Once that is so, it must leave
+  // the routing and `submitted` alone.
+  struct Flags {
+    int32_t* submitted;
+    int32_t* job;  // the layer, and the number of tokens
+    int32_t* lost;
+    RowsOf<int32_t> finished;  // a row for each worker
+  };
+  Flags flags() const;
+
+  // A GPU can neither wake a sleeping worker nor see a socket close. So call this before each step in which one submits
+  // jobs: the workers then poll for a while, and from the first call on a thread raises `lost` when one of them dies.
+  void expect_jobs();
+
   std::span<std::byte> memory() const { return {memory_.get(), size_in_bytes(shape)}; }
   Rows inputs() const { return hidden_rows(0); }
   Routing routing() const;
@@ -82,18 +100,24 @@ class Channel {
   Rows hidden_rows(int index) const;  // the inputs, then each worker's sums
 
   void publish_job(int layer, int tokens);
+  void ring_doorbell();
+  void watch_workers(const std::stop_token& stop);
+  bool await_job(Report& own);
   bool await_reports();
+  double add_reported_costs();
   void record_costs(double seconds_before_waiting);
 
   std::shared_ptr<std::byte> memory_;
   std::vector<int> peers_;
-  std::atomic<int> lost_worker_ = -1;
   std::map<std::pair<int, int>, Call> calls_;
 
   Stopwatch job_clock_;
   double seconds_submitting_ = 0;
   std::mutex costs_mutex_;
   Costs costs_;
+  std::vector<Costs> counted_;  // how much of each worker's totals is in `costs_`, or has been taken from there
+
+  std::jthread watchdog_;  // last, so that it ends before the mapping does
 };
 
 // `announce` and `await_sums` as CUDA host functions. The argument is a Channel::Call.
