@@ -5,7 +5,7 @@ from typing import Generic
 
 from engine.model.block import Block
 from engine.model.lookups import Lookup, TemperatureLookup
-from engine.model.operations import DeltaWeights, Rows, Source
+from engine.model.operations import DeltaWeights, LatentWeights, Rows, Source
 from ktcore.description import (
     CompressedAttention,
     Compressor,
@@ -34,7 +34,7 @@ class Mixers(Generic[Rows]):
             case GroupedQueryAttention() as attention:
                 return block.project_through(self._gqa(layer, x, attention), "attn_output")
             case LatentAttention() as attention:
-                return block.project_through(self._mla(layer, x, attention), "attn_v_b", "attn_output")
+                return block.project_through(self._mla(layer, x, attention), "attn_output")
             case CompressedAttention() as attention:
                 return block.project_through(self._compressed(layer, x, attention), "attn_output_a", "attn_output")
             case GatedDeltaNet() as net:
@@ -59,11 +59,7 @@ class Mixers(Generic[Rows]):
         return block.ops.gate(mixed, projected["attn_gate"], "sigmoid") if attention.is_gated else mixed
 
     def _mla(self, layer: int, x: Rows, attention: LatentAttention) -> Rows:
-        """Multi-head latent attention (MLA), in the absorbed form: `attn_k_b` acts on queries, `attn_v_b` on outputs.
-
-        Other engines expand the keys and values for a prefill. That rounds differently, so a token's logits would
-        depend on whether it was computed in a prefill or in a decode step.
-        """
+        """Multi-head latent attention (MLA). With an indexer it is always absorbed, since tokens share no entries."""
         block, epsilon = self._blocks[layer], attention.norm_epsilon
         queries, keys = block.project(x, "attn_q_a" if attention.query_rank else "attn_q", "attn_kv_a_mqa")
         if attention.query_rank:
@@ -75,11 +71,14 @@ class Mixers(Generic[Rows]):
         if (rope := attention.rope).size:
             queries = block.ops.rope(queries, rope, attention.content_size + rope.size, attention.content_size)
             keys = block.ops.rope(keys, rope, attention.cache.key_size, attention.latent_size)
+        block.ops.write_cache(layer, attention.cache, keys, keys)
         if attention.temperature:
             queries = block.ops.spread(queries, 1, block.ops.look_up(self.temperatures[attention.temperature]))
-        queries = block.project_through(queries, "attn_k_b")
-        block.ops.write_cache(layer, attention.cache, keys, keys)
-        return self._attend(layer, attention, queries)
+        if attention.cache.is_sparse:
+            mixed = self._attend(layer, attention, block.project_through(queries, "attn_k_b"))
+            return block.project_through(mixed, "attn_v_b")
+        weights = LatentWeights(block.tensor("attn_k_b"), block.tensor("attn_v_b"))
+        return block.ops.attend_latent(layer, attention.cache, queries, attention.scale, weights)
 
     def _attend(self, layer: int, attention: GroupedQueryAttention | LatentAttention, queries: Rows) -> Rows:
         block, spec = self._blocks[layer], attention.cache

@@ -32,6 +32,13 @@ class DeltaWeights(NamedTuple):
     dt_bias: Tensor  # as wide as dt
 
 
+class LatentWeights(NamedTuple):
+    """MLA's `kv_b_proj`, as two stacks with a matrix for each head."""
+
+    k_b: Tensor  # [latent, content], which is the transpose of what makes a key from a latent
+    v_b: Tensor  # [value, latent]
+
+
 class Source(NamedTuple):
     """One of a layer's caches, and the entries of it that sparse attention reads."""
 
@@ -40,7 +47,10 @@ class Source(NamedTuple):
 
 
 class Operations(Protocol[Rows]):
-    """No operation changes its inputs. A backend loads a tensor when it first sees it, and keeps it."""
+    """No operation changes its inputs. A backend loads a tensor when it first sees it, and keeps it.
+
+    An operation that has a body here is a composition of others. A backend inherits it, or overrides it to be faster.
+    """
 
     def embed(self, table: Tensor, scale: float) -> Rows:
         """The table's row for each of the step's tokens."""
@@ -75,6 +85,15 @@ class Operations(Protocol[Rows]):
 
     def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
         """Causal attention over what has been written to the layer's pages, in this step too."""
+
+    def attend_latent(self, layer: int, spec: KvSpec, queries: Rows, scale: float, weights: LatentWeights) -> Rows:
+        """`attend` for multi-head latent attention (MLA), from queries as the model makes them to each head's value.
+
+        This is the absorbed form, in which the weights act on the queries and on the results. The expanded form applies
+        them to the cached latents instead. That is less arithmetic for a long chunk, but it rounds differently.
+        """
+        (absorbed,) = self.linear(queries, Projection(weights.k_b))
+        return self.linear(self.attend(layer, spec, absorbed, scale), Projection(weights.v_b))[0]
 
     def compress(self, layer: int, spec: KvSpec, compressor: Compressor, position_bias: Tensor | None) -> Rows:
         """For a token that ends a group, the group's entry, pooled from `spec`'s window. Other tokens get zeros.

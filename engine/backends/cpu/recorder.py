@@ -10,7 +10,7 @@ import cpp_ext
 from engine.backends.cpu.buffers import Buffer, BufferPool, allocate
 from engine.experts.client import ExpertWorkers
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Projection, Source
+from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
 from engine.placement.capacity import Capacity, entries_per_page
 from engine.weights.formats import Floats
 from engine.weights.gated import GatedWeights
@@ -33,7 +33,7 @@ Routing = tuple[Buffer, Buffer]
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")  # as the kernels number them
 
 
-class Recorder:
+class Recorder(Operations[Buffer]):
     """Operations that append themselves to `program`. It owns all the memory that the program names."""
 
     def __init__(

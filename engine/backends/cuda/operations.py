@@ -19,7 +19,7 @@ from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.weights import CardWeights
 from engine.backends.reference.streams import match_streams
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Projection, Source
+from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
 from engine.weights.gated import GatedWeights
 from engine.weights.tensor import Tensor
 from ktcore.description import (
@@ -34,7 +34,7 @@ from ktcore.description import (
 )
 
 
-class CudaOperations:
+class CudaOperations(Operations[Rows]):
     """The decoder's `Operations` for the step that `begin` last named.
 
     In a bucket's step nothing here waits for a card or reads a value from one, so a CUDA graph can capture it.

@@ -18,7 +18,7 @@ from engine.backends.tensor_pages import TensorPages
 from engine.model import Model
 from engine.model.decoder import Decoder
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Projection, Source
+from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
 from engine.placement.capacity import Capacity, entries_per_page
 from engine.placement.devices import count_weight_bytes, place
 from engine.sampling.sampler import HostSampler
@@ -115,7 +115,7 @@ def round_to_int8(x: Rows) -> Rows:
     return (codes * (peaks / 127).half()).half().float().flatten(-2)[..., : x.shape[-1]]
 
 
-class ReferenceOperations:
+class ReferenceOperations(Operations[Rows]):
     """Owns float32 copies of the weights and the cache pools. `begin_step` says which tokens the rows are."""
 
     def __init__(self, pool_sizes: Mapping[CacheSpec, int] | None = None, kv_dtype: str = "f16") -> None:

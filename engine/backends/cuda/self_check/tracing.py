@@ -25,7 +25,7 @@ from engine.backends.cuda.self_check.shapes import (
 from engine.model import Model
 from engine.model.decoder import Decoder
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Projection, Source
+from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
 from engine.weights.gated import GatedWeights
 from engine.weights.tensor import Tensor
 from ktcore.description import (
@@ -74,7 +74,7 @@ def trace(model: Model) -> "Tracer":
     return tracer
 
 
-class Tracer:
+class Tracer(Operations[int]):
     """`Operations` whose rows are only a width. It notes each call's shapes, and which tensors matmuls read."""
 
     def __init__(self, model: Model) -> None:
