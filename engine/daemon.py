@@ -17,7 +17,7 @@ from engine.sampling.guide import Guides
 from engine.speculation.drafters import MAX_DRAFT
 from engine.startup.cache_tiers import open_snapshots, open_tiers
 from engine.startup.loading import LoadedModel, loading
-from engine.step.pools import describe_groups
+from engine.step.pools import PagedMemory, describe_groups
 from engine.step.runner import StepRunner
 from ktcore import notify
 from ktcore.daemon import run_daemon
@@ -32,6 +32,7 @@ from ktcore.messages import EngineReady, Fetched, PlacementReport, Step, StepRes
 from ktcore.settings import Settings
 from ktcore.vocabulary.load import load_vocabulary
 from ktcore.vocabulary.vocabulary import Vocabulary
+from kvpool.page_copies import PageCopies
 from kvpool.snapshot_store import SnapshotStore
 from kvpool.tiers import Tiers
 
@@ -68,10 +69,11 @@ class _Daemon:
         self._scheduler = b""
         self._runner = self._new_runner()
         self._stats = _StepStats()
-        self._num_used_pages = 0
+        backend = loaded.backend
+        self._copies = PageCopies(PagedMemory(backend), backend.capacity.pages, backend.reserve_pages, tiers)
         self._fetches: deque[Future[Fetched]] = deque()
         self._fetch_finished = os.eventfd(0, os.EFD_CLOEXEC)
-        loaded.backend.take_profile()  # the warm-up's
+        backend.take_profile()  # the warm-up's
 
     def run(self, listener: Listener, watch: ModelWatch) -> None:
         poller = zmq.Poller()
@@ -112,21 +114,12 @@ class _Daemon:
             self._scheduler, self._runner = scheduler, self._new_runner()
 
     def _run_step(self, step: Step) -> StepResult:
-        self._reserve_pages(step.num_used_pages)
-        for fetch in self._tiers.start(step) if self._tiers else ():
+        for fetch in self._copies.start(step):
             self._fetches.append(fetch)
             fetch.add_done_callback(lambda _: os.eventfd_write(self._fetch_finished, 1))
         outcome = self._runner.run(step)
         self._stats.add(outcome)
         return outcome
-
-    def _reserve_pages(self, num_used_pages: int | None) -> None:
-        """An earlier step's save may still be reading a page that is given up, so that is waited for first."""
-        num_pages = self._ready.num_pages if num_used_pages is None else num_used_pages
-        if self._tiers:
-            self._tiers.wait_for_saves(range(num_pages, self._num_used_pages))
-        self._num_used_pages = num_pages
-        self._loaded.backend.reserve_pages(num_pages)
 
     def _send_profile(self, listener: Listener) -> None:
         stats, self._stats = self._stats, _StepStats()

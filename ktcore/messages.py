@@ -237,6 +237,14 @@ class Fetch:
 
 
 @dataclass(frozen=True, slots=True)
+class PageMove:
+    """Copy a page of the paged groups, which is in no request's table, to a lower one."""
+
+    source: int
+    target: int
+
+
+@dataclass(frozen=True, slots=True)
 class Step:
     """Steps run, and are answered, in the order sent. `released` comes before `admitted`, and `chunks` may be empty."""
 
@@ -250,6 +258,7 @@ class Step:
     saves: list[Transfer] = field(default_factory=list)  # to the cache tiers
     snapshot_saves: list[SnapshotSave] = field(default_factory=list)
     fetches: list[Fetch] = field(default_factory=list)  # each gets a `Fetched`, in order
+    moves: list[PageMove] = field(default_factory=list)  # these finish before the chunks
     # No page of the paged groups at or above this number holds anything or is named here. None promises nothing.
     num_used_pages: int | None = None
 

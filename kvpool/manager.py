@@ -5,7 +5,7 @@ step tells the engine which of them to copy.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ktcore.messages import (
     CacheGroup,
@@ -19,9 +19,13 @@ from ktcore.messages import (
     Transfer,
 )
 from kvpool import checkpoints
+from kvpool.elastic import ElasticPool
 from kvpool.keys import Content
 from kvpool.pool import PagePool
 from kvpool.table import PageTable, PrivateTable
+
+# Moving a page takes two small copies for each layer. A step that computes makes few, so that no stream feels them.
+_MOVES_BESIDE_CHUNKS, _MOVES_ALONE = 1, 32
 
 
 @dataclass(slots=True, eq=False)
@@ -68,7 +72,10 @@ class CacheManager:
     """
 
     def __init__(self, engine: EngineReady) -> None:
-        self.pool = PagePool(engine.num_pages, engine.page_size)
+        self._elastic: ElasticPool | None = None  # the pool, if some of its pages displace experts
+        if engine.num_reserved_pages is not None and engine.num_reserved_pages < engine.num_pages:
+            self._elastic = ElasticPool(engine.num_pages, engine.page_size, engine.num_reserved_pages)
+        self.pool = self._elastic or PagePool(engine.num_pages, engine.page_size)
         self._groups = engine.groups
         self._private_pools = {
             group: PagePool(group.num_pages, group.page_size) for group in engine.groups if group.kind != "paged"
@@ -88,7 +95,9 @@ class CacheManager:
     @property
     def has_transfers(self) -> bool:
         """Whether a step is needed even if there is nothing to compute."""
-        return bool(self._saves or self._snapshot_saves or self._fetches)
+        return bool(
+            self._saves or self._snapshot_saves or self._fetches or (self._elastic and self._elastic.can_compact)
+        )
 
     def open(
         self, request_id: str, tokens: Sequence[int], prompt_length: int, salt: str, contents: Sequence[Content] = ()
@@ -169,8 +178,8 @@ class CacheManager:
         for table in cache.private_tables.values():
             table.slide(position)
 
-    def finish_step(self, step: Step) -> None:
-        """Adds the checkpoints and the copies to a step whose chunks have all been allocated."""
+    def finish_step(self, step: Step) -> Step:
+        """Completes a step whose chunks have all been allocated, with its checkpoints, copies and use of the pool."""
         if self._states:
             step.spare_states.extend(self._states.blank_pages)
         num_states_left = len(step.spare_states)
@@ -187,6 +196,7 @@ class CacheManager:
         step.snapshot_saves.extend(self._snapshot_saves)
         step.fetches.extend(self._fetches)
         self._chunk_ends, self._saves, self._snapshot_saves, self._fetches = {}, [], [], []
+        return _shrink(self._elastic, step) if self._elastic else step
 
     def publish(self, cache: SequenceCache, num_computed: int) -> None:
         """Caches the pages that the sequence's steps have filled, and the snapshots that they have taken."""
@@ -208,6 +218,8 @@ class CacheManager:
         # Saving the whole sequence again fills any gaps, and makes the tiers evict in the order that the pool will.
         if self._has_tiers and cache.table.num_published:
             self._saves.append(cache.table.transfer(0, cache.table.num_published))
+        if self._elastic and cache.table.num_published:
+            self._elastic.lease(cache.table.keys(cache.table.num_published))
         cache.table.release()
         self._release_start_slots(cache)
         while cache.pending_snapshots:
@@ -271,3 +283,11 @@ class CacheManager:
         for slot in cache.start_slots:
             self._snapshots.release(slot)
         cache.snapshot = cache.search_slot = None
+
+
+def _shrink(pool: ElasticPool, step: Step) -> Step:
+    """A page that this step saves or moves may be blank in the pool already, but the engine has yet to read it."""
+    pool.count_step()
+    moves = pool.compact(_MOVES_BESIDE_CHUNKS if step.chunks else _MOVES_ALONE)
+    read = [move.source for move in moves] + [page for save in step.saves for page in save.pages]
+    return replace(step, moves=moves, num_used_pages=max(pool.num_used_pages, max(read, default=-1) + 1))

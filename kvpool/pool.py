@@ -90,7 +90,7 @@ class PagePool:
         if self._num_holders[page] > 0:
             return
         if page not in self._keys:
-            self._blank.append(page)
+            self._make_blank(page)
             return
         self._idle[page] = None
         if len(self._copies[self._keys[page]]) > 1:
@@ -103,9 +103,13 @@ class PagePool:
 
     def audit(self, tables: Iterable[Iterable[int]]) -> None:
         """Raise unless the counts and the index agree with each other and with `tables`, the pages of every holder."""
-        held = Counter(page for table in tables for page in table)
+        rules = self._rules(Counter(page for table in tables for page in table))
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise PoolError(f"it is no longer true that {'; '.join(broken)}")
+
+    def _rules(self, held: Counter[int]) -> dict[str, bool]:
         indexed = [(page, key) for key, copies in self._copies.items() for page in copies]
-        rules = {
+        return {
             "holder counts match the page tables": self._num_holders == [held[p] for p in range(self.num_pages)],
             "a page is held, idle or blank": sorted([*held, *self._idle, *self._blank]) == [*range(self.num_pages)],
             "the index lists the pages that have keys": sorted(indexed) == sorted(self._keys.items()),
@@ -115,8 +119,6 @@ class PagePool:
                 page in self._keys and self._copies.get(self._keys[page]) == [page] for page in self._idle
             ),
         }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise PoolError(f"it is no longer true that {'; '.join(broken)}")
 
     def _evict(self, page: int) -> None:
         del self._idle[page]
@@ -124,4 +126,7 @@ class PagePool:
         self._copies[key].remove(page)
         if not self._copies[key]:
             del self._copies[key]
+        self._make_blank(page)
+
+    def _make_blank(self, page: int) -> None:
         self._blank.append(page)

@@ -212,7 +212,7 @@ class Scheduler:
             if not request.is_in_engine:
                 step.admitted.append(request.admit(now))
             step.chunks.append(request.schedule(count, num_slots))
-        self._caches.finish_step(step)
+        step = self._caches.finish_step(step)
         self._next_step_id += 1
         self._released = []
         self._in_flight.append((step, counts))

@@ -22,6 +22,7 @@ EXAMPLES = [
     m.Step(9, [], [], [], [m.ScheduledCheckpoint("a", 16, 0)], [2], snapshot_saves=[m.SnapshotSave(0, b"\xff", True)]),
     m.Step(9, [], [], [], fetches=[m.Fetch(m.Transfer([], [], 2), m.SnapshotSearch(1, [None, b"\xff"]))]),
     m.Step(9, [], [], [], saves=[m.Transfer([3], [bytes(range(224, 256))])]),
+    m.Step(9, [], [], [], moves=[m.PageMove(8, 2)], num_used_pages=9),
     m.Fetched(1, 2, b"\xff"),
     m.Profile(expert_load=[(3, [0, 5])]),
     m.Submit("a", [1], m.Sampling(logit_bias=[(7, -1.5)], thought=m.Thought("<", ">", True, 9)), 1, []),

@@ -5,15 +5,18 @@ import threading
 from array import array
 from collections import deque
 from pathlib import Path
+from unittest import mock
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ktcore.messages import Fetch, Fetched, Transfer
+from ktcore.messages import Fetch, Fetched, PageMove, Step, Transfer
 from kvpool.disk import DiskTier
 from kvpool.folder import CacheFolder
 from kvpool.host import HostTier
+from kvpool.page_copies import PageCopies
 from kvpool.tiers import Tiers
 from tests.scheduler.model_engine import ModelEngine
 from tests.scheduler.rig import Rig
@@ -30,6 +33,7 @@ class TieredEngine(ModelEngine):
         self.host = HostTier(host_pages) if host_pages else None
         self.disk = DiskTier(folder, disk_pages * BLOCK, "", self.page_bytes) if disk_pages else None
         self.real_tiers, self._futures = Tiers(self, self.host, self.disk), deque()
+        self._copies = PageCopies(self, NUM_PAGES, self.reserve_pages, self.real_tiers)
         return self
 
     def read(self, page):
@@ -42,7 +46,7 @@ class TieredEngine(ModelEngine):
         return chunk.new_pages[0]
 
     def start_transfers(self, step):
-        self._futures += self.real_tiers.start(step)
+        self._futures += self._copies.start(step)
 
     def fetch_pages(self, transfer):
         return self._futures.popleft().result()
@@ -53,9 +57,9 @@ class TieredEngine(ModelEngine):
 
 
 class TieredRig(Rig):
-    def __init__(self, *tiers):
+    def __init__(self, *tiers, **limits):
         self._tiers, self.engine = tiers, None
-        super().__init__(page_size=PAGE_SIZE, num_pages=NUM_PAGES, chunk_size=6, has_tiers=True, max_draft=2)
+        super().__init__(page_size=PAGE_SIZE, num_pages=NUM_PAGES, chunk_size=6, has_tiers=True, max_draft=2, **limits)
 
     def new_engine(self, ready):
         if self.engine:
@@ -65,12 +69,14 @@ class TieredRig(Rig):
 
 class TiersMachine(RuleBasedStateMachine):
     rig = None
+    short_leases = mock.patch("kvpool.elastic.LEASE_STEPS", 6)
 
-    @initialize(sizes=st.sampled_from([(30, 0), (0, 30), (12, 40), (3, 5)]))
-    def start(self, sizes):
+    @initialize(sizes=st.sampled_from([(30, 0), (0, 30), (12, 40), (3, 5)]), reserved=st.sampled_from([None, 2]))
+    def start(self, sizes, reserved):
+        self.short_leases.start()
         self.temporary = tempfile.TemporaryDirectory()
         self.folder, self.sizes = CacheFolder(Path(self.temporary.name)), sizes
-        self.rig = TieredRig(*sizes, Path(self.temporary.name))
+        self.rig = TieredRig(*sizes, Path(self.temporary.name), num_reserved_pages=reserved)
 
     @rule(stems=st.lists(st.integers(0, 3), min_size=1, max_size=3), length=st.integers(3, 13))
     def submit(self, stems, length):
@@ -111,6 +117,7 @@ class TiersMachine(RuleBasedStateMachine):
 
     def teardown(self):
         if self.rig:
+            self.short_leases.stop()
             self.rig.finish()
             self.rig.engine.close()
             self.temporary.cleanup()
@@ -142,3 +149,24 @@ def test_a_stuck_disk_holds_up_no_step_and_loses_no_page(tmp_path, monkeypatch):
     engine.real_tiers.flush()
     engine.close()
     assert len(CacheFolder(tmp_path).entries()) == 1
+
+
+@pytest.mark.parametrize("change", [{"num_used_pages": 1}, {"moves": [PageMove(2, 1)]}], ids=["given up", "moved into"])
+def test_a_page_outlasts_its_slow_save(tmp_path, monkeypatch, change):
+    """The save reads its page only once somebody waits for it."""
+    engine, key, is_awaited = TieredRig(8, 0, tmp_path).engine, bytes(32), threading.Event()
+    engine.write(1, contents := array("i", [7, 8]).tobytes())
+    look_up, wait = engine.host.get, engine.real_tiers.wait_for_saves
+
+    def wait_for_saves(pages):
+        if 1 in pages:
+            is_awaited.set()
+        wait(pages)
+
+    monkeypatch.setattr(engine.host, "get", lambda key: is_awaited.wait(60) and look_up(key))
+    monkeypatch.setattr(engine.real_tiers, "wait_for_saves", wait_for_saves)
+    engine.start_transfers(Step(0, [], [], [], saves=[Transfer([1], [key])]))
+    engine.start_transfers(Step(1, [], [], [], **change))
+    is_awaited.set()
+    engine.close()
+    assert bytes(engine.read(1)) != contents == bytes(look_up(key))

@@ -130,6 +130,7 @@ class ModelEngine:
         self.snapshots = {}  # by slot
         self._private = {}  # by group, page and offset
         self._slots = [GARBAGE] * (ready.num_pages * ready.page_size)
+        self.num_used_pages = ready.num_pages
         self._late_masks = late_masks
         self._random = random.Random(0)
 
@@ -149,13 +150,31 @@ class ModelEngine:
             self.sequences[checkpoint.request_id].checkpoints[checkpoint.position] = checkpoint.slot
         for chunk in step.chunks:
             self._take_tables(self.sequences[chunk.request_id], chunk)
+        self._check_named_pages(step)
         self._spare_states = list(step.spare_states)
         for index, group in enumerate(self.ready.groups):
             for slot in step.spare_states if group.kind == "state" else ():
                 self._private[index, slot, 0] = GARBAGE
         return StepResult(step.step_id, [self._compute(chunk) for chunk in step.chunks])
 
+    def reserve_pages(self, num_pages):
+        """Experts take the other pages at once, so a reply changes if one of them held anything."""
+        assert 0 <= num_pages <= self.ready.num_pages
+        self.num_used_pages = num_pages
+        first = max(num_pages, self.ready.num_reserved_pages or 0) * self.ready.page_size
+        self._slots[first:] = [GARBAGE] * (len(self._slots) - first)
+
+    def _check_named_pages(self, step):
+        held = [page for sequence in self.sequences.values() for page in sequence.pages]
+        held += [page for fetch in self.fetches for page in fetch.transfer.pages]
+        moved = [page for move in step.moves for page in (move.source, move.target)]
+        saved = [page for save in step.saves for page in save.pages]
+        assert all(page < self.num_used_pages for page in held + moved + saved), "a page is the experts'"
+        assert set(moved).isdisjoint(held), "a page in a table was moved, or moved into"
+
     def start_transfers(self, step):
+        if step.num_used_pages is not None:
+            self.reserve_pages(step.num_used_pages)
         for save in step.saves:
             for page, key in zip(save.pages, save.keys, strict=True):
                 assert self.tiers.setdefault(key, self._slots[self._span(page)]) == self._slots[self._span(page)]
@@ -166,6 +185,8 @@ class ModelEngine:
         for fetch in step.fetches:
             if fetch.search:
                 self.snapshots.pop(fetch.search.slot, None)  # it may be overwritten from now on
+        for move in step.moves:
+            self._slots[self._span(move.target)] = self._slots[self._span(move.source)]
 
     def fetch(self):
         fetch = self.fetches.popleft()

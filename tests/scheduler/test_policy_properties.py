@@ -32,6 +32,7 @@ requests = st.fixed_dictionaries(
 class SchedulerMachine(RuleBasedStateMachine):
     rig = None
     short_period = mock.patch("kvpool.checkpoints.REPLY_PERIOD", 4)  # so that these replies have checkpoints
+    short_leases = mock.patch("kvpool.elastic.LEASE_STEPS", 12)
 
     @initialize(
         page_size=st.sampled_from([1, 2, 4]),
@@ -46,11 +47,13 @@ class SchedulerMachine(RuleBasedStateMachine):
                 "windows": st.sampled_from([(5,), (1, 9)]),
                 "states": st.sampled_from([1, 4]),
                 "num_snapshots": st.sampled_from([0, 1, 5]),
+                "num_reserved_pages": st.sampled_from([0, 2, 5]),
             },
         ),
     )
     def start(self, page_size, batch, spare, features):
         self.short_period.start()
+        self.short_leases.start()
         sizes = {"num_pages": POOL_TOKENS // page_size, "max_batch_size": batch, "chunk_size": batch + spare}
         self.rig = Rig(page_size=page_size, **sizes, **features)
         self.is_plain = not features  # otherwise the oldest may wait for a fetch, unused positions or suspects
@@ -126,6 +129,15 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.num_steps_passed_over += 1
             assert self.num_steps_passed_over <= 1  # for its last step, or a closed request's, to return
 
+    def check_the_pool_comes_back_down(self):
+        """Requests that fill no page outlast every lease. At most the page that they use may be an unreserved one."""
+        if (reserved := self.rig.engine.ready.num_reserved_pages) is None or self.rig.engine.ready.page_size == 1:
+            return
+        for index in range(8):
+            self.rig.submit(f"short {index}", [3], max_tokens=1)
+            self.rig.finish()
+        assert self.rig.engine.num_used_pages <= max(reserved, 1)
+
     @invariant()
     def the_books_balance(self):
         self.rig.scheduler.audit()
@@ -136,8 +148,10 @@ class SchedulerMachine(RuleBasedStateMachine):
             return
         try:
             self.rig.finish()
+            self.check_the_pool_comes_back_down()
         finally:
             self.short_period.stop()
+            self.short_leases.stop()
         for request_id, submit in self.rig.submits.items():
             last_position = len(submit.prompt) + max(submit.max_tokens - 1, 0)
             assert all(
