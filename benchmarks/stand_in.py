@@ -85,12 +85,22 @@ class Timestamp:
 
 
 class Event:
-    def __init__(self, check: Work = lambda: None) -> None:
-        self._check = check
+    """It follows some work that is put off for as long as it can be: the first `query` finds it unfinished."""
+
+    def __init__(self, work: Work = lambda: None) -> None:
+        self._work: Work | None = work
+        self._was_queried = False
 
     def synchronize(self) -> None:
-        self._check()
-        self._check = lambda: None
+        work, self._work = self._work, None
+        if work:
+            work()
+
+    def query(self) -> bool:
+        if self._was_queried:
+            self.synchronize()
+        self._was_queried = True
+        return self._work is None
 
 
 class StandInCard:
@@ -105,7 +115,7 @@ class StandInCard:
         self.copies_aside = 0
         self.graphs_replayed = 0
         self._capture: Capture | None = None
-        self._unfinished: list[Event] = []
+        self._copies: list[Work] = []  # the unfinished ones of the side stream
 
     def queue(self, work: Work) -> None:
         assert StandInCard.current is self, "work was queued for a card that is not the current one"
@@ -120,8 +130,6 @@ class StandInCard:
     def synchronize(self) -> None:
         if self._capture:
             raise RuntimeError("waiting is not permitted when a stream is capturing")
-        while self._unfinished:
-            self._unfinished.pop().synchronize()
 
     def free_bytes(self) -> int:
         return self.free
@@ -143,16 +151,26 @@ class StandInCard:
         return Event()
 
     def copy_on_side_stream(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
-        """A real copy may still be reading its source until somebody has waited for it."""
+        """A real copy may write to its target at once, and may read its source until it is known to be done."""
         assert not self._capture
         self.copies_aside += 1
-        copied = target.copy_(source).clone()
+        expected = source.clone()
+        target.view(torch.uint8).fill_(0xFF)
 
-        def check() -> None:
-            assert torch.equal(source, copied), "a slot was filled again before its copy was known to be done"
+        def copy() -> None:
+            assert torch.equal(source, expected), "the ring was filled again before its copy was known to be done"
+            target.copy_(source)
 
-        self._unfinished.append(Event(check))
-        return self._unfinished[-1]
+        def finish_in_order() -> None:
+            while copy in self._copies:
+                self._copies.pop(0)()
+
+        self._copies.append(copy)
+        return Event(finish_in_order)
+
+    def wait_for(self, event: Event) -> None:
+        assert not self._capture
+        event.synchronize()
 
     def new_timestamp(self) -> Timestamp:
         return Timestamp(self)

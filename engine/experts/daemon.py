@@ -9,8 +9,8 @@ from pathlib import Path
 
 import cpp_ext
 from engine.experts import handshake
+from engine.experts.filling import RingFiller
 from engine.experts.slicing import slice_experts
-from engine.experts.staging import RingFiller
 from engine.model import Model, fetch_model, open_model
 from engine.placement.memory_claims import MemoryClaim
 from engine.placement.preflight import resolve_settings

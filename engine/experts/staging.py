@@ -1,46 +1,46 @@
-"""A little shared memory that workers fill with experts, as the files have them, for a card to copy from.
+"""The staging ring: a little shared memory that workers fill with experts, for a card to copy from.
 
-Workers hold their own slices repacked, which a card cannot read. So they copy from the file mapping.
+The engine sends every worker the same requests, each for some experts of a layer at an offset in the ring. A worker
+writes its share of them, and answers each request in turn.
 """
 
 import contextlib
-import itertools
-import math
 import mmap
 import os
+import select
 import socket
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import msgpack
 import numpy as np
 
 import cpp_ext
-from engine.model import Model
 from engine.weights.formats import Bytes
-from engine.weights.gated import GatedWeights
 
-MOST_EXPERTS = 256  # in one request
-_MAX_REQUEST_BYTES = 4096
-_ALIGNMENT = 256
+# These two keep the open requests within a socket's buffer, so that sending never blocks.
+MAX_OPEN_REQUESTS = 32
+MAX_REQUEST_EXPERTS = 256
+MAX_MESSAGE_BYTES = 4096
 
 
-def stack_offsets(weights: GatedWeights, experts: int) -> list[int]:
-    """Where the gate, up and down stacks of this many experts start in a slot, and where the last ends."""
-    sizes = (math.ceil(tensor.nbytes // tensor.count * experts / _ALIGNMENT) * _ALIGNMENT for tensor in weights)
-    return list(itertools.accumulate(sizes, initial=0))
+class Request(NamedTuple):
+    offset: int  # of the first expert in the ring; each of the others is in the next slot
+    layer: int
+    experts: Sequence[int]
+    is_urgent: bool  # a step is waiting for it, so the workers have nothing else to do
 
 
 class StagingRing:
-    """The engine's side. One request is open at a time."""
+    """The engine's side. It owns the memory and a socket to each worker, and counts the requests that are answered."""
 
     def __init__(self, nbytes: int, workers: int) -> None:
         self._descriptor = os.memfd_create("kt-staging")
         os.ftruncate(self._descriptor, nbytes)
-        self.memory = _map(self._descriptor)
+        self.memory = map_ring(self._descriptor)
         pairs = [socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(workers)]
         self._ours, self._theirs = zip(*pairs, strict=True)
+        self._answers = [0] * workers
 
     @contextlib.contextmanager
     def handing_over(self, worker: int) -> Iterator[list[int]]:
@@ -48,16 +48,24 @@ class StagingRing:
         with self._theirs[worker] as theirs:
             yield [self._descriptor, theirs.fileno()]
 
-    def request(self, offset: int, layer: int, experts: Sequence[int]) -> None:
-        message = msgpack.packb([offset, layer, list(experts)])
+    def send(self, request: Request) -> None:
+        message = msgpack.packb(request)
         for peer in self._ours:
-            with contextlib.suppress(ConnectionError):  # `wait` reports it
+            with contextlib.suppress(ConnectionError):  # `count_filled` reports it
                 peer.send(message)
 
-    def wait(self) -> None:
+    def count_filled(self) -> int:
+        """How many requests all the workers have answered so far. It never blocks."""
         for index, peer in enumerate(self._ours):
-            if not _receive(peer):
-                raise cpp_ext.WorkerLost(f"expert worker {index} has died, or cannot read the model's files")
+            with contextlib.suppress(BlockingIOError):
+                while _receive(peer):
+                    self._answers[index] += 1
+                raise cpp_ext.WorkerLost(f"expert worker {index} has died, or cannot read its experts")
+        return min(self._answers)
+
+    def await_answer(self, seconds: float) -> None:
+        """Returns as soon as a worker has answered or died, and otherwise after this time."""
+        select.select(self._ours, [], [], seconds)
 
     def close(self) -> None:
         for peer in (*self._ours, *self._theirs):
@@ -65,47 +73,12 @@ class StagingRing:
         os.close(self._descriptor)
 
 
-class RingFiller:
-    """A worker's side. Its threads work while the kernels' threads have nothing to do."""
-
-    def __init__(self, model: Model, worker: int, workers: int, threads: int, cpus: Sequence[int]) -> None:
-        self._model = model
-        self._share = slice(worker, None, workers)
-        # A new thread would otherwise inherit the one CPU of the pinned thread that starts it.
-        allowed = cpus or os.sched_getaffinity(0)
-        self._copiers = ThreadPoolExecutor(max(1, threads), "staging", os.sched_setaffinity, (0, allowed))
-
-    def start(self, memory: int, requests: int) -> None:
-        """Serves one engine until it has gone. The descriptors stay the caller's."""
-        arguments = _map(memory), socket.socket(fileno=os.dup(requests))
-        threading.Thread(target=self._serve, args=arguments, name="staging", daemon=True).start()
-
-    def _serve(self, memory: Bytes, engine: socket.socket) -> None:
-        with engine, contextlib.suppress(ConnectionError):
-            while message := engine.recv(_MAX_REQUEST_BYTES):
-                offset, layer, experts = msgpack.unpackb(message)
-                self._fill(memory[offset:], self._model.gated_weights(layer, "_exps"), experts)
-                engine.send(b"filled")
-
-    def _fill(self, slot: Bytes, weights: GatedWeights, experts: Sequence[int]) -> None:
-        offsets, stacks = stack_offsets(weights, len(experts)), list(weights)
-
-        def copy(task: tuple[int, int]) -> None:
-            part, place = task
-            matrix = stacks[part].read(experts[place])
-            start = offsets[part] + place * matrix.size
-            slot[start : start + matrix.size].reshape(matrix.shape)[:] = matrix
-
-        tasks = list(itertools.product(range(len(stacks)), range(len(experts))))
-        list(self._copiers.map(copy, tasks[self._share]))
-
-
-def _map(descriptor: int) -> Bytes:
+def map_ring(descriptor: int) -> Bytes:
     return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
 
 
 def _receive(peer: socket.socket) -> bytes:
     try:
-        return peer.recv(_MAX_REQUEST_BYTES)
+        return peer.recv(MAX_MESSAGE_BYTES, socket.MSG_DONTWAIT)
     except ConnectionError:
         return b""

@@ -93,14 +93,17 @@ class Card:
         return event
 
     def copy_on_side_stream(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
-        """Copies pinned memory once `after` completes, beside the main stream's work. Later work waits for the copy."""
+        """Copies pinned memory once `after` completes, beside the main stream's work. Copies finish in order."""
         self._copy_stream.wait_event(after)
         with torch.cuda.stream(self._copy_stream):
             target.copy_(source, non_blocking=True)
         copied = torch.cuda.Event()
         copied.record(self._copy_stream)
-        self._stream.wait_event(copied)
         return copied
+
+    def wait_for(self, event: Event) -> None:
+        """Work that is queued on the main stream after this waits for the event. The host does not."""
+        self._stream.wait_event(event)
 
     def new_timestamp(self) -> Event:
         """A timing event. A CUDA graph that captures its `record` records it again in every replay."""

@@ -8,23 +8,26 @@ import torch
 
 from engine.backends.cuda.cards import Cards, SampledTimer
 from engine.backends.cuda.expert_layer import ExpertLayer
+from engine.backends.cuda.feed import Feed
 from engine.backends.cuda.hand_off import HandOff
-from engine.backends.cuda.streaming import BreakEven, Streamer
+from engine.backends.cuda.streaming import Streamer, layers_to_prefetch
+from ktcore.description import ModelDescription
 from ktcore.messages import Profile
 
 
 class RoutedExperts:
     """Runs each MoE layer's routed experts: those held on the card, and the rest by the workers or by streaming.
 
-    It owns the hand-off and the streamer, which start-up sets if there are workers.
+    It owns the hand-off, the feed and the streamer, which start-up sets if there are workers.
     """
 
     def __init__(self, cards: Cards, layers: Mapping[int, ExpertLayer]) -> None:
         self._cards = cards
         self.layers = layers
         self.hand_off: HandOff | None = None
+        self.feed: Feed | None = None
         self.streamer: Streamer | None = None
-        self.stream_from: BreakEven | int = sys.maxsize  # tokens in a step
+        self.stream_from = sys.maxsize  # tokens in a step
         self.is_profile_run = False  # the workers get no work, so that a step shows only what it costs the card
         self._timer: SampledTimer | None = None
 
@@ -49,9 +52,7 @@ class RoutedExperts:
         layer = self.layers[index]
         if self.streamer and self._should_stream(len(x)):
             matmul = self._cards.use(layer.card).matmul
-            total = self.streamer.run(layer.card, matmul, index, layer.weights, x, ids, topk_weights)
-            if isinstance(self.stream_from, BreakEven):
-                self.stream_from.observe(self.streamer.seconds_per_byte)
+            total = self.streamer.run(matmul, index, x, ids, topk_weights)
             return lambda: total
         assert self.hand_off
         return self.hand_off.submit(
@@ -59,11 +60,12 @@ class RoutedExperts:
         )
 
     def _should_stream(self, tokens: int) -> bool:
-        if self._cards.is_capturing:
-            return False
-        if isinstance(self.stream_from, BreakEven):
-            return self.stream_from.favours_streaming(tokens)
-        return tokens >= self.stream_from
+        return tokens >= self.stream_from and not self._cards.is_capturing
+
+    def prefetch(self, description: ModelDescription, tokens: int, outputs: int) -> None:
+        """Call it as an eager step starts, so that a long one copies experts during the attention before them."""
+        if self.streamer and self._should_stream(tokens):
+            self.streamer.begin(layers_to_prefetch(description, tokens, outputs, self.stream_from))
 
     def start_timing(self, main_layers: int) -> None:
         """Picks a layer to time, once the held experts are final. It is not the MTP layer, which some steps skip."""

@@ -140,6 +140,9 @@ class ModelRunner:
 
     def hidden(self, step: StepInputs) -> ForwardResult:
         self.operations.begin(step)
+        if step.outputs is not None:
+            tokens = len(step.metadata(self._weights.embedding_card).host.tokens)
+            self.experts.prefetch(self.description, tokens, len(step.outputs))
         return ForwardResult(self.decoder.hidden(), self.operations.is_finite, self.decoder.final_rows)
 
     def logits(self, step: StepInputs) -> ForwardResult:

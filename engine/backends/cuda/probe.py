@@ -48,6 +48,6 @@ class DriverProbe:
         card.copy_on_side_stream(target, source, card.record_event()).synchronize()
         started = time.perf_counter()
         for _ in range(_COPIES):
-            card.copy_on_side_stream(target, source, card.record_event())
-        card.synchronize()
+            copied = card.copy_on_side_stream(target, source, card.record_event())
+        copied.synchronize()
         return _COPIES * len(source) / (time.perf_counter() - started)

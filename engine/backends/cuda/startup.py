@@ -8,9 +8,11 @@ import torch
 
 from engine.backends.cuda import graphs, measuring, streaming
 from engine.backends.cuda.backend import CudaBackend
+from engine.backends.cuda.break_even import measure_break_even
 from engine.backends.cuda.cards import Cards
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import RoutedExperts
+from engine.backends.cuda.feed import Feed
 from engine.backends.cuda.hand_off import HandOff
 from engine.backends.cuda.model_runner import ModelRunner
 from engine.backends.cuda.self_check import Kernels, checked_kernels
@@ -18,6 +20,7 @@ from engine.backends.cuda.sizing import VramBudget, divide_memory
 from engine.backends.cuda.weights import CardWeights
 from engine.experts.client import ExpertWorkers
 from engine.model import Model
+from engine.placement import stream_sizes
 from engine.placement.capacity import Capacity
 from engine.placement.plan import place_on_cards
 from engine.placement.routing_counts import RoutingCounts
@@ -100,9 +103,12 @@ class _Start:
     def _attach(self, workers: ExpertWorkers) -> None:
         cards = list({layer.card: None for layer in self._served.values()})
         self._experts.hand_off = HandOff(workers.channel, cards[0])
-        if self._settings.stream_experts != "off":
-            slot_bytes = streaming.slot_bytes(layer.weights for layer in self._served.values())
-            self._experts.streamer = streaming.Streamer(workers.open_ring(streaming.SLOTS * slot_bytes), cards)
+        is_streaming = self._settings.stream_experts != "off"
+        if is_streaming or self._settings.gpu_experts != "0":
+            weights = {index: layer.weights for index, layer in self._served.items()}
+            ring = workers.open_ring(stream_sizes.ring_bytes(weights.values()))
+            self._experts.feed = feed = Feed(ring, weights, cards[0])
+            self._experts.streamer = streaming.Streamer(feed, self._served) if is_streaming else None
         workers.connect()
 
     def _measure_budgets(self) -> list[VramBudget]:
@@ -134,6 +140,8 @@ class _Start:
         rows = sum(self._buckets) + (2 * max(self._buckets, default=0) if description.logit_cap else 0)
         graph_logits = 4 * rows * description.vocab_size if has_output else 0
         spare = free - working - graph_logits - RESERVE_BYTES - ROUNDING_BYTES_PER_LAYER * layers
+        if self._experts.streamer:
+            spare -= self._experts.streamer.grow(card, spare)
         sizes = describe_size(free), describe_size(working)
         logger.info("%s has %d layers, and %s free, of which a full step uses %s", card.name, layers, *sizes)
         return VramBudget(card.name, spare, self._runner.pools.page_bytes(card), self._expert_bytes(card))
@@ -142,15 +150,14 @@ class _Start:
         experts, chunk_size = self._experts, self._capacity.tokens
         if experts.streamer is None:
             return
-        break_even = measuring.measure_break_even(self._runner, list(self._served), chunk_size)
-        is_automatic = self._settings.stream_experts == "auto"
-        tokens = break_even.tokens if is_automatic else int(self._settings.stream_experts)
+        break_even = measure_break_even(self._runner, next(iter(self._served)), chunk_size)
+        tokens = break_even if self._settings.stream_experts == "auto" else int(self._settings.stream_experts)
         if tokens > chunk_size:
             logger.info("experts are not streamed: that would take a --chunk-size above %d", tokens)
             experts.streamer = None
         else:
             logger.info("experts are streamed for steps of %d tokens or more", tokens)
-            experts.stream_from = break_even if is_automatic else tokens
+            experts.stream_from = tokens
 
     def _hold(self, experts: Mapping[int, Sequence[int]], counts: RoutingCounts) -> None:
         sizes = {

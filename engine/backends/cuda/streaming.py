@@ -1,27 +1,24 @@
 """For a long step, copies a layer's experts through the card, a few at a time, instead of leaving them to the CPU."""
 
 import itertools
-import math
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from engine.backends.cuda.driver import Card, Event
+from engine.backends.cuda.expert_layer import ExpertLayer
+from engine.backends.cuda.feed import Feed, Transfer
 from engine.backends.cuda.matmul.interface import Matmul
-from engine.backends.cuda.matmul.weights import DeviceMatrices, upload_extras, view
-from engine.experts.staging import MOST_EXPERTS, StagingRing, stack_offsets
+from engine.backends.cuda.matmul.weights import upload_extras, view
+from engine.placement import stream_sizes
 from engine.weights.gated import GatedWeights
 from ktcore import notify
+from ktcore.description import ModelDescription
 
-SLOTS = 2
-_SLOT_BYTES = 128 * 2**20  # milliseconds of PCIe, so that a slot's fixed costs do not show
-_RECOVERY_PER_LAYER = 0.01
-
-
-def slot_bytes(layers: Iterable[GatedWeights]) -> int:
-    return max(stack_offsets(weights, _experts_within(weights, _SLOT_BYTES))[-1] for weights in layers)
+_MAX_UNCHOSEN = 0.1  # the share of a layer's experts that even routing leaves out; real routing leaves out more
 
 
 def expert_bytes(weights: GatedWeights) -> int:
@@ -33,128 +30,172 @@ def held_bytes(weights: GatedWeights) -> int:
     return expert_bytes(weights) + sum(torch.float32.itemsize * bias.columns for bias in weights.biases or ())
 
 
-def _experts_within(weights: GatedWeights, nbytes: int) -> int:
-    return max(1, min(nbytes // expert_bytes(weights), weights.gate.count, MOST_EXPERTS))
+def layers_to_prefetch(description: ModelDescription, tokens: int, outputs: int, stream_from: int) -> list[int]:
+    """The main MoE layers in which a step chooses so many experts that each is worth copying before it is chosen."""
+    last, layers = len(description.layers) - 1, []
+    for index, experts in description.expert_layers.items():
+        # Unless an MTP layer follows, the last layer's experts get only the rows that are sampled.
+        rows = outputs if index == last and description.prediction_layer is None else tokens
+        unchosen = (1 - experts.routing.active / experts.count) ** rows
+        if index <= last and rows >= stream_from and unchosen < _MAX_UNCHOSEN:
+            layers.append(index)
+    return layers
 
 
-class BreakEven:
-    """The step length from which streaming a layer beats the workers.
-
-    The workers' time grows with the tokens, and streaming's does not. The estimate of the streaming rate follows recent
-    layers, but is never better than the one measured at start-up.
-    """
-
-    def __init__(self, cpu_seconds_per_token: float, seconds_per_byte: float, layer_bytes: int) -> None:
-        self._tokens_per_second_per_byte = layer_bytes / cpu_seconds_per_token
-        self._measured = self._seconds_per_byte = seconds_per_byte
-
-    @property
-    def tokens(self) -> int:
-        return math.ceil(self._seconds_per_byte * self._tokens_per_second_per_byte)
-
-    def favours_streaming(self, tokens: int) -> bool:
-        if tokens >= self.tokens:
-            return True
-        if tokens >= self._measured * self._tokens_per_second_per_byte:
-            # Only recent slowness rules streaming out. The estimate drifts back, so that it is tried again.
-            self._seconds_per_byte += _RECOVERY_PER_LAYER * (self._measured - self._seconds_per_byte)
-        return False
-
-    def observe(self, seconds_per_byte: float) -> None:
-        """Takes in a streamed layer's rate, which falls to the disk's once the files have left the page cache."""
-        self._seconds_per_byte = max(self._measured, (self._seconds_per_byte + seconds_per_byte) / 2)
+class _Buffer(NamedTuple):
+    memory: torch.Tensor
+    used: Event  # after this the next copy may overwrite it
 
 
-@dataclass
-class _Slot:
-    offset: int  # in the ring
-    on_card: torch.Tensor
-    copied: Event  # after this the workers may fill its part of the ring again
-    used: Event  # after this the next copy may overwrite `on_card`
+class _Group(NamedTuple):
+    """Experts of one layer that share a buffer."""
+
+    experts: list[int]
+    buffer: _Buffer
+    transfer: Transfer
+
+
+class _Pairs:
+    """A layer's (token, expert) pairs, in the order in which their experts reach the card."""
+
+    def __init__(self, ids: torch.Tensor, topk_weights: torch.Tensor, load: list[int], groups: list[list[int]]) -> None:
+        """`load` has each expert's number of pairs. Pairs with an id of -1 go last, and are in no group's span."""
+        ranks, slots = [len(groups)] * (len(load) + 1), [-1] * (len(load) + 1)
+        for rank, group in enumerate(groups):
+            for slot, expert in enumerate(group):
+                ranks[expert], slots[expert] = rank, slot
+        table = torch.tensor([ranks, slots], dtype=torch.int32).to(ids.device, non_blocking=True)
+        pair_ranks, pair_slots = table[:, ids.flatten()]
+        order = pair_ranks.argsort(stable=True)
+        self.tokens, self.slots, self.weights = order // ids.shape[1], pair_slots[order], topk_weights.flatten()[order]
+        edges = itertools.accumulate((sum(load[expert] for expert in group) for group in groups), initial=0)
+        self.spans = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def _grouped(layer: ExpertLayer, experts: set[int]) -> deque[list[int]]:
+    ordered, size = sorted(experts), stream_sizes.experts_per_buffer(layer.weights)
+    return deque(ordered[first : first + size] for first in range(0, len(ordered), size))
 
 
 class Streamer:
-    """Owns the pinned staging ring, and two buffers on each card that take turns.
+    """Owns the buffers that streamed experts pass through. Each is free, or has one group of experts.
 
-    While the card multiplies by one group of experts, the next group is copied to it, and the workers stage the one
-    after that in the ring.
+    A buffer is given its next group as soon as the matmuls by its last are queued. Once a layer needs no more groups,
+    that is a group of the next layer, so the copies go on during that layer's attention.
     """
 
-    def __init__(self, ring: StagingRing, cards: Sequence[Card]) -> None:
-        cards[0].pin(ring.memory, self)
-        self._ring, self._staged = ring, torch.from_numpy(ring.memory)
-        size = len(ring.memory) // SLOTS
-        self._slots = {
-            card: [
-                _Slot(
-                    index * size,
-                    torch.empty(size, dtype=torch.uint8, device=card.device),
-                    card.record_event(),
-                    card.record_event(),
-                )
-                for index in range(SLOTS)
-            ]
-            for card in cards
-        }
+    def __init__(self, feed: Feed, layers: Mapping[int, ExpertLayer]) -> None:
+        self._feed, self._layers = feed, layers
+        self._free: dict[Card, deque[_Buffer]] = {layer.card: deque() for layer in layers.values()}
+        self._groups: dict[int, deque[_Group]] = {index: deque() for index in layers}
+        self._upcoming: deque[int] = deque()  # the layers of this step that are yet to run, and worth prefetching
+        self._unfetched: deque[list[int]] = deque()  # the groups that have no buffer yet, of the first of those
         self.seconds, self.nbytes = 0.0, 0  # in all
-        self.seconds_per_byte = 0.0  # of the last layer
+        for card in self._free:
+            self._add_buffers(card, stream_sizes.MIN_BUFFERS)
+
+    def grow(self, card: Card, spare: int) -> int:
+        """Takes a share of a card's spare bytes for more buffers, once. Returns how many it took."""
+        if card not in self._free:
+            return 0
+        count = stream_sizes.count_buffers(self._weights_on(card), spare)
+        return self._add_buffers(card, count - stream_sizes.MIN_BUFFERS)
+
+    def begin(self, layers: Sequence[int]) -> None:
+        """Starts a step in which these layers, in this order, will each use most of their experts."""
+        for index, groups in self._groups.items():  # left by a step that failed
+            while groups:
+                self._free[self._layers[index].card].append(groups.popleft().buffer)
+        self._upcoming = deque(index for index in layers if index in self._layers)
+        self._list_unfetched()
+        self._prefetch()
 
     def run(
-        self,
-        card: Card,
-        matmul: Matmul,
-        layer: int,
-        weights: GatedWeights,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        topk_weights: torch.Tensor,
+        self, matmul: Matmul, index: int, x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor
     ) -> torch.Tensor:
-        """`Matmul.experts` for experts that are not on the card. Only those that a token chose are copied."""
-        choices, order = ids.flatten().sort()
-        numbers = torch.arange(weights.gate.count + 1, dtype=ids.dtype, device=ids.device)
-        firsts = torch.searchsorted(choices, numbers).tolist()  # where each expert's tokens start
-        wanted = [expert for expert in range(weights.gate.count) if firsts[expert] < firsts[expert + 1]]
-        places = torch.searchsorted(choices.new_tensor(wanted), choices, out_int32=True)
-        tokens, topk_weights = order // ids.shape[1], topk_weights.flatten()[order]
-
+        """`Matmul.experts` for experts that are not on the card. It returns once the last matmul is queued."""
+        layer, groups = self._layers[index], self._groups[index]
+        load = self._await_load(layer, ids)
         started, total = time.perf_counter(), torch.zeros_like(x)
-        size, slots = _experts_within(weights, _SLOT_BYTES), self._slots[card]
-        groups = [wanted[first : first + size] for first in range(0, len(wanted), size)]
-        if groups:
-            self._ring.request(slots[0].offset, layer, groups[0])
-        extras = upload_extras(weights, card.device, wanted)
-        for index, group in enumerate(groups):
-            slot, following = slots[index % SLOTS], slots[(index + 1) % SLOTS]
-            stacks = self._copy(card, slot, weights, len(group))
-            if index + 1 < len(groups):
-                following.copied.synchronize()
-                self._ring.request(following.offset, layer, groups[index + 1])
-            span = slice(firsts[group[0]], firsts[group[-1] + 1])
-            # Triton wants aligned pointers, so the slice is copied.
-            routing = places[span, None] - index * size, topk_weights[span, None].clone()
-            own = extras.take_experts(index * size, (index + 1) * size)
-            total.index_add_(0, tokens[span], matmul.experts(x[tokens[span]], *stacks, *routing, own))
-            slot.used = card.record_event()
-        card.synchronize()
-        if wanted:
-            self._count(time.perf_counter() - started, len(wanted) * expert_bytes(weights))
+        if self._upcoming and self._upcoming[0] == index:
+            self._next_layer()
+        prefetched = [group.experts for group in groups]
+        missing = _grouped(layer, {expert for expert, pairs in enumerate(load) if pairs}.difference(*prefetched))
+        order = [*prefetched, *missing]
+        self._fetch_next(index, missing)
+        pairs = _Pairs(ids, topk_weights, load, order)
+        for span in pairs.spans:
+            if span.start < span.stop:
+                # Triton wants aligned pointers, so the slices are copied.
+                tokens, routing = (
+                    pairs.tokens[span],
+                    (pairs.slots[span, None].clone(), pairs.weights[span, None].clone()),
+                )
+                total.index_add_(0, tokens, self._multiply(matmul, layer, groups[0], x[tokens], *routing))
+            self._free[layer.card].append(_Buffer(groups.popleft().buffer.memory, layer.card.record_event()))
+            self._fetch_next(index, missing)
+        self.seconds += time.perf_counter() - started
+        notify.alive()  # a streamed step is long, and this is progress
         return total
 
-    def _copy(
-        self, card: Card, slot: _Slot, weights: GatedWeights, count: int
-    ) -> tuple[DeviceMatrices, DeviceMatrices, DeviceMatrices]:
-        offsets = stack_offsets(weights, count)
-        self._ring.wait()
-        slot.copied = card.copy_on_side_stream(
-            slot.on_card[: offsets[-1]], self._staged[slot.offset :][: offsets[-1]], slot.used
-        )
-        gate, up, down = (
-            view(slot.on_card[start:stop], tensor.format, count, tensor.rows, tensor.columns)
-            for tensor, (start, stop) in zip(weights, itertools.pairwise(offsets), strict=True)
-        )
-        return gate, up, down
+    def _await_load(self, layer: ExpertLayer, ids: torch.Tensor) -> list[int]:
+        """The number of tokens that chose each expert."""
+        load = ids.new_zeros(layer.count + 1).index_add_(0, ids.flatten() + 1, ids.new_ones(ids.numel()))
+        # The card is still at the layer's attention. Reading the result now would block, and the copies would stop.
+        self._feed.wait_until(layer.card.record_event().query)
+        return load[1:].tolist()
 
-    def _count(self, seconds: float, nbytes: int) -> None:
-        self.seconds, self.nbytes = self.seconds + seconds, self.nbytes + nbytes
-        self.seconds_per_byte = seconds / nbytes
-        notify.alive()  # a streamed step is long, and this is progress
+    def _multiply(
+        self, matmul: Matmul, layer: ExpertLayer, group: _Group, x: torch.Tensor, *routing: torch.Tensor
+    ) -> torch.Tensor:
+        self._feed.wait_until(lambda: group.transfer.copied is not None)
+        assert group.transfer.copied
+        layer.card.wait_for(group.transfer.copied)
+        *starts, size = stream_sizes.matrix_offsets(layer.weights)
+        slots = group.buffer.memory[: len(group.experts) * size].view(-1, size)
+        gate, up, down = (
+            view(slots[:, start:], tensor.format, len(slots), tensor.rows, tensor.columns)
+            for tensor, start in zip(layer.weights, starts, strict=True)
+        )
+        ids, topk_weights = routing
+        extras = upload_extras(layer.weights, layer.card.device, group.experts)
+        return matmul.experts(x, gate, up, down, ids, topk_weights, extras)
+
+    def _fetch_next(self, index: int, missing: deque[list[int]]) -> None:
+        self._fetch(index, missing)
+        if not missing:
+            self._prefetch()
+
+    def _fetch(self, index: int, groups: deque[list[int]]) -> None:
+        """Takes groups from the front of the queue, while their card has a free buffer."""
+        layer = self._layers[index]
+        free, size = self._free[layer.card], stream_sizes.slot_bytes(layer.weights)
+        while groups and free:
+            buffer, experts = free.popleft(), groups.popleft()
+            offsets = range(0, len(experts) * size, size)
+            transfer = self._feed.fetch(layer.card, index, experts, buffer.memory, offsets, buffer.used, is_urgent=True)
+            self._groups[index].append(_Group(experts, buffer, transfer))
+            self.nbytes += len(experts) * expert_bytes(layer.weights)
+
+    def _prefetch(self) -> None:
+        if self._upcoming:
+            self._fetch(self._upcoming[0], self._unfetched)
+
+    def _next_layer(self) -> None:
+        self._upcoming.popleft()
+        self._list_unfetched()
+
+    def _list_unfetched(self) -> None:
+        if self._upcoming:
+            layer = self._layers[self._upcoming[0]]
+            self._unfetched = _grouped(layer, set(range(layer.count)).difference(layer.held))
+
+    def _weights_on(self, card: Card) -> list[GatedWeights]:
+        return [layer.weights for layer in self._layers.values() if layer.card is card]
+
+    def _add_buffers(self, card: Card, count: int) -> int:
+        size = stream_sizes.buffer_bytes(self._weights_on(card))
+        for _ in range(count):
+            memory = torch.empty(size, dtype=torch.uint8, device=card.device)
+            self._free[card].append(_Buffer(memory, card.record_event()))
+        return count * size

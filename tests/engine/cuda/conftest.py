@@ -50,5 +50,5 @@ def device(request):
 
 @pytest.fixture
 def small_slots(monkeypatch):
-    """Two of a tiny model's experts, so that a layer goes through each slot more than once."""
-    monkeypatch.setattr("engine.backends.cuda.streaming._SLOT_BYTES", 2 * 3 * 64 * 64 * 4)
+    """Two of a tiny model's experts, so that a layer goes through each buffer more than once."""
+    monkeypatch.setattr("engine.placement.stream_sizes._BUFFER_BYTES", 2 * 3 * 64 * 64 * 4)

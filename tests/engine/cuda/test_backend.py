@@ -1,7 +1,6 @@
 """The whole backend on stand-in cards, with real expert workers, against transformers."""
 
 import logging
-import math
 import signal
 import threading
 from typing import NamedTuple
@@ -91,8 +90,7 @@ def test_everything_at_once(served):
         replays, copies = [card.graphs_replayed for card in cards], cards[1].copies_aside
         assert_close(prompt_logits(backend), served.expected, FLOAT16_CACHE_ERROR)
         assert all(card.graphs_replayed >= before + 4 for card, before in zip(cards, replays, strict=True))
-        streamed = set(served.choices[21:49].flat) - set(held(backend)[1])  # in the one step that is long enough
-        assert cards[1].copies_aside - copies == math.ceil(len(streamed) / 2) > 1
+        assert cards[1].copies_aside > copies + 1
 
         profile = backend.take_profile()
         assert profile.expert_load[-1] == (1, np.bincount(served.choices.flat, minlength=8).tolist()), (

@@ -5,7 +5,6 @@ import pytest
 
 from engine.backends.cuda.graphs import bucket_sizes
 from engine.backends.cuda.sizing import VramBudget, divide_memory
-from engine.backends.cuda.streaming import BreakEven
 from ktcore.errors import UserError
 from ktcore.settings import Settings
 
@@ -70,12 +69,3 @@ def test_a_refusal_names_the_flag(spare, flags, advice):
 )
 def test_buckets(flags, chunk_size, sizes):
     assert bucket_sizes(Settings(**flags), chunk_size) == sizes
-
-
-def test_streaming_stops_while_it_is_slow_and_is_tried_again():
-    choice = BreakEven(cpu_seconds_per_token=2**-14, seconds_per_byte=2**-34, layer_bytes=2**32)
-    assert [choice.favours_streaming(tokens) for tokens in (4095, 4096)] == [False, True]
-    choice.observe(2**-30)
-    assert not any(choice.favours_streaming(1) for _ in range(1000)) and choice.tokens == 34816
-    answers = [choice.favours_streaming(8192) for _ in range(300)]
-    assert not any(answers[:100]) and answers[-1]
