@@ -16,6 +16,7 @@ class Block(Generic[Rows]):
     def __init__(self, model: Model, operations: Operations[Rows], prefix: str) -> None:
         self.model = model
         self.ops = operations
+        self.epsilon = model.description.norm_epsilon
         self._prefix = prefix
 
     def tensor(self, name: str) -> Tensor:
@@ -25,11 +26,11 @@ class Block(Generic[Rows]):
         return self.model.tensors.get(self._prefix + name)
 
     def norm(self, x: Rows, name: str, head_size: int | None = None, epsilon: float | None = None) -> Rows:
-        return self.ops.rms_norm(x, self.tensor(name), epsilon or self.model.description.norm_epsilon, head_size)
+        return self.ops.rms_norm(x, self.tensor(name), epsilon or self.epsilon, head_size)
 
     def plain_norm(self, x: Rows, head_size: int) -> Rows:
         """An RMSNorm with no weight."""
-        return self.ops.rms_norm(x, _ones(head_size), self.model.description.norm_epsilon, head_size)
+        return self.ops.rms_norm(x, ones(head_size), self.epsilon, head_size)
 
     def project(self, x: Rows, *names: str) -> list[Rows]:
         return self.ops.linear(x, *(Projection(self.tensor(name), self.optional(f"{name}.bias")) for name in names))
@@ -42,5 +43,5 @@ class Block(Generic[Rows]):
 
 
 @functools.cache
-def _ones(size: int) -> Tensor:
+def ones(size: int) -> Tensor:
     return from_array(np.ones(size, np.float32))

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Generic
 
-from engine.model.block import Block
+from engine.model.block import Block, ones
 from engine.model.lookups import Lookup, TemperatureLookup
-from engine.model.operations import DeltaWeights, LatentWeights, Rows, Source
+from engine.model.operations import DeltaWeights, LatentWeights, RopeInput, Rows, Source
 from ktcore.description import (
     CompressedAttention,
     Compressor,
@@ -46,13 +46,15 @@ class Mixers(Generic[Rows]):
         projected = dict(zip(names, block.project(x, *names), strict=True))
         queries, keys = projected["attn_q"], projected["attn_k"]
         values = projected.get("attn_v", keys)
-        if attention.has_qk_norm:
-            span = None if attention.qk_norm_spans_heads else size
-            queries, keys = block.norm(queries, "attn_q_norm", span), block.norm(keys, "attn_k_norm", span)
+        query_norm = key_norm = None
+        if attention.has_qk_norm and attention.qk_norm_spans_heads:
+            queries, keys = block.norm(queries, "attn_q_norm"), block.norm(keys, "attn_k_norm")
+        elif attention.has_qk_norm:
+            query_norm, key_norm = block.tensor("attn_q_norm"), block.tensor("attn_k_norm")
         if attention.has_value_norm:
             values = block.plain_norm(values, size)
-        queries, keys = (block.ops.rope(heads, attention.rope, size, 0) for heads in (queries, keys))
-        block.ops.write_cache(layer, attention.cache, keys, values)
+        inputs = RopeInput(queries, size, 0, query_norm), RopeInput(keys, size, 0, key_norm)
+        queries = block.ops.rope_and_cache(layer, attention.cache, attention.rope, block.epsilon, *inputs, values)
         if attention.indexer:
             self._selection = self._select(layer, attention.indexer, x, x)
         mixed = self._attend(layer, attention, queries)
@@ -67,11 +69,11 @@ class Mixers(Generic[Rows]):
             queries = block.project_through(compressed, "attn_q_b")
             if attention.indexer:
                 self._selection = self._select(layer, attention.indexer, x, compressed)
-        keys = block.norm(keys, "attn_kv_a_norm", epsilon=epsilon)
-        if (rope := attention.rope).size:
-            queries = block.ops.rope(queries, rope, attention.content_size + rope.size, attention.content_size)
-            keys = block.ops.rope(keys, rope, attention.cache.key_size, attention.latent_size)
-        block.ops.write_cache(layer, attention.cache, keys, keys)
+        queries = block.ops.rope_and_cache(
+            *(layer, attention.cache, attention.rope, epsilon or block.epsilon),
+            RopeInput(queries, attention.content_size + attention.rope.size, attention.content_size),
+            RopeInput(keys, attention.cache.key_size, attention.latent_size, block.tensor("attn_kv_a_norm")),
+        )
         if attention.temperature:
             queries = block.ops.spread(queries, 1, block.ops.look_up(self.temperatures[attention.temperature]))
         if attention.cache.is_sparse:
@@ -91,9 +93,11 @@ class Mixers(Generic[Rows]):
         ops, offset = block.ops, size - rope.size
         compressed_queries, keys = block.project(x, "attn_q_a", "attn_kv")
         compressed_queries = block.norm(compressed_queries, "attn_q_a_norm")
-        queries = block.plain_norm(block.project_through(compressed_queries, "attn_q_b"), size)
-        queries, keys = (ops.rope(heads, rope, size, offset) for heads in (queries, block.norm(keys, "attn_kv_a_norm")))
-        ops.write_cache(layer, attention.cache, keys, keys)
+        queries = ops.rope_and_cache(
+            *(layer, attention.cache, rope, block.epsilon),
+            RopeInput(block.project_through(compressed_queries, "attn_q_b"), size, offset, ones(size)),
+            RopeInput(keys, size, offset, block.tensor("attn_kv_a_norm")),
+        )
         sources = [Source(attention.cache)]
         if compressor := attention.compressor:
             entries = self._compress(layer, "attn", compressor, x, block.project_through(x, "attn_compressor_kv"))

@@ -1,7 +1,7 @@
 """The fused operations that the decoder is written in, and that each backend implements."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from engine.model.lookups import Lookup
 from engine.weights.gated import GatedWeights
@@ -37,6 +37,15 @@ class LatentWeights(NamedTuple):
 
     k_b: Tensor  # [latent, content], which is the transpose of what makes a key from a latent
     v_b: Tensor  # [value, latent]
+
+
+class RopeInput(NamedTuple, Generic[Rows]):
+    """Queries or keys as they are projected. Each head is normalised, if there is a norm, and then rotated."""
+
+    rows: Rows
+    head_size: int
+    offset: int = 0  # of the rotated part
+    norm: Tensor | None = None  # with one row, as `rms_norm` takes it
 
 
 class Source(NamedTuple):
@@ -82,6 +91,29 @@ class Operations(Protocol[Rows]):
         A latent cache, or one with no values, ignores `values`. If an entry stands for several tokens, only the row of
         the last of them is stored.
         """
+
+    def rope_and_cache(
+        self,
+        layer: int,
+        spec: KvSpec,
+        rope: Rope,
+        epsilon: float,
+        queries: RopeInput[Rows],
+        keys: RopeInput[Rows],
+        values: Rows | None = None,
+    ) -> Rows:
+        """Finishes the keys and stores them, and returns the finished queries.
+
+        Values are as wide as the keys. Only a latent cache has none.
+        """
+
+        def finish(heads: RopeInput[Rows]) -> Rows:
+            rows = self.rms_norm(heads.rows, heads.norm, epsilon, heads.head_size) if heads.norm else heads.rows
+            return self.rope(rows, rope, heads.head_size, heads.offset) if rope.size else rows
+
+        rotated, stored = finish(queries), finish(keys)
+        self.write_cache(layer, spec, stored, stored if values is None else values)
+        return rotated
 
     def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
         """Causal attention over what has been written to the layer's pages, in this step too."""

@@ -100,7 +100,7 @@ def test_a_job_can_be_submitted_and_awaited_through_the_flags_alone():
         channel.expect_jobs()
         for _ in range(2):  # and the two ways can take turns
             channel.sums[:], job[:] = 7, (LAYER, 2)
-            submitted += 1
+            submitted[0] += 1
             wait_until(lambda: (finished[:, 0] == submitted).all())
             np.testing.assert_allclose(channel.sums[:, :2, :HIDDEN].sum(0), expected, atol=1e-5 * expected.abs().max())
             assert channel.take_costs().expert_bytes == 3 * 3 * INNER * HIDDEN * 4

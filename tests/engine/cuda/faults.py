@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from engine.backends.cuda.attention import TorchAttention, torch_attention
+from engine.backends.cuda.fused.triton_fused import TritonFused
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import TorchRecurrence
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
@@ -35,6 +36,9 @@ class WithFault(Libraries):
 
     def matmul(self, library):
         return self._build(library, TorchMatmul)
+
+    def fused(self, library):
+        return None if library == "torch" else self._build(library, TritonFused)
 
     def rowwise(self, library):
         return self._build(library, TorchRowwise)
@@ -213,7 +217,25 @@ class StopsSinkhornEarly(TorchRowwise):
         return super().stream_weights(logits, replace(rule, iterations=1), *vectors)
 
 
+class ForgetsTheKeysNorm(TritonFused):
+    def rope_and_cache(self, queries, keys, *rest):
+        return super().rope_and_cache(queries, keys._replace(norm=None), *rest)
+
+
+class DropsTheLastTerm(TritonFused):
+    def add_and_norm(self, total, norm=None):
+        return super().add_and_norm(total._replace(terms=total.terms[:2]), norm)
+
+
+class CountsPadding(TritonFused):
+    def divide(self, ids, is_real, places, load):
+        return super().divide(ids, None, places, load).where(is_real, -1)
+
+
 FAULTS = [
+    ("fused", ForgetsTheKeysNorm, "off by"),
+    ("fused", DropsTheLastTerm, "off by"),
+    ("fused", CountsPadding, "miscounts"),
     ("sparse_attention", PrefersLaterTies, "other entries"),
     ("sparse_attention", ForgetsThePositionBias, "off by"),
     ("sparse_attention", AttendsDensely, "off by"),

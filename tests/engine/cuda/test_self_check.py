@@ -17,11 +17,13 @@ from engine.backends.cuda.self_check.samples import SAMPLES, random_model
 from engine.backends.cuda.self_check.shapes import (
     Compression,
     Convolution,
+    Division,
     Gate,
     Linear,
     Merge,
     Mlp,
     Norm,
+    RopeAndCache,
     Rotation,
     Routing,
     Selection,
@@ -56,6 +58,7 @@ INDEXER = Indexer(2, 8, 12, 1e-6, compressor=Compressor(4, 8, overlaps=True))
 WINDOW = KvSpec(1, 16, 16, latent=True, window=20, is_sparse=True)
 COMPRESSED = replace(WINDOW, window=None, tokens_per_entry=4)
 GROUPS = WINDOW, COMPRESSED, *INDEXER.caches
+ROTATION = Rotation(2, 64, 32, Rope((1.0, 0.1, 0.01, 0.001), 1.2, True))
 SHAPES = {
     "attention": [HEADS],
     "delta_net": [GatedDeltaNet(2, 4, 16, 16, 4, heads_are_tiled=True), Convolution(24, 10)],
@@ -71,6 +74,7 @@ SHAPES = {
     "rms_norm": [Norm(2, 80, 64)],
     "rope": [Rotation(2, 48, 32, Rope((1.0, 0.1, 0.01, 0.001), 1.2, True))],
     "route": [Routing(64, RoutingRule(4, "sigmoid", True, has_bias=True, groups=8, active_groups=2, group_voters=2))],
+    "fused": [RopeAndCache(HEADS.cache, ROTATION, ROTATION, (0, 64)), Division(12, 3), 64],
     "gate": [Gate(64, "silu")],
     "add": [64],
     "merge_streams": [Merge(4, 64, True)],
@@ -95,7 +99,7 @@ def test_a_faulty_kernel_is_dropped_with_a_warning(caplog, operation, faulty, sy
     shapes = [SLIDING] if faulty in (ForgetsTheSinks, HasAWiderWindow) else SHAPES[operation]
     kernels = select_kernels(Shapes(**{operation: shapes}), CPU, SELECTOR, WithFault(faulty))
     assert [(report.operation, report.library) for report in kernels.reports] == [(operation, "torch")]
-    in_use = [*kernels.attention.values(), kernels.recurrence, kernels.sparse]
+    in_use = [*kernels.attention.values(), kernels.recurrence, kernels.sparse, kernels.fused]
     methods = [method for mixed in (kernels.matmul, kernels.rowwise) for method in vars(mixed).values()]
     in_use += [method.__self__ for method in methods if inspect.ismethod(method)]
     assert not any(isinstance(kernel, faulty) for kernel in in_use)
@@ -153,7 +157,7 @@ def test_every_kernel_that_a_step_calls_has_been_checked(tiny, family):
     with started(settings_for(folder, use_cuda_graph=False), kernels=noting):
         names = {name for spy in spies.values() for name, *_ in spy.method_calls}
     checked = {name for name, shapes in vars(Shapes.of(open_path(folder))).items() if shapes}
-    assert {CHECKED_WITH.get(name, name) for name in names} == checked - {"attention"}
+    assert {CHECKED_WITH.get(name, name) for name in names} == checked - {"attention", "fused"}
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)

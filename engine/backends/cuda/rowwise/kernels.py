@@ -26,6 +26,21 @@ def rms_norm(
     tl.store(out + at, tl.where(column < size, normal, values), mask)
 
 
+@triton.jit
+def rope_partners(place, pairs, INTERLEAVED: tl.constexpr):
+    """For places in a head's rotated part: whether each is within it, its pair, and how far on its partner lies."""
+    if INTERLEAVED:
+        pair, distance = place >> 1, 1 - 2 * (place & 1)
+    else:
+        pair, distance = tl.where(place >= pairs, place - pairs, place), tl.where(place >= pairs, -pairs, pairs)
+    return (place >= 0) & (place < 2 * pairs), pair, distance
+
+
+@triton.jit
+def turn(values, partners, distance, angle):
+    return values * tl.cos(angle) + tl.where(distance < 0, partners, -partners) * tl.sin(angle)
+
+
 @triton.jit(do_not_specialize=["positions", "lag", "heads"])
 def rope(
     out,
@@ -45,18 +60,12 @@ def rope(
     """Programs are (token, heads), so that an angle is worked out once for several heads."""
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
-    place = column - offset
-    is_turned = (place >= 0) & (place < 2 * pairs)
-    if INTERLEAVED:
-        is_second, pair, distance = (place & 1) == 1, place >> 1, 1
-    else:
-        is_second, pair, distance = place >= pairs, tl.where(place >= pairs, place - pairs, place), pairs
+    is_turned, pair, distance = rope_partners(column - offset, pairs, INTERLEAVED)
     angle = (tl.load(positions + token) - lag).to(tl.float32) * tl.load(frequencies + pair, is_turned, other=0)
     at, mask = (token * heads + head) * head_size + column, (head < heads) & (column < head_size)
     values = tl.load(x + at, mask, other=0).to(tl.float32)
-    partners = tl.load(x + at + tl.where(is_second, -distance, distance), mask & is_turned, other=0).to(tl.float32)
-    turned = values * tl.cos(angle) + tl.where(is_second, partners, -partners) * tl.sin(angle)
-    tl.store(out + at, tl.where(is_turned, turned * magnitude, values), mask)
+    partners = tl.load(x + at + distance, mask & is_turned, other=0).to(tl.float32)
+    tl.store(out + at, tl.where(is_turned, turn(values, partners, distance, angle) * magnitude, values), mask)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 from engine.backends.cuda.rowwise import kernels, stream_kernels
 from ktcore.description import HyperConnections, Rope, RoutingRule
 
-_VALUES = 2048  # that a program takes, unless one head has more
+VALUES = 2048  # that a program takes, unless one head has more
 _STREAM_COLUMNS = 512
 _ROUTED_VALUES = 256  # a warp's worth, so that no reduction leaves the warp
 
@@ -19,11 +19,10 @@ class TritonRowwise:
     ) -> torch.Tensor:
         out, head_size = _result_like(x), head_size or x.shape[1]
         heads, width = x.numel() // head_size, next_power_of_2(head_size)
-        at_once, warps = max(1, _VALUES // width), 16 if width > 4 * _VALUES else 8 if width > _VALUES else 4
-        size = weight.shape[-1]
+        at_once, size = max(1, VALUES // width), weight.shape[-1]
         kernels.rms_norm[(cdiv(heads, at_once),)](
             *(out, x.contiguous(), weight, heads, head_size, size, epsilon, weight.numel() // size, at_once, width),
-            num_warps=warps,
+            num_warps=warps_for(width),
         )
         return out
 
@@ -37,7 +36,7 @@ class TritonRowwise:
         offset: int,
     ) -> torch.Tensor:
         out, heads, width = _result_like(x), x.shape[1] // head_size, next_power_of_2(head_size)
-        at_once = min(max(1, _VALUES // width), next_power_of_2(heads))
+        at_once = min(max(1, VALUES // width), next_power_of_2(heads))
         angles = (positions.contiguous(), rope.lag, frequencies, float(rope.magnitude))
         kernels.rope[len(x), cdiv(heads, at_once)](
             out, x.contiguous(), *angles, heads, head_size, offset, rope.size // 2, rope.interleaved, at_once, width
@@ -68,13 +67,13 @@ class TritonRowwise:
         return ids, topk_weights
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, function: Literal["sigmoid", "silu"]) -> torch.Tensor:
-        out, grid = _result_like(x), (cdiv(x.numel(), _VALUES),)
-        kernels.gate[grid](out, x.contiguous(), gates.contiguous(), x.numel(), function == "silu", _VALUES)
+        out, grid = _result_like(x), (cdiv(x.numel(), VALUES),)
+        kernels.gate[grid](out, x.contiguous(), gates.contiguous(), x.numel(), function == "silu", VALUES)
         return out
 
     def add(self, x: torch.Tensor, y: torch.Tensor, scale: float) -> torch.Tensor:
         out = _result_like(x)
-        kernels.add[(cdiv(x.numel(), _VALUES),)](out, x.contiguous(), y.contiguous(), float(scale), x.numel(), _VALUES)
+        kernels.add[(cdiv(x.numel(), VALUES),)](out, x.contiguous(), y.contiguous(), float(scale), x.numel(), VALUES)
         return out
 
     def merge_streams(self, streams: torch.Tensor, count: int, weights: torch.Tensor | None) -> torch.Tensor:
@@ -110,6 +109,10 @@ class TritonRowwise:
             num_warps=1,
         )
         return outs
+
+
+def warps_for(width: int) -> int:
+    return 16 if width > 4 * VALUES else 8 if width > VALUES else 4
 
 
 def _contiguous(rows: torch.Tensor | None) -> torch.Tensor | None:

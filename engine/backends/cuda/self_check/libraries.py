@@ -4,6 +4,7 @@ import torch
 
 from engine.backends.cuda.attention import Attention, Heads, LayerCache, TorchAttention
 from engine.backends.cuda.choice import KernelSelector, Library
+from engine.backends.cuda.fused import Fused
 from engine.backends.cuda.matmul.interface import Matmul
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import Recurrence, TorchRecurrence
@@ -57,6 +58,15 @@ class Libraries:
         from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
 
         return TritonMatmul(self._selector.card.dtype)
+
+    def fused(self, library: Library) -> Fused | None:
+        """torch has none, and leaves the work to the separate operations."""
+        if library == "torch":
+            return None
+
+        from engine.backends.cuda.fused.triton_fused import TritonFused
+
+        return TritonFused()
 
     def rowwise(self, library: Library) -> Rowwise:
         if library == "torch":

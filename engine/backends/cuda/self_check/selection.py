@@ -12,12 +12,14 @@ import torch
 
 from engine.backends.cuda.attention import Attention, Heads
 from engine.backends.cuda.choice import KernelSelector, Library, Option, require_code_for
+from engine.backends.cuda.fused import Fused
 from engine.backends.cuda.matmul.interface import Matmul
 from engine.backends.cuda.recurrence import Recurrence
 from engine.backends.cuda.rowwise.interface import Rowwise
 from engine.backends.cuda.self_check import checks
 from engine.backends.cuda.self_check.attention_check import check_attention
 from engine.backends.cuda.self_check.comparison import Disagreement
+from engine.backends.cuda.self_check.fused_check import check_fused
 from engine.backends.cuda.self_check.libraries import Libraries
 from engine.backends.cuda.self_check.recurrence_check import check_recurrence
 from engine.backends.cuda.self_check.sparse_check import check_sparse
@@ -59,6 +61,7 @@ class Kernels:
     recurrence: Recurrence
     sparse: Sparse
     reports: list[KernelReport]
+    fused: Fused | None = None
 
 
 def checked_kernels(model: Model, device: torch.device, *, no_flash_attn: bool = False) -> Kernels:
@@ -101,7 +104,8 @@ def select_kernels(
     )
     matmul = cast(Matmul, mix(_MATMULS, libraries.matmul))
     rowwise = cast(Rowwise, mix(_ROWWISE, libraries.rowwise))
-    return Kernels(selector.card.dtype, matmul, rowwise, attention, recurrence, sparse, selection.reports)
+    fused = selection.pick("fused", selector.for_others(), libraries.fused, check_fused, shapes.fused)
+    return Kernels(selector.card.dtype, matmul, rowwise, attention, recurrence, sparse, selection.reports, fused)
 
 
 class _Selection:

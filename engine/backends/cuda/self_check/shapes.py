@@ -55,6 +55,21 @@ class Rotation(NamedTuple):
     rope: Rope
 
 
+class RopeAndCache(NamedTuple):
+    spec: KvSpec
+    queries: Rotation
+    keys: Rotation
+    norm_sizes: tuple[int, int]  # of each, or zero
+
+
+class Division(NamedTuple):
+    experts: int
+    choices: int
+
+
+FusedShape = RopeAndCache | Division | int  # or the width of a sum
+
+
 class Gate(NamedTuple):
     width: int
     function: Literal["sigmoid", "silu"]

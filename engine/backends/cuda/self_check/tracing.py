@@ -8,11 +8,14 @@ from engine.backends.cuda.attention import Heads
 from engine.backends.cuda.self_check.shapes import (
     Compression,
     Convolution,
+    Division,
+    FusedShape,
     Gate,
     Linear,
     Merge,
     Mlp,
     Norm,
+    RopeAndCache,
     Rotation,
     Routing,
     Selection,
@@ -25,7 +28,7 @@ from engine.backends.cuda.self_check.shapes import (
 from engine.model import Model
 from engine.model.decoder import Decoder
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
+from engine.model.operations import DeltaWeights, Function, Operations, Projection, RopeInput, Source
 from engine.weights.gated import GatedWeights
 from engine.weights.tensor import Tensor
 from ktcore.description import (
@@ -59,6 +62,7 @@ class Shapes:
     merge_streams: list[Merge] = field(default_factory=list)
     spread: list[Spread] = field(default_factory=list)
     stream_weights: list[StreamWeights] = field(default_factory=list)
+    fused: list[FusedShape] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: Model) -> "Shapes":
@@ -114,6 +118,21 @@ class Tracer(Operations[int]):
 
     def write_cache(self, layer: int, spec: KvSpec, keys: int, values: int) -> None:
         """It is checked with whatever reads the cache."""
+
+    def rope_and_cache(
+        self,
+        layer: int,
+        spec: KvSpec,
+        rope: Rope,
+        epsilon: float,
+        queries: RopeInput[int],
+        keys: RopeInput[int],
+        values: int | None = None,
+    ) -> int:
+        of_queries, of_keys = (Rotation(width // size, size, start, rope) for width, size, start, _ in (queries, keys))
+        norm_sizes = queries.norm.columns if queries.norm else 0, keys.norm.columns if keys.norm else 0
+        self.shapes.fused.append(RopeAndCache(spec, of_queries, of_keys, norm_sizes))
+        return super().rope_and_cache(layer, spec, rope, epsilon, queries, keys, values)
 
     def attend(self, layer: int, spec: KvSpec, queries: int, scale: float, sinks: Tensor | None = None) -> int:
         self.shapes.attention.append(Heads(spec, queries // spec.key_size, scale, sinks is not None))
@@ -190,10 +209,12 @@ class Tracer(Operations[int]):
 
     def start_experts(self, layer: int, x: int, weights: GatedWeights, routing: tuple[int, int]) -> Callable[[], int]:
         self.shapes.experts.append(_mlp(weights, routing[0]))
+        self.shapes.fused += [Division(weights.gate.count, routing[0]), x]
         return lambda: x
 
     def add(self, x: int, y: int, scale: float) -> int:
         self.shapes.add.append(x)
+        self.shapes.fused.append(x)
         return x
 
     def select_outputs(self, x: int) -> int:
