@@ -70,6 +70,10 @@ class Activity:
         seconds = sum(profile.expert_seconds for profile in self._profiles)
         return _rate(sum(profile.expert_bytes for profile in self._profiles), seconds)
 
+    def expert_cache_hit_rate(self) -> float | None:
+        lookups = sum(profile.expert_cache_lookups for profile in self._profiles)
+        return sum(profile.expert_cache_hits for profile in self._profiles) / lookups if lookups else None
+
 
 def _rate(amount: float, seconds: float) -> float | None:
     return amount / seconds if amount > 0 and seconds > 0 else None

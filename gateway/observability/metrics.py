@@ -37,6 +37,7 @@ class Metrics:
         self._add_token_counts()
         self._add_latencies()
         self._add_engine_work()
+        self._add_expert_cache()
 
     def _add_state(self) -> None:
         self._running = self._gauge("vllm:num_requests_running", "Requests in the batch.")
@@ -84,6 +85,11 @@ class Metrics:
         self._drafted = self._counter("vllm:spec_decode_num_draft_tokens", "Tokens drafted.")
         self._accepted = self._counter("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.")
 
+    def _add_expert_cache(self) -> None:
+        self._expert_lookups = self._counter("ktserve:expert_cache_lookups", "Tokens' choices of a routed expert.")
+        self._expert_hits = self._counter("ktserve:expert_cache_hits", "Choices of an expert that a card held.")
+        self._expert_copies = self._counter("ktserve:expert_cache_copied_bytes", "Bytes copied to refill the cache.")
+
     def record_load(self, progress: Progress) -> None:
         self.activity.record_load(progress)
         self._running.set(progress.num_running)
@@ -125,6 +131,9 @@ class Metrics:
             self._step_seconds[part].inc(seconds)
         self._steps.inc(profile.num_steps)
         self._expert_bytes.inc(profile.expert_bytes)
+        self._expert_lookups.inc(profile.expert_cache_lookups)
+        self._expert_hits.inc(profile.expert_cache_hits)
+        self._expert_copies.inc(profile.expert_cache_copied_bytes)
         self._drafted.inc(profile.num_drafted)
         self._accepted.inc(profile.num_accepted)
 

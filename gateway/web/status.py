@@ -53,6 +53,7 @@ def _work(metrics: Metrics) -> Json:
         "last_reply": asdict(activity.last_reply) if activity.last_reply else None,
         "step_seconds": activity.mean_step(),
         "expert_bytes_per_second": activity.expert_bytes_per_second(),
+        "expert_cache_hit_rate": activity.expert_cache_hit_rate(),
     }
 
 

@@ -74,6 +74,13 @@ def test_a_full_size_profile_makes_few_series(gateway, scheduler):
     assert len(scraped) < 500
 
 
+def test_the_expert_cache_is_counted(gateway, scheduler):
+    with increases(gateway) as increase:
+        scheduler.send(Profile(expert_cache_hits=3, expert_cache_lookups=8, expert_cache_copied_bytes=10**10))
+        wait_until(lambda: increase("ktserve:expert_cache_copied_bytes_total") == 10**10)
+        assert [increase(f"ktserve:expert_cache_{name}_total") for name in ("hits", "lookups")] == [3, 8]
+
+
 def test_a_prompt_with_several_choices_counts_once(gateway):
     reply = gateway.http.post(COMPLETE, json={"prompt": ["abcd", "efghij"], "n": 3}).json()
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (10, 36)

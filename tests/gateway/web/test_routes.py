@@ -68,3 +68,7 @@ def test_status_follows_the_scheduler(http, scheduler):
     prompt = usage["prompt_tokens"]
     assert seen["totals"] == {"prompt": prompt, "cached": prompt // 2, "generated": usage["completion_tokens"]}
     assert seen["last_reply"]["first_token_seconds"] > 0 and "experts" not in http.get("/status").json()
+
+    assert seen["expert_cache_hit_rate"] is None
+    scheduler.send(Profile(expert_cache_hits=3, expert_cache_lookups=4))
+    wait_until(lambda: status()["expert_cache_hit_rate"] == 0.75)

@@ -49,14 +49,15 @@ function queue({ running, waiting, totals, kv_usage: usage, layout, tiers, conte
   return [figureRow(figures), pool, ...lower, note(remark)];
 }
 
-function step({ step_seconds: parts, expert_bytes_per_second: bandwidth }) {
+function step({ step_seconds: parts, expert_bytes_per_second: bandwidth, expert_cache_hit_rate: hitRate }) {
   if (!parts) return [note("No step has run yet.")];
   const total = Object.values(parts).reduce((sum, part) => sum + part) || Infinity;
   const bars = Object.entries(parts).map(([name, part]) =>
     gauge(PARTS[name], `${seconds(part)} · ${percent(part / total)}`, part / total),
   );
   const reading = bandwidth ? ` The experts are read at ${bytes(bandwidth)}/s.` : "";
-  return [...bars, note(`The mean of the last few seconds of work.${reading}`)];
+  const hits = hitRate == null ? "" : ` The GPU held ${percent(hitRate)} of those chosen.`;
+  return [...bars, note(`The mean of the last few seconds of work.${reading}${hits}`)];
 }
 
 function placement({ weights, backend, threads, expert_workers: workers, mmap }) {
