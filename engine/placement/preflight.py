@@ -20,6 +20,8 @@ from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 
+_FEWEST_CORES_TO_SPARE_ONE = 4
+
 
 def preflight(settings: Settings, files: ModelFiles) -> Settings:
     """For `ktserve run`. Its daemons get settings with nothing left open, so they cannot disagree.
@@ -113,11 +115,20 @@ def _report(plan: Plan, model: Model, settings: Settings) -> None:
 
 
 def _choose_threads_and_workers(settings: Settings, model: Model) -> dict[str, int]:
-    threads = settings.cpu_infer or hardware.usable_cores()
+    threads = settings.cpu_infer or _default_threads(settings)
     if threads > hardware.allowed_cpus():
         threads = hardware.allowed_cpus()
         logger.warning("--cpu-infer %s is more than this process may use; using %d", settings.cpu_infer, threads)
     return {"cpu_infer": threads, "expert_workers": _count_workers(settings, model, threads)}
+
+
+def _default_threads(settings: Settings) -> int:
+    """On cuda the engine spins while the workers compute, and a thread that shared its core would hold up every layer.
+
+    `topology.assign_cpus` gives each core a thread before any gets a second, so one thread fewer frees a whole core.
+    """
+    cores = hardware.usable_cores()
+    return cores - 1 if settings.backend == "cuda" and cores >= _FEWEST_CORES_TO_SPARE_ONE else cores
 
 
 def _count_workers(settings: Settings, model: Model, threads: int) -> int:

@@ -29,7 +29,10 @@ class ComputeSettings(Group):
         None, description="NVIDIA cards, native kernels, or plain torch (default: cuda if a card is usable, else cpu)"
     )
     cpu_infer: int | None = Field(
-        None, ge=1, description="compute threads, capped by the affinity mask and the cgroup quota (default: the cores)"
+        None,
+        ge=1,
+        description="compute threads, capped by the affinity mask and the cgroup quota "
+        "(default: the cores, less one for the engine on cuda)",
     )
     cpu_isa: Annotated[str | None, IGNORE_CASE] = Field(
         None, description="the kernels' instruction set, such as avx2 or portable (default: the best that the CPU runs)"

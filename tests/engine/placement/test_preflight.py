@@ -9,12 +9,12 @@ from engine.model import open_model
 from engine.placement.devices import CPU
 from engine.placement.plan import Machine, make_plan
 from engine.placement.preflight import preflight, resolve_settings
-from ktcore import hardware
+from ktcore import hardware, topology
 from ktcore.errors import UserError
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
 from ktserve.supervisor import daemons_for
-from tests.ktcore.machines import EPYC_NPS2, ONE_SOCKET, XEON, install
+from tests.ktcore.machines import EPYC_NPS2, ONE_SOCKET, THREADRIPPER, XEON, install
 from tests.tiny_models import save_tiny_model
 
 
@@ -171,6 +171,30 @@ def test_an_obstacle_means_the_cpu_unless_cuda_was_asked_for(
     assert [reason in message for message in caplog.messages] == [True]
     with pytest.raises(UserError, match=reason):
         run(backend="cuda", **options)
+
+
+@pytest.mark.parametrize(
+    ("machine", "options", "threads", "free_cores"),
+    [
+        (ONE_SOCKET, {}, 7, 1),
+        (XEON, {}, 15, 1),
+        (XEON, {"expert_workers": 1}, 15, 1),
+        (XEON, {"expert_workers": 5}, 15, 1),
+        (EPYC_NPS2, {}, 31, 1),
+        (THREADRIPPER, {}, 15, 1),
+        (XEON, {"quota": 6.5}, 5, 11),
+        (XEON, {"quota": 3}, 3, 13),
+        (XEON, {"cpu_infer": 16}, 16, 0),
+        (XEON, {"backend": "cpu"}, 16, 0),
+    ],
+)
+def test_on_cuda_the_workers_leave_the_engine_a_whole_core(run, cards, models, machine, options, threads, free_cores):
+    planned = run(machine, **options)
+    alone = Settings(model=str(models / "mixtral"), **{name: options[name] for name in options.keys() - {"quota"}})
+    for settings in (planned, alone):  # a daemon of `ktserve run`, and one that systemd starts
+        assert resolve_settings(settings, opened(settings)).cpu_infer == threads
+    shares = topology.assign_cpus(topology.usable_nodes(), planned.expert_workers, threads)
+    assert machine.cores - len({machine.siblings(cpu) for cpus in shares for cpu in cpus}) == free_cores
 
 
 def test_cuda_without_a_card_is_refused(run):
