@@ -296,6 +296,8 @@ class EngineReady:
     snapshot_keys: list[bytes | None] = field(default_factory=list)  # by slot, of those that an earlier scheduler left
     # Pages below this number cost nothing to use, and those above displace cached experts. With None, none does.
     num_reserved_pages: int | None = None
+    # From this many tokens on a step streams the experts through the GPU, which may take seconds whatever its length.
+    min_streamed_tokens: int | None = None
 
 
 @dataclass(slots=True)

@@ -1,8 +1,10 @@
 """How much prompt a step may take while a client is waiting for its next token."""
 
+import math
+import sys
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ktcore.messages import ScheduledChunk
@@ -44,10 +46,13 @@ class Pacer:
     A decoding request is in every step, so the gap between its tokens is one step's time.
     Steps grow from measured ones and are never scaled down from a whole chunk. A few tokens
     already read most of the experts, so a tenth of a chunk can take far more than a tenth of its time.
+    A step that streams the experts is measured apart, since it says nothing of one that leaves them to the workers.
     """
 
-    def __init__(self, target_seconds: float) -> None:
+    def __init__(self, target_seconds: float, min_streamed_tokens: int | None = None) -> None:
         self._target_seconds = target_seconds
+        self._min_streamed_tokens = min_streamed_tokens or sys.maxsize
+        self._streamed_steps: deque[_Measurement] = deque(maxlen=_STEPS_REMEMBERED)
         self._recent: deque[_Measurement] = deque(maxlen=_STEPS_REMEMBERED)
         self._decode_steps: deque[_Measurement] = deque(maxlen=_STEPS_REMEMBERED)
         # Each with the time of a decode step then, which shows how much the machine has slowed since.
@@ -55,22 +60,22 @@ class Pacer:
         self._steps_since_decode = 0
 
     def record(self, chunks: list[ScheduledChunk], seconds: float) -> None:
-        if all(chunk.count > 1 for chunk in chunks):  # nobody decoded, so this may have been a whole chunk
-            return
-        load = _load_of([(chunk.start, chunk.count) for chunk in chunks])
-        self._recent.append(_Measurement(load, max(seconds, _SHORTEST_STEP_SECONDS)))
-        self._steps_since_decode += 1
-        if load.tokens == len(chunks):
-            self._decode_steps.append(self._recent[-1])
-            self._steps_since_decode = 0
-        elif self._decode_steps:
-            self._prompt_steps.append((self._recent[-1], self._decode_seconds))
+        step = _Measurement(
+            _load_of([(each.start, each.count) for each in chunks]), max(seconds, _SHORTEST_STEP_SECONDS)
+        )
+        num_decoding = sum(chunk.count == 1 for chunk in chunks)
+        if num_decoding + 1 < self._min_streamed_tokens <= step.load.tokens:
+            self._streamed_steps.append(step)
+        elif num_decoding:  # otherwise this may have been a whole chunk
+            self._record_paced(step, is_decode_step=num_decoding == len(chunks))
 
     def budget(self, running: list[Request], chunk_size: int) -> int:
         """The tokens for the next step. Prompts always get at least one."""
-        num_decoding = sum(request.num_pending == 1 for request in running)
-        if not num_decoding or all(request.num_pending <= 1 for request in running):
+        num_decoding = sum(request.awaits_next_token for request in running)
+        if all(request.num_pending <= 1 for request in running):
             return chunk_size
+        if not num_decoding:
+            return self._budget_for_prompts(running, chunk_size)
         if self._decode_steps and self._is_stale(num_decoding):
             self._decode_steps.clear()
         least = num_decoding + 1
@@ -78,8 +83,26 @@ class Pacer:
             return least  # which measures a decode step
         floor = _FEWEST_DECODE_STEPS * self._decode_seconds
         aim = max(_AIM * self._target_seconds, _FLOOR_AIM * floor)
-        budgets = range(least, chunk_size)
-        return least + bisect_left(budgets, aim, key=lambda budget: self._predict(divide_budget(running, budget)))
+        if not least < self._min_streamed_tokens <= chunk_size:
+            return _first_to_reach(aim, least, chunk_size, running, self._predict)
+        if self._predict_streamed(_load_at(running, self._min_streamed_tokens)) < aim:
+            return _first_to_reach(aim, self._min_streamed_tokens, chunk_size, running, self._predict_streamed)
+        return _first_to_reach(aim, least, self._min_streamed_tokens - 1, running, self._predict)
+
+    def _record_paced(self, step: _Measurement, *, is_decode_step: bool) -> None:
+        self._recent.append(step)
+        self._steps_since_decode += 1
+        if is_decode_step:
+            self._decode_steps.append(step)
+            self._steps_since_decode = 0
+        elif self._decode_steps:
+            self._prompt_steps.append((step, self._decode_seconds))
+
+    def _budget_for_prompts(self, running: list[Request], chunk_size: int) -> int:
+        """Prompts that the workers read sooner do not wait for a streamed step. The oldest still gets its half."""
+        fewest = self._min_streamed_tokens
+        budget = sum(2 * request.num_pending for request in running if 2 * request.num_pending < fewest)
+        return budget if 0 < budget < fewest <= chunk_size else chunk_size
 
     @property
     def _decode_seconds(self) -> float:
@@ -92,8 +115,11 @@ class Pacer:
         could_set_target = _FEWEST_DECODE_STEPS * seconds * max(1, growth) > self._target_seconds
         return (could_set_target and not 0.5 <= growth <= 2) or self._steps_since_decode >= _STEPS_BETWEEN_MEASUREMENTS
 
-    def _predict(self, counts: dict[Request, int]) -> float:
-        load = _load_of((request.num_scheduled, count) for request, count in counts.items())
+    def _predict_streamed(self, load: _Load) -> float:
+        """A shorter step copies the same experts, so it is not taken to be any faster."""
+        return max((max(step.seconds, step.scaled_to(load)) for step in self._streamed_steps), default=math.inf)
+
+    def _predict(self, load: _Load) -> float:
         from_recent = max(step.scaled_to(load) for step in self._recent)
         # Scaling up a decode step overstates the cost many times, so a new prompt starts from what the last ones took.
         from_prompts = (
@@ -101,6 +127,17 @@ class Pacer:
             for step, decode_then in self._prompt_steps
         )
         return min(from_recent, max(from_recent / _BOLDEST_START, max(from_prompts, default=from_recent)))
+
+
+def _first_to_reach(
+    aim: float, least: int, most: int, running: list[Request], predict: Callable[[_Load], float]
+) -> int:
+    """The smallest budget in this range that is predicted to take `aim` seconds, or else the largest."""
+    return least + bisect_left(range(least, most), aim, key=lambda budget: predict(_load_at(running, budget)))
+
+
+def _load_at(running: list[Request], budget: int) -> _Load:
+    return _load_of((request.num_scheduled, count) for request, count in divide_budget(running, budget).items())
 
 
 def _load_of(starts_and_counts: Iterable[tuple[int, int]]) -> _Load:

@@ -30,7 +30,7 @@ class Scheduler:
         self._engine = engine
         self._caches = CacheManager(engine)
         self._pool = self._caches.pool
-        self._pacer = Pacer(stream_gap_seconds) if stream_gap_seconds else None
+        self._pacer = Pacer(stream_gap_seconds, engine.min_streamed_tokens) if stream_gap_seconds else None
         self._open: dict[str, Request] = {}  # in order of arrival
         self._running: list[Request] = []
         self._waiting: deque[Request] = deque()
@@ -77,7 +77,7 @@ class Scheduler:
 
     def next_step(self, now: float = 0.0) -> Step | None:
         """The step to send now, if there is one. Call it until there is none, after anything else happens."""
-        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT:
+        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or self._is_engine_streaming:
             return None
         if self._suspects and self._try_suspects():
             counts = self._choose_counts() if self._suspects[0].num_crashes else {}
@@ -123,6 +123,15 @@ class Scheduler:
     @property
     def _is_engine_busy(self) -> bool:
         return bool(self._in_flight or self._fetching)
+
+    @property
+    def _is_engine_streaming(self) -> bool:
+        """A step queued behind a streamed one would save a millisecond, and delay arrivals and cancels by seconds."""
+        fewest = self._engine.min_streamed_tokens
+        if fewest is None or not self._in_flight:
+            return False
+        counts = self._in_flight[-1][1]
+        return sum(counts.values()) >= max(fewest, len(counts) + 1)
 
     def _try_suspects(self) -> bool:
         """Each runs alone until it is past the place of its crashes. False once all have been tried."""

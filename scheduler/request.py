@@ -64,6 +64,12 @@ class Request:
         return num_known if num_known > 0 else 1
 
     @property
+    def awaits_next_token(self) -> bool:
+        """Whether its client would feel a long step. Even with every position scheduled, drafts may be rejected."""
+        num_pending = self.num_pending
+        return num_pending == 1 or (not num_pending and not self.is_blocked and self._has_reported)
+
+    @property
     def max_hit_length(self) -> int:
         """How many leading positions may come from the cache: those whose logits nobody needs."""
         return len(self._prompt_scores) if self._lacks_prompt_scores else len(self.tokens) - 1

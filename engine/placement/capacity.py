@@ -21,6 +21,7 @@ class Capacity:
     outputs: int  # rows of logits computed at once
     requests: int = 1  # in a step
     reserved_pages: int | None = None  # the other pages share their VRAM with the expert cache; None if none does
+    min_streamed_tokens: int | None = None  # in a step that streams the experts; None if none does
 
     def pool_size(self, spec: CacheSpec) -> int:
         """The pages or slots in the pool of this spec's group."""

@@ -65,6 +65,36 @@ def score(context, token):
     return TokenScore(-float(digest([context, token])), [], [])
 
 
+@dataclass(frozen=True)
+class Streaming:
+    """A step of `min_tokens` or more copies every expert through the card, and so costs much the same at any length."""
+
+    min_tokens: int
+    seconds: float
+    token: float
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds. On the CPU a step reads each expert that any of its tokens chose, so its first tokens cost the most."""
+
+    dense: float
+    all_experts: float
+    active_share: float
+    token: float
+    position: float
+    streamed: Streaming | None = None
+
+    def of(self, spans):
+        tokens = sum(count for _, count in spans)
+        positions = sum(count * (start + count / 2) for start, count in spans)
+        if self.streamed and tokens >= self.streamed.min_tokens:
+            experts = self.streamed.seconds + self.streamed.token * tokens
+        else:
+            experts = self.all_experts * (1 - (1 - self.active_share) ** tokens) + self.token * tokens
+        return self.dense + experts + self.position * positions
+
+
 @dataclass
 class Reply:
     tokens: list[int] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -10,38 +10,27 @@ import pytest
 from ktcore.messages import ChunkResult, StepResult
 from scheduler.policy import Scheduler
 from scheduler.request import Request
-from tests.scheduler.model_engine import engine_ready, submission
+from tests.scheduler.model_engine import Costs, Streaming, engine_ready, submission
 
 TARGET = 0.5
-CHUNK = 512
-
-
-@dataclass(frozen=True)
-class Costs:
-    """Seconds. A step reads each expert that any of its tokens chose, so its first tokens cost the most."""
-
-    dense: float
-    all_experts: float
-    active_share: float
-    token: float
-    position: float
-
-    def of(self, spans):
-        tokens = sum(count for _, count in spans)
-        positions = sum(count * (start + count / 2) for start, count in spans)
-        experts = self.all_experts * (1 - (1 - self.active_share) ** tokens)
-        return self.dense + experts + self.token * tokens + self.position * positions
-
+CHUNK, STREAMED_CHUNK = 512, 4096
 
 SMALL = Costs(dense=0.006, all_experts=0.03, active_share=1 / 4, token=0.003, position=1.5e-6)
 STEEP = replace(SMALL, position=1e-5)
 SPARSE = Costs(dense=0.02, all_experts=0.9, active_share=1 / 32, token=0.002, position=1e-6)
 SLOW = Costs(dense=0.3, all_experts=2.0, active_share=1 / 32, token=0.01, position=2e-6)
+# DeepSeek-R1's sizes. By default a step is streamed from where that beats the workers, and --stream-experts moves that.
+STREAMED = Costs(0.03, 2.0, 1 / 32, token=0.02, position=2e-8, streamed=Streaming(700, seconds=15, token=5e-4))
+STREAMED_EARLY = replace(SMALL, streamed=Streaming(24, seconds=2, token=1e-4))
+STREAMED_FAST = replace(SMALL, position=1e-8, streamed=Streaming(24, seconds=0.08, token=2e-5))
 
 
 class Simulation:
-    def __init__(self, costs, target=TARGET, noise=0.0):
-        ready = engine_ready(num_pages=8192, page_size=16, chunk_size=CHUNK, max_batch_size=32, context_length=50_000)
+    def __init__(self, costs, target=TARGET, noise=0.0, **features):
+        if costs.streamed:
+            features |= {"chunk_size": STREAMED_CHUNK, "min_streamed_tokens": costs.streamed.min_tokens}
+        limits = {"num_pages": 8192, "page_size": 16, "chunk_size": CHUNK, "max_batch_size": 32}
+        ready = engine_ready(context_length=50_000, **limits | features)
         self.scheduler = Scheduler(ready, target)
         self.costs, self.noise, self.random = costs, noise, random.Random(0)
         self.in_flight = deque()
@@ -67,7 +56,9 @@ class Simulation:
         self.steps.append(step)
         results = [
             ChunkResult(
-                chunk.request_id, [0] if chunk.start + chunk.count >= self.prompt_lengths[chunk.request_id] else []
+                chunk.request_id,
+                [0] if chunk.start + chunk.count >= self.prompt_lengths[chunk.request_id] else [],
+                num_unused=chunk.num_lookahead_slots,
             )
             for chunk in step.chunks
         ]
@@ -239,3 +230,59 @@ def test_steps_follow_a_machine_that_slows_down_and_recovers():
     simulation.costs = SMALL
     simulation.run_until_tokens("stream", 40)
     assert simulation.gaps()[-1] == pytest.approx(TARGET / 2, rel=0.1), "back at the aim"
+
+
+@pytest.mark.parametrize("costs", [STREAMED, STREAMED_EARLY])
+@pytest.mark.parametrize("starts_first", [True, False])
+def test_no_streamed_step_stalls_a_stream(costs, starts_first):
+    simulation = Simulation(costs)
+    if starts_first:
+        simulation.start_stream()
+    simulation.submit("long", 5 * STREAMED_CHUNK)
+    simulation.advance()
+    if not starts_first:
+        simulation.start_stream()
+    simulation.run_until_tokens("stream", 150)
+    assert max(simulation.gaps()) < TARGET and simulation.chunks()[-1] > 1
+
+
+def test_a_prompt_that_is_alone_is_streamed_in_whole_chunks():
+    simulation = Simulation(STREAMED)
+    simulation.prefill(length=2 * STREAMED_CHUNK + 100)
+    assert simulation.chunks() == [STREAMED_CHUNK, STREAMED_CHUNK, 100]
+
+
+def test_steps_are_streamed_beside_a_stream_once_that_has_proved_fast_enough():
+    simulation = Simulation(STREAMED_FAST)
+    simulation.prefill("earlier", 1000)
+    simulation.start_stream()
+    simulation.prefill(length=20_000)
+    assert min(simulation.chunks()[:-1]) > 100 and max(simulation.gaps()) < TARGET
+
+
+def test_a_short_request_waits_only_for_the_streamed_step_that_is_running():
+    simulation = Simulation(STREAMED)
+    simulation.submit("long", 5 * STREAMED_CHUNK)
+    simulation.advance()
+    one_step = simulation.now
+    assert simulation.prefill("short", 20) < 1.25 * one_step
+
+
+def test_a_cancelled_prompt_costs_only_the_streamed_step_that_is_running():
+    simulation = Simulation(STREAMED)
+    simulation.submit("long", 5 * STREAMED_CHUNK)
+    simulation.advance()
+    simulation.scheduler.cancel("long")
+    simulation.prefill("next", 20)
+    assert simulation.chunks() == [STREAMED_CHUNK] * 2
+
+
+@pytest.mark.parametrize("costs", [SMALL, STREAMED])
+def test_a_stream_is_still_paced_while_drafts_hold_its_last_positions(costs):
+    """They are all rejected here, so it needs more steps although nothing of it is left to schedule."""
+    simulation = Simulation(costs, max_draft=8)
+    simulation.submit("stream", 20, max_tokens=12)
+    simulation.run_until_tokens("stream", 3)
+    simulation.submit("long", 5 * STREAMED_CHUNK)
+    simulation.run_until_tokens("stream", 12)
+    assert max(simulation.gaps()) < TARGET

@@ -48,6 +48,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 "states": st.sampled_from([1, 4]),
                 "num_snapshots": st.sampled_from([0, 1, 5]),
                 "num_reserved_pages": st.sampled_from([0, 2, 5]),
+                "min_streamed_tokens": st.just(5),
             },
         ),
     )
