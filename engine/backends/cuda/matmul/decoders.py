@@ -4,19 +4,24 @@ A block is made of groups of 16 weights, and a group of four quads. A decoder re
 bytes of a word, and its group's scale and offset: a weight is `scale * code + offset`. The scale and the offset
 never depend on the quad. Working on whole words decodes four weights with each instruction.
 
+Offsets are those of the card's layout: `block` is what stays in the first plane, and `aside(block)` the rest.
+
 `triton_fields` compiles these same functions against its own readers, so they may use only operators, each other, and
 what is imported from `torch_fields`. No constant may need more than 31 bits.
 """
 
 from engine.backends.cuda.matmul.torch_fields import (
+    Block,
     Offset,
     Values,
+    aside,
     byte,
     choose,
     float_from_bits,
     half,
     half_from_bits,
     look_up,
+    quad_word,
     short,
     word,
 )
@@ -24,7 +29,7 @@ from engine.backends.cuda.matmul.torch_fields import (
 Decoded = tuple[Values, Values, Values | float]
 
 
-def _even_word(block: Values, at: Offset) -> Values:
+def _even_word(block: Block, at: Offset) -> Values:
     """A word of a block that is aligned only to two bytes."""
     return short(block, at) | short(block, at + 2) << 16
 
@@ -42,58 +47,58 @@ def _spread(bits: Values) -> Values:
     return (bits & 15) * 0x00204081 & 0x01010101
 
 
-def q1_0(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def q1_0(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     scale = half(block, 0)
     return _spread(short(block, 2 + 2 * group) >> 4 * quad), 2 * scale, -scale
 
 
-def q2_0(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def q2_0(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     scale, four = half(block, 0), byte(block, 2 + 4 * group + quad)
     pairs = four | four << 12
     return (pairs | pairs << 6) & 0x03030303, scale, -scale
 
 
-def q4_0(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    scale = half(block, 0)
-    return _nibbles(_even_word(block, 2 + 4 * quad), group), scale, -8 * scale
+def q4_0(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    scale = half(aside(block), 0)
+    return _nibbles(quad_word(block, 0, quad), group), scale, -8 * scale
 
 
-def int4(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    scale = float_from_bits(short(block, 0) << 16)
-    return _nibbles(_even_word(block, 2 + 4 * quad), group), scale, -8 * scale
+def int4(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    scale = float_from_bits(short(aside(block), 0) << 16)
+    return _nibbles(quad_word(block, 0, quad), group), scale, -8 * scale
 
 
-def q4_1(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    return _nibbles(word(block, 4 + 4 * quad), group), half(block, 0), half(block, 2)
+def q4_1(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    return _nibbles(quad_word(block, 0, quad), group), half(aside(block), 0), half(aside(block), 2)
 
 
-def q5_0(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    scale, high = half(block, 0), _spread(short(block, 2 + 2 * group) >> 4 * quad)
-    return _nibbles(_even_word(block, 6 + 4 * quad), group) | high << 4, scale, -16 * scale
+def q5_0(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    scale, high = half(aside(block), 0), _spread(short(aside(block), 2 + 2 * group) >> 4 * quad)
+    return _nibbles(quad_word(block, 0, quad), group) | high << 4, scale, -16 * scale
 
 
-def q5_1(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    high = _spread(short(block, 4 + 2 * group) >> 4 * quad)
-    return _nibbles(word(block, 8 + 4 * quad), group) | high << 4, half(block, 0), half(block, 2)
+def q5_1(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    high = _spread(short(aside(block), 4 + 2 * group) >> 4 * quad)
+    return _nibbles(quad_word(block, 0, quad), group) | high << 4, half(aside(block), 0), half(aside(block), 2)
 
 
-def q8_0(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    return _even_word(block, 2 + 16 * group + 4 * quad), half(block, 0), 0.0
+def q8_0(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    return quad_word(block, 16 * group, quad), half(aside(block), 0), 0.0
 
 
-def f8_32(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def f8_32(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     """The codes of the float8 formats stand for their `float8_values`."""
-    return word(block, 16 * group + 4 * quad), float_from_bits(word(block, 32)) * 256, 0.0
+    return quad_word(block, 16 * group, quad), float_from_bits(word(aside(block), 0)) * 256, 0.0
 
 
-def f8_128(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    return word(block, 16 * group + 4 * quad), float_from_bits(word(block, 128)) * 256, 0.0
+def f8_128(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    return quad_word(block, 16 * group, quad), float_from_bits(word(aside(block), 0)) * 256, 0.0
 
 
-def mxfp8(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    exponent = byte(block, 128 + (group >> 1))
+def mxfp8(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    exponent = byte(aside(block), group >> 1)
     scale = float_from_bits(choose(exponent == 0, exponent + 1 << 22, exponent << 23))  # the lowest is subnormal
-    return word(block, 16 * group + 4 * quad), scale * 256, 0.0
+    return quad_word(block, 16 * group, quad), scale * 256, 0.0
 
 
 def float8_values(codes: Values) -> Values:
@@ -101,28 +106,28 @@ def float8_values(codes: Values) -> Values:
     return half_from_bits(codes << 7 & ~0x4000)
 
 
-def _in_32(group: Values, quad: Values) -> Values:
-    """The K formats pack runs of 32 weights into the bit fields of 32 bytes. This is a quad's place among those."""
-    return 16 * (group & 1) + 4 * quad
+def _in_32(group: Values) -> Values:
+    """The K formats pack runs of 32 weights into the bit fields of 32 bytes. This is a group's place among those."""
+    return 16 * (group & 1)
 
 
-def q2_k(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    codes = _bit_pairs(word(block, 16 + 32 * (group >> 3) + _in_32(group, quad)), group >> 1)
+def q2_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    codes = _bit_pairs(quad_word(block, 16 + 32 * (group >> 3) + _in_32(group), quad), group >> 1)
     scales = byte(block, group)
-    return codes, half(block, 80) * (scales & 15), -half(block, 82) * (scales >> 4)
+    return codes, half(aside(block), 0) * (scales & 15), -half(aside(block), 2) * (scales >> 4)
 
 
-def q3_k(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    at = _in_32(group, quad)
-    low = _bit_pairs(_even_word(block, 32 + 32 * (group >> 3) + at), group >> 1)
-    high = _even_word(block, at) >> (group >> 1) & 0x01010101
-    scale_low = byte(block, 96 + (group & 7)) >> 4 * (group >> 3) & 15
-    scale_high = byte(block, 104 + (group & 3)) >> 2 * (group >> 2) & 3
-    scale = half(block, 108) * ((scale_low | scale_high << 4) - 32)
+def q3_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    at = _in_32(group)
+    low = _bit_pairs(quad_word(block, 32 + 32 * (group >> 3) + at, quad), group >> 1)
+    high = quad_word(block, at, quad) >> (group >> 1) & 0x01010101
+    scale_low = byte(aside(block), group & 7) >> 4 * (group >> 3) & 15
+    scale_high = byte(aside(block), 8 + (group & 3)) >> 2 * (group >> 2) & 3
+    scale = half(aside(block), 12) * ((scale_low | scale_high << 4) - 32)
     return low | high << 2, scale, -4 * scale
 
 
-def _six_bit_scales(block: Values, group: Values) -> tuple[Values, Values]:
+def _six_bit_scales(block: Block, group: Values) -> tuple[Values, Values]:
     """The first four runs have a byte for each figure. The rest have a nibble, and those bytes' top bits."""
     at = group >> 1 & 3
     first, second, third = byte(block, 4 + at), byte(block, 8 + at), byte(block, 12 + at)
@@ -131,23 +136,23 @@ def _six_bit_scales(block: Values, group: Values) -> tuple[Values, Values]:
     return half(block, 0) * scale, -half(block, 2) * minimum
 
 
-def q4_k(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def q4_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     scale, offset = _six_bit_scales(block, group)
-    return _nibbles(word(block, 16 + 32 * (group >> 2) + _in_32(group, quad)), group >> 1), scale, offset
+    return _nibbles(quad_word(block, 16 + 32 * (group >> 2) + _in_32(group), quad), group >> 1), scale, offset
 
 
-def q5_k(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    at = _in_32(group, quad)
-    low = _nibbles(word(block, 48 + 32 * (group >> 2) + at), group >> 1)
-    high = word(block, 16 + at) >> (group >> 1) & 0x01010101
+def q5_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    at = _in_32(group)
+    low = _nibbles(quad_word(block, 48 + 32 * (group >> 2) + at, quad), group >> 1)
+    high = quad_word(block, 16 + at, quad) >> (group >> 1) & 0x01010101
     scale, offset = _six_bit_scales(block, group)
     return low | high << 4, scale, offset
 
 
-def q6_k(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    low = _nibbles(_even_word(block, 64 * (group >> 3) + 16 * (group & 3) + 4 * quad), group >> 2)
-    high = _bit_pairs(_even_word(block, 128 + 32 * (group >> 3) + _in_32(group, quad)), group >> 1)
-    scale = half(block, 208) * ((byte(block, 192 + group) ^ 128) - 128)
+def q6_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    low = _nibbles(quad_word(block, 64 * (group >> 3) + 16 * (group & 3), quad), group >> 2)
+    high = _bit_pairs(quad_word(block, 128 + 32 * (group >> 3) + _in_32(group), quad), group >> 1)
+    scale = half(aside(block), 0) * ((byte(block, 192 + group) ^ 128) - 128)
     return low | high << 4, scale, -32 * scale
 
 
@@ -156,29 +161,28 @@ def _levels(nibbles: Values, table: Values) -> Values:
     return look_up(table, pairs & 255) | look_up(table, pairs >> 16 & 255) << 16
 
 
-def mxfp4(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    at, exponent = 1 + 4 * quad, byte(block, 0)
-    packed = byte(block, at) | byte(block, at + 1) << 8 | byte(block, at + 2) << 16 | byte(block, at + 3) << 24
+def mxfp4(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    packed, exponent = quad_word(block, 0, quad), byte(aside(block), 0)
     # The levels are doubled, so the scale is halved, which makes the lowest two subnormal.
     scale = float_from_bits(choose(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
     return _levels(_nibbles(packed, group), table), scale, 0.0
 
 
-def nvfp4(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def nvfp4(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     """The row's own scale is left to the caller. As in llama.cpp, a scale has no sign, and its NaN code is zero."""
     code = byte(block, group)
     scale = float8_values(choose(code == 127, code - 127, code & 127)) * 128  # halved, as the levels are doubled
     return _levels(_nibbles(word(block, 4 + 8 * group + 4 * (quad & 1)), quad >> 1), table), scale, 0.0
 
 
-def iq4_nl(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    return _levels(_nibbles(_even_word(block, 2 + 4 * quad), group), table), half(block, 0), 0.0
+def iq4_nl(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    return _levels(_nibbles(quad_word(block, 0, quad), group), table), half(aside(block), 0), 0.0
 
 
-def iq4_xs(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
-    chunk = group >> 1
-    scale = word(block, 4) >> 4 * chunk & 15 | (short(block, 2) >> 2 * chunk & 3) << 4
-    return _levels(_nibbles(word(block, 8 + 16 * chunk + 4 * quad), group), table), half(block, 0) * (scale - 32), 0.0
+def iq4_xs(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
+    chunk, scales = group >> 1, aside(block)
+    scale = word(scales, 4) >> 4 * chunk & 15 | (short(scales, 2) >> 2 * chunk & 3) << 4
+    return _levels(_nibbles(quad_word(block, 16 * chunk, quad), group), table), half(scales, 0) * (scale - 32), 0.0
 
 
 def _octet(group: Values, quad: Values) -> Values:
@@ -203,34 +207,34 @@ def _odd(nibble: Values) -> Values:
     return 2 * (nibble & 15) + 1
 
 
-def iq2_xxs(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def iq2_xxs(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     at, octet = 2 + 8 * (group >> 1), _octet(group, quad) & 3
     point, packed = byte(block, at + octet), _even_word(block, at + 4)
     scale = half(block, 0) * _odd(packed >> 28) * 0.125
     return _signed(look_up(table, 2 * point + (quad & 1)), _with_parity(packed >> 7 * octet & 127), quad, scale)
 
 
-def iq2_xs(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def iq2_xs(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     packed = short(block, 2 + 2 * _octet(group, quad))
     scale = half(block, 0) * _odd(byte(block, 66 + (group >> 1)) >> 4 * (group & 1)) * 0.125
     return _signed(look_up(table, 2 * (packed & 511) + (quad & 1)), _with_parity(packed >> 9), quad, scale)
 
 
-def iq2_s(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def iq2_s(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     octet = _octet(group, quad)
     point = byte(block, 2 + octet) | (byte(block, 66 + (group >> 1)) >> 2 * (octet & 3) & 3) << 8
     scale = half(block, 0) * _odd(byte(block, 74 + (group >> 1)) >> 4 * (group & 1)) * 0.125
     return _signed(look_up(table, 2 * point + (quad & 1)), byte(block, 34 + octet), quad, scale)
 
 
-def iq3_xxs(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def iq3_xxs(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     packed = _even_word(block, 66 + 4 * (group >> 1))
     signs = _with_parity(packed >> 7 * (_octet(group, quad) & 3) & 127)
     scale = half(block, 0) * _odd(packed >> 28) * 0.25
     return _signed(look_up(table, byte(block, 2 + 4 * group + quad)), signs, quad, scale)
 
 
-def iq3_s(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def iq3_s(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     index = 4 * group + quad
     point = byte(block, 2 + index) | (byte(block, 66 + (group >> 1)) >> (index & 7) & 1) << 8
     scale = half(block, 0) * _odd(byte(block, 106 + (group >> 2)) >> 4 * (group >> 1 & 1))
@@ -243,13 +247,13 @@ def _nudged(raised: Values, is_down: Values, scale: Values) -> Decoded:
     return 8 * raised + (1 - is_down) * 0x02020202, eighth, -9 * eighth
 
 
-def iq1_s(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def iq1_s(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     octet, packed = _octet(group, quad), short(block, 34 + 2 * (group >> 1))
     point = byte(block, 2 + octet) | (packed >> 3 * (octet & 3) & 7) << 8
     return _nudged(look_up(table, 2 * point + (quad & 1)), packed >> 15, half(block, 0) * _odd(packed >> 12 & 7))
 
 
-def iq1_m(block: Values, group: Values, quad: Values, table: Values) -> Decoded:
+def iq1_m(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     packed = byte(block, 32 + group) >> 4 * (quad >> 1)
     point = byte(block, _octet(group, quad)) | (packed & 7) << 8
     # The block's scale is scattered over the top nibbles of the four shorts that hold the groups' scales.

@@ -1,10 +1,10 @@
 """The Triton kernels of the matmuls: GEMV, GEMM and the passes around them. Each serves every format.
 
-A format is five constants: its DECODE function (None for plain floats), the SIZE of a block in weights, the STRIDE from
-block to block, whether its codes are FLOAT8, and the bytes of the ROW_SCALE that follows a row's blocks, if any.
+A format is two constants: its DECODE function (None for plain floats), and its FORMAT, a `KernelFormat`.
 
 A *pair* is a token and one of the matrices that it meets: a head's, or a chosen expert's. Each pair has a row of the
-output. Sizes that vary from step to step are not specialised on, so no step compiles a new variant.
+output, which starts with the matrix's `first_row`. Sizes that vary from step to step are not specialised on, so no
+step compiles a new variant.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment"
@@ -19,7 +19,7 @@ _OPTIONS = ("has_bias", "is_gated", "pairs_per_input", "is_routed")
 
 
 @triton.jit
-def _side_by_side(a, b, c, d):
+def side_by_side(a, b, c, d):
     """Stacks four tensors. `tl.join` keeps values in their thread's registers, where a broadcast would spread them."""
     return tl.join(tl.join(a, c), tl.join(b, d))
 
@@ -41,39 +41,38 @@ def _second_byte(words):
 @triton.jit
 def _load_tile(
     starts, table, first, columns,
-    DECODE: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, FLOAT8: tl.constexpr, GROUPS: tl.constexpr,
+    DECODE: tl.constexpr, FORMAT: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
     """The codes [rows, GROUPS, 16] from column `first` of the rows at `starts`, and their groups' scales and offsets.
 
     Neighbouring threads take neighbouring groups. Past a row's end the last block is read again, for the caller to
     multiply by zero: that is cheaper than masking every load.
     """
-    ROWS: tl.constexpr = starts.shape[0]
+    ROWS: tl.constexpr = starts[0].shape[0]
     if DECODE is None:
         column = first + tl.arange(0, GROUPS * 16)[None, :]
-        values = tl.load(starts[:, None] + column, column < columns, other=0)
-        if values.dtype == tl.int16:  # bfloat16, which old cards lack
-            values = (values.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        codes = tl.reshape(values.to(tl.float32), (ROWS, GROUPS, 16))
+        codes = tl.reshape(load_floats(starts[0][:, None], column, columns, FORMAT), (ROWS, GROUPS, 16))
         scale, offset = 1.0, 0.0
     else:
+        SIZE: tl.constexpr = FORMAT.size
         lane = tl.arange(0, GROUPS)[None, :]
         index = first // 16 + lane
         # Where a tile is whole blocks, a thread's place in its block never changes, nor do its shifts and offsets.
         group = (lane if GROUPS * 16 >= SIZE else index) & (SIZE // 16 - 1)
-        block = starts[:, None] + tl.minimum(index // (SIZE // 16), columns // SIZE - 1) * STRIDE
+        number = tl.minimum(index // (SIZE // 16), columns // SIZE - 1)
+        block = starts[0][:, None] + number * FORMAT.body, starts[1][:, None] + number * FORMAT.aside
         quad = tl.full((), 0, tl.int32)
         a, scale, offset = DECODE(block, group, quad, table)
         b, _, _ = DECODE(block, group, quad + 1, table)
         c, _, _ = DECODE(block, group, quad + 2, table)
         d, _, _ = DECODE(block, group, quad + 3, table)
-        words = _side_by_side(a, b, c, d)
-        if FLOAT8:
-            codes = float8_values(_side_by_side(words << 24 >> 24, words << 16 >> 24, words << 8 >> 24, words >> 24))
+        words = side_by_side(a, b, c, d)
+        if FORMAT.codes == "e4m3":
+            codes = float8_values(side_by_side(words << 24 >> 24, words << 16 >> 24, words << 8 >> 24, words >> 24))
         else:
             words ^= ~0x7F7F7F7F  # raises each signed byte by 128
             high = words >> 16
-            codes = _side_by_side(_low_byte(words), _second_byte(words), _low_byte(high), _second_byte(high))
+            codes = side_by_side(_low_byte(words), _second_byte(words), _low_byte(high), _second_byte(high))
         codes = tl.reshape(codes, (ROWS, GROUPS, 16))
     return codes, scale, offset
 
@@ -81,12 +80,12 @@ def _load_tile(
 @triton.jit
 def _load_weights(
     starts, table, first, columns,
-    DECODE: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, FLOAT8: tl.constexpr, GROUPS: tl.constexpr,
+    DECODE: tl.constexpr, FORMAT: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
-    values, scale, offset = _load_tile(starts, table, first, columns, DECODE, SIZE, STRIDE, FLOAT8, GROUPS)
+    values, scale, offset = _load_tile(starts, table, first, columns, DECODE, FORMAT, GROUPS)
     if DECODE is not None:
         values = values * scale[:, :, None] + (offset + tl.full(scale.shape, 0, tl.float32))[:, :, None]
-    return tl.reshape(values, (starts.shape[0], GROUPS * 16))
+    return tl.reshape(values, (starts[0].shape[0], GROUPS * 16))
 
 
 @triton.jit
@@ -97,56 +96,78 @@ def _load_groups(row, first, columns, GROUPS: tl.constexpr):
     b = tl.load(row + column + 4, column + 4 < columns, other=0)
     c = tl.load(row + column + 8, column + 8 < columns, other=0)
     d = tl.load(row + column + 12, column + 12 < columns, other=0)
-    return tl.reshape(tl.permute(_side_by_side(a, b, c, d), (0, 2, 3, 1)), (1, GROUPS, 16))
+    return tl.reshape(tl.permute(side_by_side(a, b, c, d), (0, 2, 3, 1)), (1, GROUPS, 16))
 
 
 @triton.jit
-def _row_starts(matrix, row, rows, columns, SIZE: tl.constexpr, STRIDE: tl.constexpr, ROW_SCALE: tl.constexpr):
-    return matrix + tl.minimum(row, rows - 1).to(tl.int64) * (columns // SIZE * STRIDE + ROW_SCALE)
+def row_starts(matrix, row, rows, columns, FORMAT: tl.constexpr):
+    """Where each row starts, in each plane of the matrix at that byte. Rows past the last are the last again."""
+    blocks, row = columns // FORMAT.size, tl.minimum(row, rows - 1).to(tl.int64)
+    width = blocks * FORMAT.body + FORMAT.row_scale
+    return matrix + row * width, matrix + tl.cast(rows, tl.int64) * width + row * (blocks * FORMAT.aside)
 
 
 @triton.jit
-def _scale_rows(values, starts, columns, SIZE: tl.constexpr, STRIDE: tl.constexpr, ROW_SCALE: tl.constexpr):
-    """This comes after the sums, since NVFP4's weights are exact in float16 until their row's scale is applied."""
-    if ROW_SCALE:
-        values *= tl.load((starts + columns // SIZE * STRIDE).to(tl.pointer_type(tl.float32)))
+def row_scales(starts, columns, FORMAT: tl.constexpr):
+    """These come after the sums, since NVFP4's weights are exact in float16 until their row's scale is applied."""
+    return tl.load((starts[0] + columns // FORMAT.size * FORMAT.body).to(tl.pointer_type(tl.float32)))
+
+
+@triton.jit
+def load_floats(starts, column, columns, FORMAT: tl.constexpr):
+    """Of rows of plain floats. A bfloat16 is read as its bits, because old cards lack the type."""
+    if FORMAT.codes == "F32":
+        values = tl.load(starts.to(tl.pointer_type(tl.float32)) + column, column < columns, other=0)
+    elif FORMAT.codes == "F16":
+        values = tl.load(starts.to(tl.pointer_type(tl.float16)) + column, column < columns, other=0).to(tl.float32)
+    else:
+        bits = tl.load(starts.to(tl.pointer_type(tl.int16)) + column, column < columns, other=0)
+        values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     return values
 
 
 @triton.jit
-def _store(out, results, mask, is_gated, limit, sharpness, cubic, shift):
-    """Stores the results. If gated, they are the up projection, and `out` holds the gate: this stores their GLU.
+def glu(gate, up, limit, sharpness, cubic, shift):
+    """The clamps use `where` because, unlike a minimum, it keeps a NaN."""
+    gate = tl.where(gate > limit, limit, gate)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + shift
+    return up * (gate / (1 + tl.exp(-gate * (sharpness + cubic * gate * gate))))
 
-    The clamps use `where` because, unlike a minimum, it keeps a NaN.
-    """
+
+@triton.jit
+def store_saturated(out, values, mask):
+    if out.dtype.element_ty == tl.float16:
+        values = tl.where(values > 65504.0, 65504.0, tl.where(values < -65504.0, -65504.0, values))
+    tl.store(out, values, mask)
+
+
+@triton.jit
+def _store(out, results, mask, is_gated, limit, sharpness, cubic, shift):
+    """Stores the results. If gated, they are the up projection, and `out` holds the gate: this stores their GLU."""
     if is_gated:
-        gate = tl.load(out, mask, other=0)
-        gate = tl.where(gate > limit, limit, gate)
-        results = tl.where(results > limit, limit, tl.where(results < -limit, -limit, results)) + shift
-        results *= gate / (1 + tl.exp(-gate * (sharpness + cubic * gate * gate)))
-    tl.store(out, results, mask)
+        results = glu(tl.load(out, mask, other=0).to(tl.float32), results, limit, sharpness, cubic, shift)
+    store_saturated(out, results, mask)
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
 def embed(
-    out, tokens, blocks, table, rows, columns,
-    DECODE: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, FLOAT8: tl.constexpr, ROW_SCALE: tl.constexpr,
-    GROUPS: tl.constexpr,
+    out, tokens, arena, table, rows, columns,
+    DECODE: tl.constexpr, FORMAT: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
     token, first = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1) * GROUPS * 16
-    starts = _row_starts(blocks, tl.load(tokens + token), rows, columns, SIZE, STRIDE, ROW_SCALE)
+    starts = row_starts(arena, tl.load(tokens + token), rows, columns, FORMAT)
     column = first + tl.arange(0, GROUPS * 16)[None, :]
-    values = _load_weights(starts, table, first, columns, DECODE, SIZE, STRIDE, FLOAT8, GROUPS)
-    values = _scale_rows(values, starts[:, None], columns, SIZE, STRIDE, ROW_SCALE)
+    values = _load_weights(starts, table, first, columns, DECODE, FORMAT, GROUPS)
+    if FORMAT.row_scale:
+        values *= row_scales(starts, columns, FORMAT)[:, None]
     tl.store(out + token[:, None].to(tl.int64) * columns + column, values, column < columns)
 
 
-@triton.jit(do_not_specialize=[*_OPTIONS, "out_stride", "rows", "ids", "items"])
+@triton.jit(do_not_specialize=[*_OPTIONS, "out_stride", "rows", "places", "ids", "items"])
 def gemv(
-    out, out_stride, x, x_stride, blocks, matrix_stride, table, rows, columns, bias, has_bias, is_gated, limit,
-    sharpness, cubic, shift, pairs_per_input, is_routed, ids, items,
-    DECODE: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, FLOAT8: tl.constexpr, ROW_SCALE: tl.constexpr,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, TOKENS: tl.constexpr,
+    out, out_stride, x, x_stride, arena, places, table, rows, columns, first_row, bias, has_bias,
+    is_gated, limit, sharpness, cubic, shift, pairs_per_input, is_routed, ids, items,
+    DECODE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     """For decode: a few rows of one matrix times TOKENS inputs, in float32. The grid is (items and rows, head).
 
@@ -155,15 +176,17 @@ def gemv(
     """
     batches, head = tl.cdiv(items, TOKENS), tl.program_id(1)
     item, row = tl.program_id(0) % batches * TOKENS, tl.program_id(0) // batches * ROWS + tl.arange(0, ROWS)
+    row += first_row
     matrix = head
     if is_routed:
         matrix = tl.load(ids + item)
-    if matrix < 0:
+    place = tl.load(places + matrix, matrix >= 0, other=-1)
+    if place < 0:
         return
-    starts = _row_starts(blocks + matrix.to(tl.int64) * matrix_stride, row, rows, columns, SIZE, STRIDE, ROW_SCALE)
+    starts = row_starts(arena + tl.multiple_of(place, 16), row, rows, columns, FORMAT)
     sums = (tl.full((ROWS, GROUPS), 0, tl.float32),) * TOKENS
     for first in range(0, columns, GROUPS * 16):
-        codes, scale, offset = _load_tile(starts, table, first, columns, DECODE, SIZE, STRIDE, FLOAT8, GROUPS)
+        codes, scale, offset = _load_tile(starts, table, first, columns, DECODE, FORMAT, GROUPS)
         updated = ()
         for token in tl.static_range(TOKENS):
             pair = tl.minimum(item + token, items - 1) * tl.num_programs(1) + head
@@ -172,54 +195,49 @@ def gemv(
         sums = updated
     added = tl.load(bias + matrix * rows + row, (row < rows) & (has_bias != 0), other=0)
     for token in tl.static_range(TOKENS):
-        target = out + ((item + token) * tl.num_programs(1) + head).to(tl.int64) * out_stride + row
-        _store(
-            target,
-            _scale_rows(tl.sum(sums[token], 1), starts, columns, SIZE, STRIDE, ROW_SCALE) + added,
-            (row < rows) & (item + token < items),
-            is_gated,
-            limit,
-            sharpness,
-            cubic,
-            shift,
-        )
+        target = out + ((item + token) * tl.num_programs(1) + head).to(tl.int64) * out_stride + row - first_row
+        total, mask = tl.sum(sums[token], 1), (row < rows) & (item + token < items)
+        if FORMAT.row_scale:
+            total *= row_scales(starts, columns, FORMAT)
+        _store(target, total + added, mask, is_gated, limit, sharpness, cubic, shift)
 
 
-@triton.jit(do_not_specialize=[*_OPTIONS, "tiles", "items"])
+@triton.jit(do_not_specialize=[*_OPTIONS, "places", "tiles", "items"])
 def gemm(
-    out, out_stride, x, x_stride, blocks, matrix_stride, table, rows, columns, bias, has_bias, is_gated, limit,
-    sharpness, cubic, shift, pairs_per_input, is_routed, x_scales, order, spans, tiles, items,
-    DECODE: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, FLOAT8: tl.constexpr, ROW_SCALE: tl.constexpr,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, TOKENS: tl.constexpr,
+    out, out_stride, x, x_stride, arena, places, table, rows, columns, first_row, bias, has_bias,
+    is_gated, limit, sharpness, cubic, shift, pairs_per_input, is_routed, x_scales, order, spans, tiles, items,
+    DECODE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     """A tile of one matrix times a tile of inputs, in the inputs' type. The grid is (tiles and rows, head).
 
     If routed, it is a grouped GEMM: each tile has a span (matrix, start, stop) of `order`, the pairs sorted by matrix.
     """
-    tile, row = tl.program_id(0) % tiles, tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)
+    tile, row = tl.program_id(0) % tiles, tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS) + first_row
     matrix, start, stop = tl.program_id(1), tile * TOKENS, items
     if is_routed:
         matrix, start, stop = tl.load(spans + 3 * tile), tl.load(spans + 3 * tile + 1), tl.load(spans + 3 * tile + 2)
-    if start >= stop:
+    place = tl.load(places + matrix)
+    if (start >= stop) | (place < 0):
         return
     item = start + tl.arange(0, TOKENS)
     pair = tl.minimum(item, stop - 1) * tl.num_programs(1) + tl.program_id(1)
     if is_routed:
         pair = tl.load(order + pair)
     inputs = x + (pair // pairs_per_input).to(tl.int64) * x_stride
-    starts = _row_starts(blocks + matrix.to(tl.int64) * matrix_stride, row, rows, columns, SIZE, STRIDE, ROW_SCALE)
+    starts = row_starts(arena + tl.multiple_of(place, 16), row, rows, columns, FORMAT)
     sums = tl.full((ROWS, TOKENS), 0, tl.float32)
     for first in range(0, columns, GROUPS * 16):
         column = first + tl.arange(0, GROUPS * 16)[:, None]
         values = tl.load(inputs[None, :] + column, column < columns, other=0)
-        weights = _load_weights(starts, table, first, columns, DECODE, SIZE, STRIDE, FLOAT8, GROUPS)
+        weights = _load_weights(starts, table, first, columns, DECODE, FORMAT, GROUPS)
         # The weights go on the left, the only side that Hopper's tensor cores take from registers.
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
-    sums = _scale_rows(sums, starts[:, None], columns, SIZE, STRIDE, ROW_SCALE)
+    if FORMAT.row_scale:
+        sums *= row_scales(starts, columns, FORMAT)[:, None]
     if x_scales is not None:
         sums *= tl.load(x_scales + pair // pairs_per_input)[None, :]
     sums += tl.load(bias + matrix * rows + row, (row < rows) & (has_bias != 0), other=0)[:, None]
-    target = out + pair[None, :].to(tl.int64) * out_stride + row[:, None]
+    target = out + pair[None, :].to(tl.int64) * out_stride + (row - first_row)[:, None]
     _store(target, sums, (row[:, None] < rows) & (item[None, :] < stop), is_gated, limit, sharpness, cubic, shift)
 
 
@@ -241,17 +259,19 @@ def narrow(out, scales, x, x_stride, count, columns, ROWS: tl.constexpr, WIDTH: 
         tl.store(out + row * columns + column, tl.load(x + row * x_stride + column, mask, other=0) / scale, mask)
 
 
-@triton.jit(do_not_specialize=["ids", "topk_weights", "tokens", "choices"])
+@triton.jit(do_not_specialize=["ids", "places", "topk_weights", "tokens", "choices"])
 def combine(
-    out, out_stride, outputs, ids, topk_weights, tokens, choices, columns, ROWS: tl.constexpr, WIDTH: tl.constexpr
-):
+    out, out_stride, outputs, ids, places, topk_weights, tokens, choices, columns,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
     """Each token's weighted sum of its pairs' outputs. A pair with no expert has none, and is not read."""
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS).to(tl.int64)[:, None]
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     total = tl.full((ROWS, WIDTH), 0, tl.float32)
     for choice in range(choices):
         pair = token * choices + choice
-        is_here = tl.load(ids + pair, token < tokens, other=-1) >= 0
+        expert = tl.load(ids + pair, token < tokens, other=-1)
+        is_here = tl.load(places + expert, expert >= 0, other=-1) >= 0
         values = tl.load(outputs + pair * columns + column, is_here & (column < columns), other=0)
         total += values * tl.load(topk_weights + pair, is_here, other=0)
     tl.store(out + token * out_stride + column, total, (token < tokens) & (column < columns))

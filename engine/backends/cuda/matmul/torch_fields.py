@@ -1,29 +1,40 @@
 """How a decoder reads a block's fields in torch. `triton_fields` has the same functions for a kernel.
 
-Here `block` is [blocks, bytes], and `at` is a byte offset or a matrix of them. Every integer is an int32.
+Here `block` is a [blocks, bytes] for each plane, and `at` is a byte offset or a matrix of them. Every integer is
+an int32.
 """
 
 import torch
 
 Values = torch.Tensor
+Block = tuple[torch.Tensor, ...]
 Offset = torch.Tensor | int
 
 
-def byte(block: Values, at: Offset) -> Values:
-    return _pick(block, at).int()
+def aside(block: Block) -> Block:
+    return block[1:]
 
 
-def short(block: Values, at: Offset) -> Values:
-    return _pick(block.view(torch.int16), at >> 1).int() & 0xFFFF
+def byte(block: Block, at: Offset) -> Values:
+    return _pick(block[0], at).int()
 
 
-def word(block: Values, at: Offset) -> Values:
+def short(block: Block, at: Offset) -> Values:
+    return _pick(block[0].view(torch.int16), at >> 1).int() & 0xFFFF
+
+
+def word(block: Block, at: Offset) -> Values:
     """Only for blocks whose size is a multiple of four."""
-    return _pick(block.view(torch.int32), at >> 2)
+    return _pick(block[0].view(torch.int32), at >> 2)
 
 
-def half(block: Values, at: Offset) -> Values:
-    return _pick(block.view(torch.float16), at >> 1).float()
+def quad_word(block: Block, at: Offset, quad: Values) -> Values:
+    """One of the four words at a multiple of 16 bytes. The matvec loads all four at once."""
+    return word(block, at + 4 * quad)
+
+
+def half(block: Block, at: Offset) -> Values:
+    return _pick(block[0].view(torch.float16), at >> 1).float()
 
 
 def half_from_bits(bits: Values) -> Values:

@@ -1,31 +1,51 @@
 """Matmuls in plain torch, for any card. Weights are dequantised a tile at a time, and all arithmetic is float32."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional
 
 from engine.backends.cuda.matmul import decoders
-from engine.backends.cuda.matmul.interface import SYNC_FREE_TOKENS
+from engine.backends.cuda.matmul.interface import SYNC_FREE_TOKENS, Projection
+from engine.backends.cuda.matmul.layout import ALIGNMENT, layout_of
 from engine.backends.cuda.matmul.weights import NO_EXTRAS, DeviceMatrices, ExpertExtras
-from engine.weights.formats import FLOAT8_FORMATS, block_of, blocks_bytes, row_scale_bytes
+from engine.weights.formats import FLOAT8_FORMATS
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def dequantise(matrices: DeviceMatrices, rows: torch.Tensor) -> torch.Tensor:
-    """The float32 values of some rows of `matrices.blocks`."""
+def planes_of(matrices: DeviceMatrices) -> list[torch.Tensor]:
+    """Each plane as [place / ALIGNMENT, rows, bytes]: a view of the arena as if a matrix started at every place."""
+    widths = layout_of(matrices.format).row_bytes(matrices.columns)
+    everywhere = matrices.arena.unfold(0, matrices.rows * sum(widths), ALIGNMENT)
+    planes = everywhere.split([matrices.rows * width for width in widths], 1)
+    return [plane.unflatten(1, (matrices.rows, width)) for plane, width in zip(planes, widths, strict=True) if width]
+
+
+def dequantise(matrices: DeviceMatrices, planes: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The float32 values of some rows, from their bytes in each plane."""
+    rows, layout = planes[0], layout_of(matrices.format)
     if matrices.format in FLOAT_TYPES:
         return rows.view(FLOAT_TYPES[matrices.format]).float()
-    size, nbytes = block_of(matrices.format)
-    groups, quads = (torch.arange(count, dtype=torch.int32, device=rows.device) for count in (size // 16, 4))
-    decode = getattr(decoders, matrices.format.lower())
-    end = blocks_bytes(matrices.format, matrices.columns)
-    words, scale, offset = decode(rows[..., :end].reshape(-1, nbytes), groups[:, None], quads[None], matrices.table)
+    groups, quads = (torch.arange(count, dtype=torch.int32, device=rows.device) for count in (layout.size // 16, 4))
+    decode, end = getattr(decoders, matrices.format.lower()), rows.shape[-1] - layout.row_scale
+    block = rows[..., :end].reshape(-1, layout.body), *(plane.reshape(-1, layout.aside) for plane in planes[1:])
+    words, scale, offset = decode(block, groups[:, None], quads[None], matrices.table)
     codes = words.contiguous().view(torch.int8)
     if matrices.format in FLOAT8_FORMATS:
         codes = decoders.float8_values(codes.short())
     values = torch.addcmul(offset, codes, scale) if isinstance(offset, torch.Tensor) else codes * scale
     values = values.reshape(*rows.shape[:-1], matrices.columns)
-    return values.mul_(rows[..., end:].view(torch.float32)) if row_scale_bytes(matrices.format) else values
+    return values.mul_(rows[..., end:].view(torch.float32)) if layout.row_scale else values
+
+
+def saturated(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return values if dtype == values.dtype else values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def present(ids: torch.Tensor, matrices: DeviceMatrices) -> torch.Tensor:
+    """The ids, with -1 for the absent experts too."""
+    return torch.where(matrices.places[ids.clamp(min=0)] >= 0, ids, -1)
 
 
 class TorchMatmul:
@@ -33,16 +53,25 @@ class TorchMatmul:
         self._tile = tile  # the most weights that are ever dequantised at once
 
     def embed(self, table: DeviceMatrices, tokens: torch.Tensor) -> torch.Tensor:
-        return dequantise(table, table.blocks[0].index_select(0, tokens))
+        return dequantise(table, [plane[0].index_select(0, tokens) for plane in planes_of(table)])
 
-    def linear(self, x: torch.Tensor, matrices: DeviceMatrices, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def linear(
+        self,
+        x: torch.Tensor,
+        matrices: DeviceMatrices,
+        bias: torch.Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> torch.Tensor:
         heads = torch.unflatten(x.float(), 1, (matrices.count, x.shape[1] // matrices.count))
         results = self._matmul(heads[..., : matrices.columns].transpose(0, 1), matrices).transpose(0, 1)
         if bias is not None:
             results = results + bias.view(matrices.count, matrices.rows)
         if heads.shape[2] > matrices.columns:
             results = torch.cat([results, heads[..., matrices.columns :]], -1)
-        return results.flatten(1).contiguous()
+        return saturated(results.flatten(1).contiguous(), dtype)
+
+    def linears(self, x: torch.Tensor, projections: Sequence[Projection]) -> list[torch.Tensor]:
+        return [self.linear(x, *projection) for projection in projections]
 
     def feed_forward(
         self,
@@ -65,7 +94,7 @@ class TorchMatmul:
         extras: ExpertExtras = NO_EXTRAS,
     ) -> torch.Tensor:
         """Dequantising costs far more than multiplying, so a short step takes the way that reads fewest matrices."""
-        x = x.float()
+        x, ids = x.float(), present(ids, gate)
         if len(x) <= SYNC_FREE_TOKENS and ids.numel() < gate.count:
             inputs = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1)[:, None]
             outputs = self._gated(inputs, gate, up, down, extras, ids.flatten().clamp(min=0)).view(
@@ -73,9 +102,8 @@ class TorchMatmul:
             )
             return torch.where(ids[..., None] >= 0, outputs * topk_weights[..., None], 0).sum(1)
         total = x.new_zeros(len(x), down.rows)
-        for expert in range(gate.count):
-            its_gate, its_up, its_down = (matrices.take_matrices(expert, expert + 1) for matrices in (gate, up, down))
-            one = its_gate, its_up, its_down, extras.take_experts(expert, expert + 1)
+        for expert, which in enumerate(torch.arange(gate.count, device=x.device)[:, None]):
+            one = gate, up, down, extras, which
             is_chosen = ids == expert
             is_wanted, share = (
                 is_chosen.any(1, keepdim=True),
@@ -113,13 +141,14 @@ class TorchMatmul:
     def _matmul(self, x: torch.Tensor, matrices: DeviceMatrices, which: torch.Tensor | None = None) -> torch.Tensor:
         """[batch, tokens, columns] to [batch, tokens, rows], by the matrices `which`, or else by each in turn."""
         out = x.new_empty(*x.shape[:2], matrices.rows)
+        planes, places = planes_of(matrices), matrices.places if which is None else matrices.places[which]
+        starts = places.clamp(min=0) // ALIGNMENT  # the caller drops what an absent matrix gives
         rows_at_once = max(1, self._tile // matrices.columns)
         matrices_at_once = max(1, rows_at_once // matrices.rows)
         for first in range(0, len(x), matrices_at_once):
             batch = slice(first, first + matrices_at_once)
             for row in range(0, matrices.rows, rows_at_once):
                 rows = slice(row, row + rows_at_once)
-                blocks = matrices.blocks[:, rows]
-                tile = dequantise(matrices, blocks[batch] if which is None else blocks.index_select(0, which[batch]))
+                tile = dequantise(matrices, [plane[:, rows][starts[batch]] for plane in planes])
                 out[batch, :, rows] = x[batch] @ tile.mT
         return out

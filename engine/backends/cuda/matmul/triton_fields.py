@@ -1,36 +1,50 @@
 """How a decoder reads a block's fields in a kernel, and the decoders compiled to do so.
 
-Here `block` is a tile of pointers to the blocks' first bytes. Every integer is an int32.
+Here `block` has, for each plane, a tile of pointers to the blocks' first bytes. Every integer is an int32.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
 
+import functools
+from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
 
 import triton
 import triton.language as tl
 
 from engine.backends.cuda.matmul import decoders
+from engine.backends.cuda.matmul.layout import layout_of
+from engine.weights.formats import FLOAT8_FORMATS, FLOAT_FORMATS
+
+
+@triton.jit
+def aside(block):
+    return (block[1],)
 
 
 @triton.jit
 def byte(block, at):
-    return tl.load(block + at).to(tl.int32)
+    return tl.load(block[0] + at).to(tl.int32)
 
 
 @triton.jit
 def short(block, at):
-    return tl.load((block + at).to(tl.pointer_type(tl.uint16))).to(tl.int32)
+    return tl.load((block[0] + at).to(tl.pointer_type(tl.uint16))).to(tl.int32)
 
 
 @triton.jit
 def word(block, at):
-    return tl.load((block + at).to(tl.pointer_type(tl.int32)))
+    return tl.load((block[0] + at).to(tl.pointer_type(tl.int32)))
+
+
+@triton.jit
+def quad_word(block, at, quad):
+    return word(block, at + 4 * quad)
 
 
 @triton.jit
 def half(block, at):
-    return tl.load((block + at).to(tl.pointer_type(tl.float16))).to(tl.float32)
+    return tl.load((block[0] + at).to(tl.pointer_type(tl.float16))).to(tl.float32)
 
 
 @triton.jit
@@ -56,7 +70,7 @@ def choose(condition, if_true, if_false):
 def _compile_decoders() -> SimpleNamespace:
     """Copies each function of `decoders` into a namespace where the readers, and its fellows, are Triton's."""
     # Triton evaluates annotations too, and accepts only its own types there.
-    namespace = {**vars(decoders), "tl": tl, **dict.fromkeys(("Values", "Offset", "Decoded"), tl.tensor)}
+    namespace = {**vars(decoders), "tl": tl, **dict.fromkeys(("Block", "Values", "Offset", "Decoded"), tl.tensor)}
     for name, function in vars(decoders).items():
         if isinstance(function, FunctionType):
             is_reader = function.__module__ != decoders.__name__
@@ -65,3 +79,23 @@ def _compile_decoders() -> SimpleNamespace:
 
 
 DECODERS = _compile_decoders()
+
+
+@dataclass(frozen=True)
+class KernelFormat:
+    """A format's `Layout`, and what kind of number a code is. Triton would take a tuple apart, so this is not one."""
+
+    size: int
+    body: int
+    aside: int
+    row_scale: int
+    codes: str
+
+
+@functools.cache
+def format_constants(name: str) -> tuple[object, KernelFormat]:
+    """The kernels' DECODE and FORMAT. They are separate arguments so that Triton's cache sees the decoder's source."""
+    if name in FLOAT_FORMATS:
+        return None, KernelFormat(*layout_of(name), name)
+    codes = "e4m3" if name in FLOAT8_FORMATS else "integer"
+    return getattr(DECODERS, name.lower()), KernelFormat(*layout_of(name), codes)

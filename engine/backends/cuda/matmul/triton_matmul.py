@@ -1,13 +1,15 @@
-"""Matmuls by Triton kernels that read the file's blocks. They launch on torch's current device and stream."""
+"""Matmuls by Triton kernels that read the quantised blocks. They launch on torch's current device and stream."""
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from triton import cdiv
 
 from engine.backends.cuda.matmul import kernels
+from engine.backends.cuda.matmul.interface import Projection
 from engine.backends.cuda.matmul.tiling import (
     GEMV_TOKENS,
     ROUTED_GEMV_TOKENS,
@@ -15,25 +17,12 @@ from engine.backends.cuda.matmul.tiling import (
     gemv_tiling,
     group_by_expert,
 )
-from engine.backends.cuda.matmul.triton_fields import DECODERS
+from engine.backends.cuda.matmul.torch_matmul import saturated
+from engine.backends.cuda.matmul.triton_fields import format_constants
 from engine.backends.cuda.matmul.weights import NO_EXTRAS, DeviceMatrices, ExpertExtras
-from engine.weights.formats import FLOAT8_FORMATS, block_of, row_scale_bytes
 
-_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.int16}
 _EMBED_GROUPS = 128
 _PASS_ROWS, _PASS_WIDTH = 8, 256  # a program of the kernels that only pass over activations
-
-
-@functools.cache
-def _format(name: str) -> tuple[object, int, int, bool, int]:
-    """The kernels' five constants. They are separate arguments so that Triton's cache sees the decoder's source."""
-    if name in _FLOAT_TYPES:
-        return None, 1, 1, False, 0
-    return getattr(DECODERS, name.lower()), *block_of(name), name in FLOAT8_FORMATS, row_scale_bytes(name)
-
-
-def _typed_blocks(matrices: DeviceMatrices) -> torch.Tensor:
-    return matrices.blocks.view(_FLOAT_TYPES.get(matrices.format, torch.uint8))
 
 
 class _Activation(NamedTuple):
@@ -97,20 +86,29 @@ class TritonMatmul:
 
     def embed(self, table: DeviceMatrices, tokens: torch.Tensor) -> torch.Tensor:
         out = tokens.new_empty(len(tokens), table.columns, dtype=torch.float32)
-        source = (_typed_blocks(table), table.table, table.rows, table.columns, *_format(table.format))
+        source = (table.arena, table.table, table.rows, table.columns, *format_constants(table.format))
         grid = (len(tokens), cdiv(table.columns, 16 * _EMBED_GROUPS))
         kernels.embed[grid](out, tokens.contiguous(), *source, _EMBED_GROUPS)
         return out
 
-    def linear(self, x: torch.Tensor, matrices: DeviceMatrices, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def linear(
+        self,
+        x: torch.Tensor,
+        matrices: DeviceMatrices,
+        bias: torch.Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> torch.Tensor:
         tokens, heads, rows, columns = len(x), matrices.count, matrices.rows, matrices.columns
         inputs = _Inputs(x.reshape(tokens * heads, x.shape[1] // heads), columns)
         passed = inputs.rows[:, columns:]
-        out = passed.new_empty(tokens * heads, rows + passed.shape[1])
+        out = passed.new_empty(tokens * heads, rows + passed.shape[1], dtype=dtype)
         self._matmul(out, inputs, matrices, _Pairs(tokens, heads), bias)
         if passed.shape[1]:
-            out[:, rows:] = passed
+            out[:, rows:] = saturated(passed, dtype)
         return out.view(tokens, heads * out.shape[1])
+
+    def linears(self, x: torch.Tensor, projections: Sequence[Projection]) -> list[torch.Tensor]:
+        return [self.linear(x, *projection) for projection in projections]
 
     def feed_forward(
         self,
@@ -138,12 +136,11 @@ class TritonMatmul:
         out = topk_weights.new_empty(tokens, down.rows)
         step = max(1, self._scratch // max(1, pairs.items) // _PASS_WIDTH) * _PASS_WIDTH
         for row in range(0, down.rows, step):
-            part = down.take_rows(row, row + step)
-            outputs = out.new_empty(pairs.items, part.rows)
-            bias = None if extras.down_bias is None else extras.down_bias[:, row : row + step].contiguous()
-            self._matmul(outputs, inner, part, pairs, bias)
-            kernels.combine[cdiv(tokens, _PASS_ROWS), cdiv(part.rows, _PASS_WIDTH)](
-                out[:, row:], down.rows, outputs, ids, topk_weights, tokens, choices, part.rows, _PASS_ROWS, _PASS_WIDTH
+            outputs = out.new_empty(pairs.items, min(step, down.rows - row))
+            self._matmul(outputs, inner, down, pairs, extras.down_bias, first_row=row)
+            routing, width = (ids, down.places, topk_weights, tokens, choices), outputs.shape[1]
+            kernels.combine[cdiv(tokens, _PASS_ROWS), cdiv(width, _PASS_WIDTH)](
+                out[:, row:], down.rows, outputs, *routing, width, _PASS_ROWS, _PASS_WIDTH
             )
         return out
 
@@ -163,18 +160,19 @@ class TritonMatmul:
         pairs: _Pairs,
         bias: torch.Tensor | None = None,
         activation: _Activation | None = None,
+        first_row: int = 0,
     ) -> None:
         # Options are flags at run time, and absent tensors have a stand-in, so that one variant serves them all.
-        blocks, format = _typed_blocks(matrices), _format(matrices.format)
-        weights = (blocks, blocks.stride(0), matrices.table, matrices.rows, matrices.columns)
+        format = format_constants(matrices.format)
+        weights = (matrices.arena, matrices.places, matrices.table, matrices.rows, matrices.columns, first_row)
         options = (
-            out if bias is None else bias,
+            inputs.rows if bias is None else bias,
             int(bias is not None),
             int(activation is not None),
             *(activation or _SILU),
         )
         shared = (*weights, *options, inputs.pairs_per_row, int(pairs.is_routed))
-        x, scales, unused = inputs.rows, None, out.view(torch.int32)
+        x, scales, unused = inputs.rows, None, inputs.rows.view(torch.int32)
         own: tuple[torch.Tensor | int | None, ...]
         if pairs.tokens <= (ROUTED_GEMV_TOKENS if pairs.is_routed else GEMV_TOKENS):
             tiling = gemv_tiling(matrices.columns, 1 if pairs.is_routed else pairs.tokens)
@@ -188,5 +186,5 @@ class TritonMatmul:
             order, spans = pairs.grouped(matrices.count, tiling.tokens) if pairs.is_routed else (unused, unused)
             kernel, tiles = kernels.gemm, len(spans) if pairs.is_routed else cdiv(pairs.items, tiling.tokens)
             own = (scales, order, spans, tiles)
-        grid = (tiles * cdiv(matrices.rows, tiling.rows), pairs.heads)
+        grid = (tiles * cdiv(min(out.shape[1], matrices.rows), tiling.rows), pairs.heads)
         kernel[grid](out, out.stride(0), x, x.stride(0), *shared, *own, pairs.items, *format, **tiling.arguments)

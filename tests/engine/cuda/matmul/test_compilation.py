@@ -36,7 +36,7 @@ def launch_matmuls(capability, formats, token_counts, is_thorough=True):
         for tokens in token_counts if is_whole else (token_counts[0], token_counts[-1]):
             x, ids = empty(tokens, HIDDEN), empty(tokens, 8, dtype=torch.int32)
             matmul.embed(gate, empty(tokens, dtype=torch.int32))
-            matmul.linear(x, gate.take_matrices(0, 1), empty(INNER))
+            matmul.linear(x, stack(format, 1, INNER, HIDDEN), empty(INNER))
             if is_whole:
                 matmul.linear(empty(tokens, 128 * 512), stack(format, 128, 128, 512))
             matmul.experts(x, gate, gate, down, ids, empty(tokens, 8))

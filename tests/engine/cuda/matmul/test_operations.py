@@ -1,5 +1,7 @@
 """What the matmuls do beyond decoding: heads, biases, gates, routing, and the limits that they keep."""
 
+import itertools
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -8,13 +10,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from engine.backends.cuda.matmul.interface import SYNC_FREE_TOKENS
 from engine.backends.cuda.matmul.tiling import group_by_expert
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
-from engine.backends.cuda.matmul.weights import upload, upload_extras, view
+from engine.backends.cuda.matmul.weights import (
+    in_arena,
+    matrix_bytes,
+    rearrange,
+    upload,
+    upload_extras,
+    upload_into,
+    view,
+)
 from engine.backends.reference.backend import ReferenceOperations
 from engine.model.operations import Projection
 from engine.weights.gated import GatedBiases, GatedWeights
 from engine.weights.tensor import from_array
 from ktcore.description import Clamp
 from tests.engine.cuda.matmul.oracle import (
+    FORMATS,
     MATMULS,
     assert_is_matmul,
     assert_is_mixture,
@@ -153,23 +164,36 @@ def test_torch_dequantises_no_more_than_a_tile(tokens):
     assert largest.count == tile
 
 
-def test_upload_takes_the_chosen_matrices_as_they_are(device):
-    tensor = weights("Q6_K", 4, 3, 512).take_columns(256, 512)
-    stack = upload(tensor, device, [3, 1])
-    assert stack.nbytes == tensor.nbytes // 2
-    assert stack.blocks.tolist() == [tensor.read(3).tolist(), tensor.read(1).tolist()]
+@pytest.mark.parametrize("format", FORMATS)
+def test_blocks_rearranged_on_the_card_are_those_that_an_upload_gives(device, format, monkeypatch):
+    tensor = weights(format, 4, 3, 512).take_columns(256, 512)
+    nbytes = tensor.nbytes // 4
+    monkeypatch.setattr("engine.backends.cuda.matmul.weights._UPLOAD_BYTES", 2 * nbytes // 3)
+    slots = torch.zeros(2, matrix_bytes(tensor) + 32, dtype=torch.uint8, device=device)
+    slots[:, 16:][:, :nbytes] = torch.tensor([tensor.read(i).flatten().tolist() for i in (3, 1)], dtype=torch.uint8)
+    rearrange(slots[:, 16:][:, :nbytes], format)
+    x, uploaded = normal(1, 512), upload(tensor, device, [3, 1])
+    assert uploaded.nbytes == 2 * nbytes
+    for stack in (uploaded, view(slots[:, 16:], format, 2, 3, 256)):
+        actual = MATMULS["torch"].linear(x.to(device), stack)
+        assert_is_matmul(actual, x, torch.block_diag(*values(tensor)[[3, 1]]), "torch")
 
 
 @every_kind
-def test_a_view_follows_its_buffer(device, kind):
-    tensor, x = weights("Q5_0", 2, 3, 32), normal(1, 64)
-    slots = torch.zeros(2, 80, dtype=torch.uint8, device=device)
-    stack = view(slots[:, 6:], "Q5_0", 2, 3, 32)
-    slots[:, 6:72] = upload(tensor, device).blocks.flatten(1)
-    actual = MATMULS[kind].linear(x.to(device), stack)
-    assert_is_matmul(actual, x, torch.block_diag(*values(tensor)), kind)
+@pytest.mark.parametrize("tokens", [1, 17])
+def test_experts_are_wherever_the_table_says_and_absent_ones_add_nothing(device, kind, tokens):
+    tensors, x, shares = gated(3), normal(tokens, 40), normal(tokens, 2, seed=1)
+    starts = list(itertools.accumulate(map(matrix_bytes, tensors), initial=0))
+    arena = torch.full([2 * starts[-1] + 48], 255, dtype=torch.uint8, device=device)  # NaN, as floats
+    places = torch.tensor([starts[-1] + 48, -1, 16], device=device)
+    stacks = [in_arena(tensor, arena[start:], places) for tensor, start in zip(tensors, starts, strict=False)]
+    for expert, (tensor, start) in itertools.product((0, 2), zip(tensors, starts, strict=False)):
+        upload_into(arena[places[expert] + start :], tensor, expert)
+    ids = (torch.arange(tokens)[:, None] + torch.tensor([1, 2])) % 3
+    actual = MATMULS[kind].experts(x.to(device), *stacks, ids.to(device), shares.to(device))
+    assert_is_mixture(actual, x, tensors, ids.where(ids != 1, -1), shares, kind)
 
 
 def test_a_view_that_a_card_could_not_read_is_refused():
-    with pytest.raises(ValueError, match="multiples of 4 bytes"):
-        view(torch.zeros(200, dtype=torch.uint8)[2:], "Q4_K", 1, 1, 256)
+    with pytest.raises(ValueError, match="multiples of 16 bytes"):
+        view(torch.zeros(200, dtype=torch.uint8)[4:], "Q4_K", 1, 1, 256)
