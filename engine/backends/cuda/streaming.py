@@ -12,7 +12,7 @@ from engine.backends.cuda.driver import Card, Event
 from engine.backends.cuda.expert_layer import ExpertLayer
 from engine.backends.cuda.feed import Feed, Transfer
 from engine.backends.cuda.matmul.interface import Matmul
-from engine.backends.cuda.matmul.weights import upload_extras, view
+from engine.backends.cuda.matmul.weights import rearrange, upload_extras, view
 from engine.placement import stream_sizes
 from engine.weights.gated import GatedWeights
 from ktcore import notify
@@ -153,6 +153,8 @@ class Streamer:
         layer.card.wait_for(group.transfer.copied)
         *starts, size = stream_sizes.matrix_offsets(layer.weights)
         slots = group.buffer.memory[: len(group.experts) * size].view(-1, size)
+        for tensor, start in zip(layer.weights, starts, strict=True):
+            rearrange(slots[:, start : start + tensor.nbytes // tensor.count], tensor.format)
         gate, up, down = (
             view(slots[:, start:], tensor.format, len(slots), tensor.rows, tensor.columns)
             for tensor, start in zip(layer.weights, starts, strict=True)

@@ -23,7 +23,7 @@ def test_dense_and_routed(device, matmul, activation, tokens):
     weights, x = GatedWeights(*parts, **activation), random_rows(tokens, 32, 3)
     expected = ReferenceOperations().feed_forward(x, weights)
     matrices = [upload(tensor, device) for tensor in weights]
-    extras = upload_extras(weights, device, [0]).take_experts(0, 1)  # as streaming does
+    extras = upload_extras(weights, device, [0])
     routing = torch.zeros(tokens, 1, dtype=torch.int32, device=device), torch.ones(tokens, 1, device=device)
     torch.testing.assert_close(matmul.feed_forward(x.to(device), *matrices, extras).cpu(), expected)
     torch.testing.assert_close(matmul.experts(x.to(device), *matrices, *routing, extras).cpu(), expected)

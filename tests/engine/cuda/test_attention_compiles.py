@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from benchmarks.ahead_of_time import SHARED_BYTES, compile_launches
 from engine.backends.cuda.attention import AttentionMetadata, Heads, LayerCache
 from engine.backends.cuda.recurrence import DeltaVectors, StateMetadata, new_states
 from engine.backends.interface import Chunk
 from ktcore.description import GatedDeltaNet, KvSpec
-from tests.engine.cuda.ahead_of_time import SHARED_BYTES, compile_launches
 
 HEADS = {
     "deepseek-v3": Heads(KvSpec(1, 576, 512, latent=True), 128, 0.135),

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.ahead_of_time import SHARED_BYTES, compile_launches
 from engine.backends.cuda.attention import LayerCache
 from engine.backends.cuda.recurrence import DeltaVectors, StateMetadata, new_states
 from engine.backends.cuda.recurrence.triton_recurrence import TritonRecurrence
@@ -14,7 +15,6 @@ from engine.backends.cuda.sparse import CacheView, SparseGroup, SparseMetadata
 from engine.backends.cuda.sparse.triton_sparse import TritonSparse
 from engine.backends.interface import Chunk
 from ktcore.description import Compressor, GatedDeltaNet, HyperConnections, Indexer, KvSpec, RoutingRule
-from tests.engine.cuda.ahead_of_time import SHARED_BYTES, compile_launches
 
 META = torch.device("meta")
 STEPS = (1, 2), (1, 9000), (3, 9001), (700, 300)  # a chunk's tokens and its start

@@ -18,6 +18,9 @@ class Matmul(Protocol):
     def embed(self, table: DeviceMatrices, tokens: torch.Tensor) -> torch.Tensor:
         """The table's row for each token."""
 
+    def dequantise(self, matrices: DeviceMatrices, dtype: torch.dtype) -> torch.Tensor:
+        """The whole stack as [count, rows, columns]."""
+
     def linear(
         self,
         x: torch.Tensor,

@@ -163,6 +163,24 @@ def embed(
     tl.store(out + token[:, None].to(tl.int64) * columns + column, values, column < columns)
 
 
+@triton.jit(do_not_specialize=["places", "rows", "first_row", "stop_row", "is_row_scaled"])
+def dequantise(
+    out, arena, places, table, rows, columns, first_row, stop_row, is_row_scaled,
+    DECODE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    """A range of the rows of each matrix. The grid is (rows, columns, matrix)."""
+    row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * GROUPS * 16
+    matrix, count = tl.program_id(2), stop_row - first_row
+    place = tl.multiple_of(tl.load(places + matrix), 16)
+    starts = row_starts(arena + place, first_row + row, rows, columns, FORMAT)
+    values = _load_weights(starts, table, first, columns, DECODE, FORMAT, GROUPS)
+    if FORMAT.row_scale:
+        values *= tl.where(is_row_scaled != 0, row_scales(starts, columns, FORMAT), 1.0)[:, None]
+    column = first + tl.arange(0, GROUPS * 16)[None, :]
+    target = out + (matrix * count + row).to(tl.int64)[:, None] * columns + column
+    store_saturated(target, values, (row[:, None] < count) & (column < columns))
+
+
 @triton.jit(do_not_specialize=[*_OPTIONS, "out_stride", "rows", "places", "ids", "items"])
 def gemv(
     out, out_stride, x, x_stride, arena, places, table, rows, columns, first_row, bias, has_bias,

@@ -55,6 +55,10 @@ class TorchMatmul:
     def embed(self, table: DeviceMatrices, tokens: torch.Tensor) -> torch.Tensor:
         return dequantise(table, [plane[0].index_select(0, tokens) for plane in planes_of(table)])
 
+    def dequantise(self, matrices: DeviceMatrices, dtype: torch.dtype) -> torch.Tensor:
+        starts = matrices.places // ALIGNMENT
+        return saturated(dequantise(matrices, [plane[starts] for plane in planes_of(matrices)]), dtype)
+
     def linear(
         self,
         x: torch.Tensor,

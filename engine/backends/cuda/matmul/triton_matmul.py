@@ -22,6 +22,7 @@ from engine.backends.cuda.matmul.triton_fields import format_constants
 from engine.backends.cuda.matmul.weights import NO_EXTRAS, DeviceMatrices, ExpertExtras
 
 _EMBED_GROUPS = 128
+_DEQUANTISE_ROWS, _DEQUANTISE_GROUPS = 32, 8
 _PASS_ROWS, _PASS_WIDTH = 8, 256  # a program of the kernels that only pass over activations
 
 
@@ -89,6 +90,15 @@ class TritonMatmul:
         source = (table.arena, table.table, table.rows, table.columns, *format_constants(table.format))
         grid = (len(tokens), cdiv(table.columns, 16 * _EMBED_GROUPS))
         kernels.embed[grid](out, tokens.contiguous(), *source, _EMBED_GROUPS)
+        return out
+
+    def dequantise(self, matrices: DeviceMatrices, dtype: torch.dtype) -> torch.Tensor:
+        count, rows, columns = matrices.count, matrices.rows, matrices.columns
+        out = matrices.arena.new_empty(count, rows, columns, dtype=dtype)
+        source = (matrices.arena, matrices.places, matrices.table, rows, columns)
+        grid = (cdiv(rows, _DEQUANTISE_ROWS), cdiv(columns, 16 * _DEQUANTISE_GROUPS), count)
+        constants = (*format_constants(matrices.format), _DEQUANTISE_ROWS, _DEQUANTISE_GROUPS)
+        kernels.dequantise[grid](out, *source, 0, rows, 1, *constants)
         return out
 
     def linear(

@@ -64,10 +64,6 @@ class ExpertExtras(NamedTuple):
     clamp: Clamp | None = None
     activation: Activation = "silu"
 
-    def take_experts(self, start: int, stop: int) -> "ExpertExtras":
-        gate, up, down = (None if bias is None else bias[start:stop] for bias in self[:3])
-        return ExpertExtras(gate, up, down, self.clamp, self.activation)
-
 
 NO_EXTRAS = ExpertExtras()
 

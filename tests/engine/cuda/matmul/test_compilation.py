@@ -5,13 +5,13 @@ import os
 import pytest
 import torch
 
+from benchmarks.ahead_of_time import SHARED_BYTES, compile_launches
 from engine.backends.cuda.matmul.tiling import OLDEST_CAPABILITY, WARM_UP_TOKENS, operand_type
 from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
 from engine.backends.cuda.matmul.weights import ExpertExtras, view
 from engine.backends.cuda.rowwise.triton_rowwise import TritonRowwise
 from engine.weights.formats import row_bytes
 from ktcore.description import Clamp, Rope, RoutingRule
-from tests.engine.cuda.ahead_of_time import SHARED_BYTES, compile_launches
 from tests.engine.cuda.matmul.oracle import FORMATS
 
 pytestmark = pytest.mark.slow

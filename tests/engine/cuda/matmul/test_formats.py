@@ -34,6 +34,14 @@ def test_an_embedding_is_exactly_the_dequantised_row(device, format, kind):
     assert torch.equal(rows.cpu().double(), values(table)[0, tokens])
 
 
+@pytest.mark.parametrize("format", ["BF16", "Q8_0", "NVFP4"])
+@pytest.mark.parametrize("kind", ["torch", "triton-float32"])
+def test_a_whole_stack_is_dequantised(device, format, kind):
+    tensor = weights(format, 2, 35, width_for(format, 130))
+    actual = MATMULS[kind].dequantise(upload(tensor, device), torch.float16)
+    assert torch.equal(actual.cpu(), values(tensor).float().half())
+
+
 @pytest.mark.parametrize("kind", ["torch", "triton-float32"])
 def test_mxfp4_has_subnormal_scales(device, kind):
     blocks = np.array([[exponent, *range(0x10, 0x20)] for exponent in (0, 1, 2, 250)], np.uint8).reshape(1, -1)

@@ -37,8 +37,8 @@ def compile_launches(function, capability, *arguments):
         report = Path(folder, "report.json")
         job = json.dumps([inspect.getfile(function), function.__name__, capability, arguments, str(report)])
         child = subprocess.run(
-            [sys.executable, "-m", "tests.engine.cuda.ahead_of_time", job],
-            cwd=Path(__file__).parents[3],
+            [sys.executable, "-m", "benchmarks.ahead_of_time", job],
+            cwd=Path(__file__).parents[1],
             env={"TRITON_CACHE_DIR": folder, **os.environ, "TRITON_INTERPRET": "0"},
             capture_output=True,
             text=True,
