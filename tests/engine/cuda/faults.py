@@ -133,15 +133,15 @@ class GatesBySigmoid(TorchRowwise):
 
 
 class DropsTheLastColumn(TorchMatmul):
-    def linear(self, x, matrices, bias=None):
+    def linear(self, x, matrices, bias=None, dtype=torch.float32):
         x = x.clone()
         x[:, matrices.columns - 1] *= len(x) == 1  # only when tiled
-        return super().linear(x, matrices, bias)
+        return super().linear(x, matrices, bias, dtype)
 
 
 class ForgetsTheBias(TorchMatmul):
-    def linear(self, x, matrices, bias=None):
-        return super().linear(x, matrices)
+    def linear(self, x, matrices, bias=None, dtype=torch.float32):
+        return super().linear(x, matrices, None, dtype)
 
 
 class ReadsTheRowBefore(TorchMatmul):

@@ -82,6 +82,7 @@ SHAPES = {
     "stream_weights": [StreamWeights(HyperConnections(4, 20, 1e-6, False), 24, 3)],
 }
 CHECKED_WITH = dict.fromkeys(("convolve", "delta_rule"), "delta_net")
+CHECKED_WITH |= dict.fromkeys(("linears", "dequantise"), "linear")
 CHECKED_WITH |= dict.fromkeys(("write_cache", "compress", "select", "attend_sparse"), "sparse_attention")
 
 

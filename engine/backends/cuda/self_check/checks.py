@@ -49,14 +49,24 @@ def embed(matmul: Matmul, stack: Stack, device: torch.device) -> None:
 
 
 def linear(matmul: Matmul, shape: Linear, device: torch.device) -> None:
-    stack, weights = shape.stack, RandomWeights(shape.stack)
-    reference, matrices = RandomWeightsReference([weights]), upload(weights.tensor, device)
-    bias = random_rows(stack.count, stack.rows) if shape.has_bias else None
-    projection = Projection(weights.tensor, None if bias is None else from_array(bias.numpy()))
+    shapes, stack = (shape, *shape.beside), shape.stack
+    parts = [RandomWeights(each.stack, seed) for seed, each in enumerate(shapes)]
+    reference, theirs, ours = RandomWeightsReference(parts), [], []
+    for seed, (each, part) in enumerate(zip(shapes, parts, strict=True)):
+        bias = random_rows(each.stack.count, each.stack.rows, seed) if each.has_bias else None
+        theirs.append(Projection(part.tensor, None if bias is None else from_array(bias.numpy())))
+        ours.append((upload(part.tensor, device), None if bias is None else bias.flatten().to(device)))
     for tokens in _token_counts(device):
         x = random_rows(tokens, stack.count * (stack.columns + shape.passed), tokens)
-        actual = matmul.linear(x.to(device), matrices, None if bias is None else bias.flatten().to(device))
-        compare(actual, reference.linear(x, projection)[0])
+        expected = reference.linear(x, *theirs)
+        for pair in zip(matmul.linears(x.to(device), ours), expected, strict=True):
+            compare(*pair)
+        if stack.count > 1:  # MLA's stacks write attention's float16 queries, and read its float16 results
+            compare(matmul.linear(x.to(device), *ours[0], torch.float16), expected[0])
+            compare(matmul.linear(x.half().to(device), *ours[0]), expected[0])
+    if stack.count > 1:
+        whole = matmul.dequantise(ours[0][0], torch.float16)
+        compare(whole.flatten(0, 1), parts[0].distinct_rows[parts[0].picks.flatten()])
 
 
 def feed_forward(matmul: Matmul, mlp: Mlp, device: torch.device) -> None:
@@ -70,14 +80,20 @@ def feed_forward(matmul: Matmul, mlp: Mlp, device: torch.device) -> None:
 
 def experts(matmul: Matmul, mlp: Mlp, device: torch.device) -> None:
     reference, weights = _random_mlp(mlp)
-    gate, up, down = (upload(tensor, device) for tensor in weights)
+    # The experts lie in reverse order, and one in four is absent, as in a cache.
+    gate, up, down = (upload(tensor, device, range(tensor.count)[::-1]) for tensor in weights)
+    is_held = torch.arange(gate.count) % 4 != 3
+    for matrices in (gate, up, down):
+        matrices.places.copy_(matrices.places.cpu().flip(0).where(is_held, -1))
     extras = upload_extras(weights, device, range(gate.count))
     for tokens in _token_counts(device, is_routed=True):
         x = random_rows(tokens, gate.columns, tokens)
-        topk_weights, ids = random_rows(tokens, gate.count, tokens + 1).sigmoid().topk(mlp.choices)
+        scores = random_rows(tokens, gate.count, tokens + 1).sigmoid()
+        scores[0, 0] = 1  # so that even one token has a held expert
+        topk_weights, ids = scores.topk(mlp.choices)
         is_here = (torch.arange(ids.numel()) % 4 != 3).view_as(ids)
         routing = ids.where(is_here, -1).int().to(device), topk_weights.to(device)
-        expected = reference.feed_forward(x, weights, (ids, topk_weights * is_here))
+        expected = reference.feed_forward(x, weights, (ids, topk_weights * (is_here & is_held[ids])))
         compare(matmul.experts(x.to(device), gate, up, down, *routing, extras), expected)
 
 

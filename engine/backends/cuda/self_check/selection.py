@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 Check = Callable[[Any, Any, torch.device], None]  # of some kernels, at one shape
 
 _MATMULS = "embed", "linear", "feed_forward", "experts"
+_CHECKED_WITH = {"linear": ("linears", "dequantise")}
 _ROWWISE = "rms_norm", "rope", "route", "gate", "add", "merge_streams", "spread", "stream_weights"
 _LONGEST_REASON = 600  # a compiler's whole output goes to the debug log
 
@@ -89,7 +90,8 @@ def select_kernels(
         mixed = SimpleNamespace()
         for name in operations:
             kernels = selection.pick(name, selector.for_others(), build, getattr(checks, name), getattr(shapes, name))
-            setattr(mixed, name, getattr(kernels, name))
+            for method in (name, *_CHECKED_WITH.get(name, ())):
+                setattr(mixed, method, getattr(kernels, method))
         return mixed
 
     attention = {}

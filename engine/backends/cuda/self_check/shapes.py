@@ -29,6 +29,7 @@ class Linear(NamedTuple):
     stack: Stack
     passed: int = 0  # values of each head beyond the columns
     has_bias: bool = False
+    beside: tuple["Linear", ...] = ()  # the other projections of the same input, in the same call
 
 
 class Mlp(NamedTuple):

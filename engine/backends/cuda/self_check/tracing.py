@@ -104,13 +104,10 @@ class Tracer(Operations[int]):
         return x
 
     def linear(self, x: int, *projections: Projection) -> list[int]:
-        widths = []
-        for weight, bias in projections:
-            passed = x // weight.count - weight.columns
-            self.matrices.add(weight)
-            self.shapes.linear.append(Linear(_stack(weight), passed, bias is not None))
-            widths.append(weight.count * (weight.rows + passed))
-        return widths
+        self.matrices.update(weight for weight, _ in projections)
+        shapes = [Linear(_stack(each), x // each.count - each.columns, bias is not None) for each, bias in projections]
+        self.shapes.linear.append(shapes[0]._replace(beside=tuple(shapes[1:])))
+        return [shape.stack.count * (shape.stack.rows + shape.passed) for shape in shapes]
 
     def rope(self, x: int, rope: Rope, head_size: int, offset: int) -> int:
         self.shapes.rope += [Rotation(x // head_size, head_size, offset, rope)] if rope.size else []
