@@ -42,6 +42,24 @@ def quick_interpreter():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def loop_bounds_in_the_old_interpreter():
+    """Triton 3.6 makes a loop's bound with `int` of an array of one value, which NumPy refuses from 2.4 on."""
+    import triton
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_item(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with pytest.MonkeyPatch.context() as patch:
+        if triton.__version__.startswith("3.6."):
+            patch.setattr(interpreter, "_patch_lang_tensor", with_item)
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     torch.set_num_threads(1)  # at these sizes more threads only wait for each other
