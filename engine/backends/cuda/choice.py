@@ -139,7 +139,7 @@ def _advice(capability: Capability) -> str:
     if capability < (5, 0):
         return "no torch wheel has code for a card this old, so use --backend cpu"
     if capability < (7, 5):
-        return "install the cu126 wheel of torch 2.13 or 2.14"
+        return "install the cu126 wheel of a torch from 2.11 to 2.14"
     return "install torch's cu130 wheel or a later one"
 
 

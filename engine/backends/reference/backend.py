@@ -49,8 +49,9 @@ _FUNCTIONS: dict[str, Callable[[Rows], Rows]] = {
     "softmax": lambda x: x.softmax(-1),
     "sqrt_softplus": lambda x: functional.softplus(x).sqrt(),
 }
-_INT8_GROUP = 32
-_LARGEST_INT8 = 127 * 515.5  # with the next float16 scale, the largest code would overflow float16
+INT8_GROUP = 32  # values that share a scale
+SMALLEST_INT8_PEAK = 1e-30  # a group with nothing larger is stored as zeros
+LARGEST_INT8 = 127 * 515.5  # with the next float16 scale, the largest code would overflow float16
 
 
 class ReferenceBackend:
@@ -105,14 +106,21 @@ class _Costs:
     expert_load: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
-def round_to_int8(x: Rows) -> Rows:
-    """What the cpu backend reads back from an int8 cache, for each head in the last dimension."""
-    padded = functional.pad(x.clamp(-_LARGEST_INT8, _LARGEST_INT8), (0, -x.shape[-1] % _INT8_GROUP))
-    groups = torch.unflatten(padded, -1, (-1, _INT8_GROUP))
+def quantise_to_int8(x: Rows) -> tuple[Rows, Rows]:
+    """For each head in the last dimension, its codes as [group, INT8_GROUP] floats, and each group's float16 scale."""
+    padded = functional.pad(x.clamp(-LARGEST_INT8, LARGEST_INT8), (0, -x.shape[-1] % INT8_GROUP))
+    groups = torch.unflatten(padded, -1, (-1, INT8_GROUP))
     peaks = groups.abs().amax(-1, keepdim=True)
-    inverses = torch.where(peaks > 1e-30, torch.tensor(127.0) / peaks, 0)
+    largest_codes = torch.full_like(peaks, 127)  # with a plain number, torch may multiply by a rounded reciprocal
+    inverses = torch.where(peaks > SMALLEST_INT8_PEAK, largest_codes / peaks, 0)
     codes = (groups.double() * inverses).round().float()  # rounded once, as by a fused multiply-add
-    return (codes * (peaks / 127).half()).half().float().flatten(-2)[..., : x.shape[-1]]
+    return codes, (peaks / largest_codes).half()[..., 0]
+
+
+def round_to_int8(x: Rows) -> Rows:
+    """What a backend reads back from an int8 cache, for each head in the last dimension."""
+    codes, scales = quantise_to_int8(x)
+    return (codes * scales[..., None]).half().float().flatten(-2)[..., : x.shape[-1]]
 
 
 class ReferenceOperations(Operations[Rows]):

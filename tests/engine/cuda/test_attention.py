@@ -9,8 +9,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.backends.cuda.attention import AttentionMetadata, Heads, LayerCache, TorchAttention
+from engine.backends.cuda.attention.cache import page_width
 from engine.backends.cuda.self_check.attention_check import AttentionTrial
+from engine.backends.cuda.self_check.comparison import random_rows
 from engine.backends.interface import Chunk
+from engine.backends.reference.backend import round_to_int8
 from engine.backends.tensor_pages import TensorPages
 from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import KvSpec
@@ -129,6 +132,42 @@ def test_a_key_beyond_float16_saturates_and_a_nan_is_kept(device, library):
         np.testing.assert_array_equal(stored[0, 0, 0, :4].cpu(), [65504, -65504, np.nan, 1])
 
 
+@both_libraries
+@pytest.mark.parametrize(
+    "heads",
+    [Heads(KvSpec(2, 72, 72), 4, 0.1), MLA, Heads(KvSpec(1, 56, 40, latent=True), 2, 0.15), SLIDING],
+    ids=["gqa", "mla", "a group across mla's two parts", "window"],
+)
+def test_an_int8_cache_agrees_with_the_reference(device, library, heads):
+    trial, attention = AttentionTrial(heads, device, (0, 70), 96, kv_dtype="int8"), build(library, heads)
+    assert_step_agrees(trial, attention, (5, 1), device)
+
+
+@both_libraries
+def test_int8_stores_what_the_reference_does_in_the_bytes_that_a_plan_counts(device, library):
+    heads = Heads(KvSpec(2, 80, 80), 2, 0.1)
+    cache, rows = LayerCache(heads.cache, 1, device, kv_dtype="int8"), random_rows(3, 160)
+    rows[0, :32], rows[1, 5], rows[1, 90], rows[2, 70] = 0, 1e9, -torch.inf, torch.nan
+    metadata = AttentionMetadata.for_step([Chunk([0] * 3, 0, [[0]])], device)
+    build(library, heads).store(metadata, cache, rows.to(device), -rows.to(device))
+    keys, values = cache.read((metadata.device.row_pages, metadata.device.row_slots))
+    for actual in (keys, -values):
+        np.testing.assert_array_equal(actual.cpu(), round_to_int8(rows.view(3, 2, 80)))
+    assert cache.data[0].nbytes == PAGE_SIZE * heads.cache.bytes_per_entry("int8")
+
+
+@both_libraries
+@pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
+def test_a_cache_may_have_its_pages_apart(device, library, kv_dtype):
+    trial, width = AttentionTrial(GQA, device, (40,), 64, kv_dtype=kv_dtype), page_width(GQA.cache, kv_dtype=kv_dtype)
+    arena = trial.cache.data.new_full((trial.pages + 1, 3, width), torch.nan)
+    trial.cache = LayerCache(
+        GQA.cache, trial.pages, device, kv_dtype=kv_dtype, data=arena[:, 1].copy_(trial.cache.data)
+    )
+    assert_step_agrees(trial, build(library, GQA), (2,), device)
+    assert arena[:, ::2].isnan().all()
+
+
 class Operators(TorchDispatchMode):
     """Notes each torch operator with its result's shape."""
 
@@ -178,7 +217,7 @@ def test_a_torch_bucket_does_the_same_whatever_its_runs_and_reads_nothing_back(h
 
 
 def test_a_triton_bucket_launches_the_same_whatever_its_runs(monkeypatch):
-    from engine.backends.cuda.attention import triton_kernels
+    from engine.backends.cuda.attention import cache_kernels, triton_kernels
 
     launches = []
 
@@ -187,7 +226,7 @@ def test_a_triton_bucket_launches_the_same_whatever_its_runs(monkeypatch):
         seen = [(a.shape, a.data_ptr() in own) if torch.is_tensor(a) else a for a in arguments]
         launches[-1].append((grid, seen, constants))
 
-    for kernel in (triton_kernels.store_rows, triton_kernels.attend_tiles, triton_kernels.merge_splits):
+    for kernel in (cache_kernels.store_rows, triton_kernels.attend_tiles, triton_kernels.merge_splits):
         monkeypatch.setattr(kernel, "run", note)
     cache, bucket = LayerCache(MLA.cache, 64, CPU), AttentionMetadata.for_bucket(2, 1024, 64, CPU)
     attention = build("triton", MLA)

@@ -19,12 +19,13 @@ HEADS = {
 STEPS = (1,), (1, 1, 1), (1, 2), (16,), (1, 700)  # the tokens of each run
 
 
-def attend(capability, names):
+def attend(capability, names, kv_dtype="f16"):
     from engine.backends.cuda.attention.triton_attention import TritonAttention
 
     device, pages = torch.device("cpu"), list(range(64))
     for heads in map(HEADS.get, names):
-        attention, cache = TritonAttention(heads, SHARED_BYTES[capability], 80), LayerCache(heads.cache, 64, device)
+        attention = TritonAttention(heads, SHARED_BYTES[capability], 80)
+        cache = LayerCache(heads.cache, 64, device, kv_dtype=kv_dtype)
         for counts in STEPS:
             metadata = AttentionMetadata.for_step(
                 [Chunk([0] * count, 300, [pages]) for count in counts], device, heads.cache.window

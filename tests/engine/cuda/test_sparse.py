@@ -70,11 +70,18 @@ def test_a_compressor_pools_each_group_at_its_last_token(device, kernel, compres
 
 @both_libraries
 @pytest.mark.parametrize(("sources", "heads", "has_sinks"), ATTENTIONS.values(), ids=ATTENTIONS)
-def test_attention_has_one_softmax_over_its_sources(device, kernel, sources, heads, has_sinks):
+def test_attention_has_one_softmax_over_its_sources(device, kernel, sources, heads, has_sinks, kv_dtype="f16"):
     shape = SparseAttention(tuple(spec for spec, _ in sources), tuple(sources), heads, 0.2, has_sinks)
-    for actual, expected in sparse_check.attention_results(kernel, shape, device):
+    for actual, expected in sparse_check.attention_results(kernel, shape, device, kv_dtype):
         error = ERRORS[torch.float32 if isinstance(kernel, TorchSparse) else torch.float16]
         torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=error * float(expected.abs().max()))
+
+
+@both_libraries
+@pytest.mark.parametrize("name", ["gqa with one list", "a window and picks"])
+def test_attention_reads_an_int8_cache(monkeypatch, device, kernel, name):
+    monkeypatch.setattr(sparse_check, "_BEYOND_BUDGET", 8)  # the interpreter is slow to quantise a history
+    test_attention_has_one_softmax_over_its_sources(device, kernel, *ATTENTIONS[name], "int8")
 
 
 @pytest.mark.parametrize(

@@ -35,11 +35,12 @@ class Attention(Protocol):
     def suits_graphs(self) -> bool:
         """Whether a CUDA graph is worth having. If not, a captured step would always read the longest context."""
 
-    def plan(self, metadata: AttentionMetadata) -> None:
+    def plan(self, *parts: AttentionMetadata) -> None:
         """Prepares for a step on the host. Call it after each `metadata.fill`, outside any capture.
 
-        It may undo the plan of any other metadata but a bucket's. The device must have finished the step before,
-        because FlashInfer reuses the pinned memory that it copies plans from.
+        An eager step may come in several parts, which are then attended one by one. That may undo the plan of any
+        other metadata but a bucket's. The device must have finished the copies of the plan before, because FlashInfer
+        reuses the pinned memory that it copies plans from. Planning a bucket does not wait for the device.
         """
 
     def store(self, metadata: AttentionMetadata, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:

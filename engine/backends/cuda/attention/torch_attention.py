@@ -31,7 +31,7 @@ class TorchAttention:
         self._heads = heads
         self._scratch_values = scratch_values
 
-    def plan(self, metadata: AttentionMetadata) -> None:
+    def plan(self, *parts: AttentionMetadata) -> None:
         pass
 
     def store(self, metadata: AttentionMetadata, cache: LayerCache, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -116,5 +116,4 @@ def _gather(
         is_seen &= slots > starts - cache.shape.window
     slots = torch.where(is_seen, slots, starts)
     where = tables.pages[tables.page_starts[chunks, None] + slots // PAGE_SIZE], slots % PAGE_SIZE
-    keys = cache.keys[where].float()
-    return keys, keys[..., : cache.shape.value_size] if cache.shape.latent else cache.values[where].float()
+    return cache.read(where)

@@ -7,10 +7,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from engine.backends.cuda.attention import triton_kernels
+from engine.backends.cuda.attention import cache_kernels, triton_kernels
 from engine.backends.cuda.attention.cache import LayerCache, Placed
 from engine.backends.cuda.attention.interface import Heads
 from engine.backends.cuda.attention.metadata import AttentionMetadata
+from engine.backends.reference.backend import INT8_GROUP
 
 PROGRAMS_PER_PROCESSOR = 2  # split-KV divides contexts until a launch has this many for each SM
 _MOST_SPLITS = 64
@@ -62,7 +63,11 @@ class TritonAttention:
         self._programs = PROGRAMS_PER_PROCESSOR * processors
         self._launches: WeakKeyDictionary[AttentionMetadata, list[_Launch]] = WeakKeyDictionary()
 
-    def plan(self, metadata: AttentionMetadata) -> None:
+    def plan(self, *parts: AttentionMetadata) -> None:
+        for metadata in parts:
+            self._plan_launches(metadata)
+
+    def _plan_launches(self, metadata: AttentionMetadata) -> None:
         """Decodes and prefills are separate launches, so that a decode still gets split-KV beside a long prefill."""
         if metadata.is_bucket and metadata in self._launches:
             return  # its tiles never change, and a graph has their address
@@ -122,6 +127,8 @@ class TritonAttention:
             TAIL=tail,
             TAIL_BLOCK=block_for(tail),
             MLA=shape.latent,
+            PAGE_STRIDE=cache.data.stride(0),
+            SCALES=cache.scales_start,
             TILE_KEYS=tiling.keys,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
@@ -136,14 +143,16 @@ def store(cache: LayerCache, metadata: Placed, keys: torch.Tensor, values: torch
     """`LayerCache.store` in one launch."""
     shape, tables = cache.shape, metadata.device
     keys, values = (rows if rows.stride(1) == 1 else rows.contiguous() for rows in (keys, values))
-    key_width = shape.heads * shape.key_size
-    triton_kernels.store_rows[(len(keys),)](
-        *(keys, values, cache.data, tables.row_pages, tables.row_slots, keys.stride(0), values.stride(0)),
-        ENTRIES=cache.entries,
-        KEY_WIDTH=key_width,
-        VALUE_WIDTH=shape.values_per_entry - key_width,
-        BLOCK=block_for(key_width),
-    )
+    arguments = keys, values, cache.data, tables.row_pages, tables.row_slots, keys.stride(0), values.stride(0)
+    paging, sizes = (cache.entries, cache.data.stride(0)), (shape.key_size, 0 if shape.latent else shape.value_size)
+    if cache.is_int8:
+        block = max(INT8_GROUP, block_for(shape.key_size))
+        cache_kernels.store_int8_rows[len(keys), shape.heads](
+            *arguments, *paging, cache.scales_start, shape.heads, *sizes, block
+        )
+    else:
+        widths = [shape.heads * size for size in sizes]
+        cache_kernels.store_rows[(len(keys),)](*arguments, *paging, *widths, block_for(widths[0]))
 
 
 def block_for(size: int) -> int:

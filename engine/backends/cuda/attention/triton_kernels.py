@@ -11,6 +11,7 @@ Counts that change from step to step are not specialised on, or a request would 
 import triton
 import triton.language as tl
 
+from engine.backends.cuda.attention.cache_kernels import load_keys, load_part, load_values, saturate
 from engine.backends.cuda.attention.torch_attention import INITIAL_MAX
 from engine.placement import capacity
 
@@ -19,33 +20,7 @@ SPLIT_KEYS = 64  # split-KV cuts a context at multiples of this, so that a split
 _SPLIT_KEYS = tl.constexpr(SPLIT_KEYS)
 _PAGE_SIZE = tl.constexpr(capacity.PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
-_LARGEST_HALF = tl.constexpr(65504.0)
 _INITIAL_MAX = tl.constexpr(INITIAL_MAX)
-
-
-@triton.jit
-def saturate(x, dtype: tl.constexpr):
-    if dtype == tl.float16 and x.dtype != tl.float16:
-        x = x.to(tl.float32)
-        x = tl.where(x > _LARGEST_HALF, _LARGEST_HALF, tl.where(x < -_LARGEST_HALF, -_LARGEST_HALF, x))
-    return x.to(dtype)
-
-
-@triton.jit
-def store_rows(
-    keys, values, cache, row_pages, row_slots, key_stride, value_stride,
-    ENTRIES: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """A program for each row. A page has ENTRIES slots. A cache that stores no values has a VALUE_WIDTH of zero."""
-    row = tl.program_id(0).to(tl.int64)
-    page = cache + tl.load(row_pages + row).to(tl.int64) * (ENTRIES * (KEY_WIDTH + VALUE_WIDTH))
-    slot, at = tl.load(row_slots + row), tl.arange(0, BLOCK)
-    key = tl.load(keys + row * key_stride + at, at < KEY_WIDTH)
-    tl.store(page + slot * KEY_WIDTH + at, saturate(key, cache.dtype.element_ty), at < KEY_WIDTH)
-    if VALUE_WIDTH > 0:
-        value = tl.load(values + row * value_stride + at, at < VALUE_WIDTH)
-        target = page + ENTRIES * KEY_WIDTH + slot * VALUE_WIDTH + at
-        tl.store(target, saturate(value, cache.dtype.element_ty), at < VALUE_WIDTH)
 
 
 @triton.jit
@@ -73,20 +48,13 @@ def _share_keys(lengths, chunk, following, splits, WINDOW: tl.constexpr):
     return visible, oldest, longest, tl.cdiv(longest - oldest, splits * _SPLIT_KEYS) * _SPLIT_KEYS
 
 
-@triton.jit
-def load_part(starts, is_real, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """Whatever is masked is zero, so a stale NaN in a page's unused slots is never read."""
-    at = tl.arange(0, BLOCK)[None, :]
-    return tl.load(starts[:, None] + at, is_real[:, None] & (at < SIZE), 0.0)
-
-
 @triton.jit(do_not_specialize=["splits"])
 def attend_tiles(
     queries, sinks, cache, out, partial_sums, partial_logs,
     tiles, row_starts, page_starts, lengths, pages, scale, splits,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     TAIL: tl.constexpr, TAIL_BLOCK: tl.constexpr, MLA: tl.constexpr, WINDOW: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, SCALES: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
     """A program for each tile, KV head and split. A value has SIZE entries, and a key TAIL more (MLA's RoPE part).
 
@@ -94,8 +62,7 @@ def attend_tiles(
     leaves most of them idle.
     """
     KEY_SIZE: tl.constexpr = SIZE + TAIL
-    KEYS_WIDTH: tl.constexpr = _PAGE_SIZE * HEADS * KEY_SIZE
-    PAGE_WIDTH: tl.constexpr = KEYS_WIDTH + (0 if MLA else _PAGE_SIZE * HEADS * SIZE)
+    KEYS: tl.constexpr = _PAGE_SIZE * HEADS
     dtype: tl.constexpr = cache.dtype.element_ty
 
     chunk, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
@@ -120,12 +87,12 @@ def attend_tiles(
     for first in range(start, end, TILE_KEYS):
         position = first + tl.arange(0, TILE_KEYS)
         exists = position < end
-        page = cache + tl.load(table + position // _PAGE_SIZE, exists, 0).to(tl.int64) * PAGE_WIDTH
+        page = cache + tl.load(table + position // _PAGE_SIZE, exists, 0).to(tl.int64) * PAGE_STRIDE
         entry = position % _PAGE_SIZE * HEADS + tl.program_id(1)
-        key = load_part(page + entry * KEY_SIZE, exists, SIZE, SIZE_BLOCK)
+        key = load_keys(page, entry, exists, SCALES, KEY_SIZE, 0, SIZE, SIZE_BLOCK)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if TAIL > 0:
-            key_tail = load_part(page + entry * KEY_SIZE + SIZE, exists, TAIL, TAIL_BLOCK)
+            key_tail = load_keys(page, entry, exists, SCALES, KEY_SIZE, SIZE, TAIL, TAIL_BLOCK)
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         is_seen = position[None, :] < visible[:, None]
         if WINDOW > 0:
@@ -133,7 +100,7 @@ def attend_tiles(
         scores = tl.where(is_seen, scores * (scale * LOG2_E), float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        value = key if MLA else load_part(page + KEYS_WIDTH + entry * SIZE, exists, SIZE, SIZE_BLOCK)
+        value = key if MLA else load_values(page, entry, exists, SCALES, KEYS, KEY_SIZE, SIZE, SIZE_BLOCK)
         sums = tl.dot(weights.to(dtype), value, sums * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
         row_max = new_max

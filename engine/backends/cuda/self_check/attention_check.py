@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, LayerCache
+from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, KvDtype, LayerCache
 from engine.backends.cuda.self_check.comparison import compare, random_rows
 from engine.backends.interface import Chunk
 from engine.backends.reference.backend import ReferenceOperations
@@ -27,6 +27,7 @@ class AttentionTrial:
         histories: Sequence[int],
         context: int,
         cache_dtype: torch.dtype = torch.float16,
+        kv_dtype: KvDtype = "f16",
     ) -> None:
         self._heads = heads
         self._device = device
@@ -35,9 +36,9 @@ class AttentionTrial:
         order = torch.randperm(self.pages, generator=torch.Generator().manual_seed(0))
         self._tables: list[list[int]] = order.view(-1, width).tolist()
         self._lengths = [0] * len(histories)
-        self._reference = ReferenceOperations({heads.cache: self.pages})
+        self._reference = ReferenceOperations({heads.cache: self.pages}, kv_dtype)
         self._sinks = _SCORE_SPREAD * (2 + random_rows(1, heads.count)[0]) if heads.has_sinks else None
-        self.cache = LayerCache(heads.cache, self.pages, device, cache_dtype)
+        self.cache = LayerCache(heads.cache, self.pages, device, cache_dtype, kv_dtype=kv_dtype)
         self.cache.data.fill_(torch.nan)
         if chunks := self.advance(histories):
             self._write_history(chunks)
@@ -102,8 +103,8 @@ class AttentionTrial:
         return self._reference.attend(0, self._heads.cache, queries, self._heads.scale, scores)
 
 
-def check_attention(attention: Attention, heads: Heads, device: torch.device) -> None:
-    trial = AttentionTrial(heads, device, _HISTORIES, _CONTEXT)
+def check_attention(attention: Attention, heads: Heads, device: torch.device, kv_dtype: KvDtype = "f16") -> None:
+    trial = AttentionTrial(heads, device, _HISTORIES, _CONTEXT, kv_dtype=kv_dtype)
     # Prompts beside decodes, a few tokens on a long context, and decodes alone.
     for counts in ((21, 18, 1, 1), (0, 0, 0, 3), (0, 0, 1, 1)):
         chunks = trial.advance(counts)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from engine.backends.cuda.attention import LayerCache
+from engine.backends.cuda.attention import KvDtype, LayerCache
 from engine.backends.cuda.self_check.comparison import Disagreement, compare, random_rows
 from engine.backends.cuda.self_check.shapes import Compression, Selection, SparseAttention, SparseShape
 from engine.backends.cuda.sparse import CacheView, Sparse, SparseGroup, SparseMetadata
@@ -28,10 +28,17 @@ class SparseTrial:
     """Two requests in caches on the device and in the reference's: a fresh one, and one with a history.
 
     Keys and values are small integers, which float16 holds exactly. So an indexer's scores are exact, and often tie.
+    Those of an int8 cache are any numbers, so that its scales differ.
     """
 
     def __init__(
-        self, kernel: Sparse, groups: Sequence[CacheSpec], specs: Sequence[KvSpec], history: int, device: torch.device
+        self,
+        kernel: Sparse,
+        groups: Sequence[CacheSpec],
+        specs: Sequence[KvSpec],
+        history: int,
+        device: torch.device,
+        kv_dtype: KvDtype = "f16",
     ) -> None:
         self._kernel, self._device = kernel, device
         self.random = torch.Generator().manual_seed(0)
@@ -42,10 +49,11 @@ class SparseTrial:
         orders = [torch.randperm(2 * width, generator=self.random).view(2, width) for _ in groups]
         self._tables: list[list[list[int]]] = torch.stack(orders, 1).tolist()
         self._lengths = [0, 0]
-        self.reference = ReferenceOperations(dict.fromkeys(groups, 2 * width))
+        self.reference = ReferenceOperations(dict.fromkeys(groups, 2 * width), kv_dtype)
         self._groups = [SparseGroup.of(spec, groups, 2 * width) for spec in specs]
         self._caches = [
-            LayerCache(each.spec, 2 * width, device, entries=each.entries_per_page) for each in self._groups
+            LayerCache(each.spec, 2 * width, device, entries=each.entries_per_page, kv_dtype=kv_dtype)
+            for each in self._groups
         ]
         for cache in self._caches:
             cache.data.fill_(torch.nan)
@@ -75,6 +83,8 @@ class SparseTrial:
         for view in views:
             spec, rows = view.cache.shape, view.metadata.rows
             keys, values = (self.integers(rows, spec.heads * size) for size in (spec.key_size, spec.value_size))
+            if view.cache.is_int8:
+                keys, values = (part + torch.rand(part.shape, generator=self.random) - 0.5 for part in (keys, values))
             self._kernel.write_cache(view, keys.to(self._device), values.to(self._device))
             self.reference.write_cache(0, spec, keys[: sum(counts)], values[: sum(counts)])
             for chunk in chunks if spec.window else ():
@@ -106,10 +116,12 @@ def selection_results(kernel: Sparse, shape: Selection, device: torch.device) ->
         yield actual[: len(positions)], trial.reference.select(0, indexer, queries, weights)
 
 
-def attention_results(kernel: Sparse, shape: SparseAttention, device: torch.device) -> Results:
+def attention_results(
+    kernel: Sparse, shape: SparseAttention, device: torch.device, kv_dtype: KvDtype = "f16"
+) -> Results:
     specs = [spec for spec, _ in shape.sources]
     reach = max(spec.tokens_per_entry * (each.list_size if each else spec.window or 1) for spec, each in shape.sources)
-    trial = SparseTrial(kernel, shape.groups, specs, reach + _BEYOND_BUDGET, device)
+    trial = SparseTrial(kernel, shape.groups, specs, reach + _BEYOND_BUDGET, device, kv_dtype)
     sinks = _SCORE_SPREAD * (2 + random_rows(1, shape.heads)[0]) if shape.has_sinks else None
     gain = _SCORE_SPREAD / (shape.scale * (2 * specs[0].key_size) ** 0.5)
     for views, positions in trial.steps():
@@ -141,7 +153,7 @@ def _random_selection(
     return selection
 
 
-def check_sparse(kernel: Sparse, shape: SparseShape, device: torch.device) -> None:
+def check_sparse(kernel: Sparse, shape: SparseShape, device: torch.device, kv_dtype: KvDtype = "f16") -> None:
     match shape:
         case Selection():
             for actual, expected in selection_results(kernel, shape, device):
@@ -151,5 +163,5 @@ def check_sparse(kernel: Sparse, shape: SparseShape, device: torch.device) -> No
             for actual, expected in compression_results(kernel, shape, device):
                 compare(actual + 1, expected + 1)  # a step that ends no group is all zeros, which have no typical size
         case SparseAttention():
-            for actual, expected in attention_results(kernel, shape, device):
+            for actual, expected in attention_results(kernel, shape, device, kv_dtype):
                 compare(actual, expected)

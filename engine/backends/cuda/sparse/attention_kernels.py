@@ -9,8 +9,9 @@ position on the device, so no grid depends on the context.
 import triton
 import triton.language as tl
 
+from engine.backends.cuda.attention.cache_kernels import load_keys, load_part, load_values, saturate
 from engine.backends.cuda.attention.torch_attention import INITIAL_MAX
-from engine.backends.cuda.attention.triton_kernels import LOG2_E, load_part, saturate
+from engine.backends.cuda.attention.triton_kernels import LOG2_E
 
 _INITIAL_MAX = tl.constexpr(INITIAL_MAX)
 
@@ -27,9 +28,10 @@ def _attend_source(
     WINDOW: tl.constexpr = SOURCE[2]
     LISTS: tl.constexpr = SOURCE[3]
     LIST_SIZE: tl.constexpr = SOURCE[4]
+    PAGE_STRIDE: tl.constexpr = SOURCE[5]
+    SCALES: tl.constexpr = SOURCE[6]
     KEY_SIZE: tl.constexpr = SIZE + TAIL
-    KEYS_WIDTH: tl.constexpr = PER_PAGE * HEADS * KEY_SIZE
-    PAGE_WIDTH: tl.constexpr = KEYS_WIDTH + (0 if LATENT else PER_PAGE * HEADS * SIZE)
+    KEYS: tl.constexpr = PER_PAGE * HEADS
 
     row_max, total, sums = state
     table, end = pages + tl.load(table_starts + row), (position + 1) // TOKENS_PER_ENTRY
@@ -44,17 +46,17 @@ def _attend_source(
         if selection is not None:
             entry = tl.load(selection + (row * LISTS + kv_head % LISTS) * LIST_SIZE + entry, exists, -1)
             exists = entry >= 0
-        page = cache + tl.load(table + entry // PER_PAGE, exists, 0).to(tl.int64) * PAGE_WIDTH
+        page = cache + tl.load(table + entry // PER_PAGE, exists, 0).to(tl.int64) * PAGE_STRIDE
         slot = entry % PER_PAGE * HEADS + kv_head
-        key = load_part(page + slot * KEY_SIZE, exists, SIZE, query.shape[1])
+        key = load_keys(page, slot, exists, SCALES, KEY_SIZE, 0, SIZE, query.shape[1])
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if TAIL > 0:
-            key_tail = load_part(page + slot * KEY_SIZE + SIZE, exists, TAIL, query_tail.shape[1])
+            key_tail = load_keys(page, slot, exists, SCALES, KEY_SIZE, SIZE, TAIL, query_tail.shape[1])
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         scores = tl.where(exists[None, :], scores * (scale * LOG2_E), float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        value = key if LATENT else load_part(page + KEYS_WIDTH + slot * SIZE, exists, SIZE, query.shape[1])
+        value = key if LATENT else load_values(page, slot, exists, SCALES, KEYS, KEY_SIZE, SIZE, query.shape[1])
         sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
         row_max = new_max
@@ -120,12 +122,11 @@ def merge_parts(out, parts, logs, splits, SIZE: tl.constexpr, SPLITS: tl.constex
 @triton.jit
 def pool_groups(
     out, position_bias, positions, cache, pages, table_starts,
-    PER_PAGE: tl.constexpr, RATIO: tl.constexpr, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, PER_PAGE: tl.constexpr, RATIO: tl.constexpr, SIZE: tl.constexpr, GROUPS: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program for each row and BLOCK of channels. GROUPS is two for a compressor that overlaps, and otherwise one."""
     WIDTH: tl.constexpr = SIZE * GROUPS
-    PAGE_WIDTH: tl.constexpr = PER_PAGE * WIDTH * (1 if position_bias is None else 2)
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     end, pooled = tl.load(positions + row) + 1, tl.zeros([1, BLOCK], tl.float32)
     if (end > 0) & (end % RATIO == 0):
@@ -134,7 +135,7 @@ def pool_groups(
         exists = (place < RATIO * GROUPS) & (token >= 0)
         page = tl.load(pages + tl.load(table_starts + row) + token // PER_PAGE, exists, 0).to(tl.int64)
         column, mask = place // RATIO * SIZE + channel, exists & (channel < SIZE)
-        cells = cache + page * PAGE_WIDTH + token % PER_PAGE * WIDTH + column
+        cells = cache + page * PAGE_STRIDE + token % PER_PAGE * WIDTH + column
         gates = tl.zeros([TOKENS, BLOCK], tl.float32)
         if position_bias is not None:
             gates = tl.load(cells + PER_PAGE * WIDTH, mask, 0.0).to(tl.float32)

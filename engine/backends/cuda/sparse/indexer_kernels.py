@@ -8,20 +8,20 @@ Both go only as far as a row's position says, so a CUDA graph costs no more than
 import triton
 import triton.language as tl
 
-from engine.backends.cuda.attention.triton_kernels import load_part, saturate
+from engine.backends.cuda.attention.cache_kernels import load_part, saturate
 
 
 @triton.jit
-def _dots(query, cache, table, entry, exists, PER_PAGE: tl.constexpr, SIZE: tl.constexpr):
+def _dots(query, cache, table, entry, exists, PAGE_STRIDE: tl.constexpr, PER_PAGE: tl.constexpr, SIZE: tl.constexpr):
     """[head, entry]"""
     page = tl.load(table + entry // PER_PAGE, exists, 0).to(tl.int64)
-    keys = load_part(cache + (page * PER_PAGE + entry % PER_PAGE) * SIZE, exists, SIZE, query.shape[1])
+    keys = load_part(cache + page * PAGE_STRIDE + entry % PER_PAGE * SIZE, exists, SIZE, query.shape[1])
     return tl.dot(query, tl.trans(keys), input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["stride", "first_row"])
 def score_keys(
-    scores, stride, first_row, queries, head_weights, positions, cache, pages, table_starts,
+    scores, stride, first_row, queries, head_weights, positions, cache, pages, table_starts, PAGE_STRIDE: tl.constexpr,
     PER_PAGE: tl.constexpr, TOKENS_PER_ENTRY: tl.constexpr, TOP_K: tl.constexpr, SPAN: tl.constexpr,
     LOCAL_BLOCKS: tl.constexpr, HEADS: tl.constexpr, HEADS_BLOCK: tl.constexpr, SIZE: tl.constexpr,
     SIZE_BLOCK: tl.constexpr, TILE_KEYS: tl.constexpr,
@@ -43,7 +43,7 @@ def score_keys(
         )
         for first in range(tl.program_id(1) * TILE_KEYS, visible, tl.num_programs(1) * TILE_KEYS):
             entry = first + tl.arange(0, TILE_KEYS)
-            dots = _dots(query, cache, table, entry, entry < visible, PER_PAGE, SIZE)
+            dots = _dots(query, cache, table, entry, entry < visible, PAGE_STRIDE, PER_PAGE, SIZE)
             tl.store(scores + place * stride + entry, tl.sum(tl.maximum(dots, 0.0) * weights, 0), entry < visible)
     else:
         blocks = tl.cdiv(visible, SPAN)
@@ -52,7 +52,7 @@ def score_keys(
             end = tl.minimum((block + 1) * SPAN, visible)
             for first in range(block * SPAN, end, TILE_KEYS):
                 entry = first + tl.arange(0, TILE_KEYS)
-                dots = _dots(query, cache, table, entry, entry < end, PER_PAGE, SIZE)
+                dots = _dots(query, cache, table, entry, entry < end, PAGE_STRIDE, PER_PAGE, SIZE)
                 best = tl.maximum(best, tl.max(tl.where((entry < end)[None, :], dots, float("-inf")), 1))
             best = tl.where(block >= blocks - LOCAL_BLOCKS, float("inf"), best)
             tl.store(scores + (place * HEADS + head) * stride + block, best, head < HEADS)

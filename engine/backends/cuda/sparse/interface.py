@@ -45,7 +45,8 @@ class Sparse(Protocol):
 
     def attend_sparse(
         self, views: Sequence[CacheView], queries: torch.Tensor, scale: float, sinks: torch.Tensor | None
-    ) -> torch.Tensor: ...
+    ) -> torch.Tensor:
+        """The queries may be float16 too, and the result then is."""
 
 
 def keys_per_score(indexer: Indexer) -> int:

@@ -87,7 +87,7 @@ class TorchSparse:
             gathered = [_gather(view, rows, each) for view, each in zip(views, entries, strict=True)]
             keys, values = (torch.cat(parts, 2) for parts in zip(*gathered, strict=True))
             is_absent = torch.cat([each.expand(-1, spec.heads, -1) for each in entries], 2) == NO_ENTRY
-            scores = (grouped[rows] @ keys.mT).mul_(scale).masked_fill_(is_absent[:, :, None], INITIAL_MAX)
+            scores = (grouped[rows].float() @ keys.mT).mul_(scale).masked_fill_(is_absent[:, :, None], INITIAL_MAX)
             if sinks is not None:
                 scores = torch.cat([scores, sinks.view(spec.heads, -1, 1).expand(len(scores), -1, -1, -1)], 3)
             out[rows] = scores.softmax(3)[..., : keys.shape[2]] @ values
@@ -119,10 +119,8 @@ def _gather(view: CacheView, rows: slice | torch.Tensor, entries: torch.Tensor) 
     is_absent = entries == NO_ENTRY
     pages = tables.pages[(tables.table_starts[rows, None, None] + entries // per_page).masked_fill_(is_absent, 0)]
     where = pages, entries % per_page, torch.arange(cache.shape.heads, device=entries.device)[:, None]
-    keys = cache.keys[where].float().masked_fill_(is_absent[..., None], 0)
-    if cache.shape.latent or not cache.shape.value_size:
-        return keys, keys[..., : cache.shape.value_size]
-    return keys, cache.values[where].float().masked_fill_(is_absent[..., None], 0)
+    keys, values = cache.read(where)
+    return keys.masked_fill_(is_absent[..., None], 0), values.masked_fill_(is_absent[..., None], 0)
 
 
 def _pool_groups(

@@ -43,7 +43,7 @@ class TritonSparse:
         tokens = next_power_of_2(compressor.ratio * groups)
         block = min(max(1, _POOLED_VALUES // tokens), next_power_of_2(size))
         attention_kernels.pool_groups[metadata.rows, cdiv(size, block)](
-            *(out, position_bias, metadata.device.positions, *_paged(view)),
+            *(out, position_bias, metadata.device.positions, *_paged(view), view.cache.data.stride(0)),
             *(metadata.group.entries_per_page, compressor.ratio, size, groups, tokens, block),
         )
         return out
@@ -64,7 +64,8 @@ class TritonSparse:
             rows = min(most_rows, metadata.rows - first)
             splits = min(cdiv(self._programs, rows), cdiv(stride * span, max(span, tile_keys)))
             indexer_kernels.score_keys[rows, splits](
-                *(scores, stride, first, *inputs, *_paged(view), metadata.group.entries_per_page),
+                *(scores, stride, first, *inputs, *_paged(view), view.cache.data.stride(0)),
+                metadata.group.entries_per_page,
                 *(*budget, indexer.local_blocks, *sizes, tile_keys),
                 num_warps=warps,
             )
@@ -85,8 +86,9 @@ class TritonSparse:
         grid = metadata.rows, spec.heads * cdiv(heads.group, tiling.rows)
         worthwhile = cdiv(max(view.most_read for view in views), _SPLIT_KEYS)
         splits = max(1, min(self._programs // (grid[0] * grid[1]), worthwhile, _MOST_SPLITS))
-        parts = queries.new_empty(metadata.rows, heads.count * splits * size)
-        logs = queries.new_empty(metadata.rows, heads.count * splits)
+        dtype = queries.dtype if splits == 1 else torch.float32
+        parts = queries.new_empty(metadata.rows, heads.count * splits * size, dtype=dtype)
+        logs = queries.new_empty(metadata.rows, heads.count * splits, dtype=torch.float32)
         attention_kernels.attend_entries[(*grid, splits)](
             *(parts, logs, queries.contiguous(), sinks, metadata.device.positions, scale),
             *(*_source(views[0]), *(_source(views[1]) if len(views) > 1 else _NO_SOURCE)),
@@ -112,4 +114,4 @@ def _source(view: CacheView) -> tuple[object, ...]:
     """The attention kernel's arguments for one cache. The last is its SOURCE constants."""
     spec, lists = view.cache.shape, (0, 0) if view.selection is None else view.selection.shape[1:]
     constants = view.metadata.group.entries_per_page, spec.tokens_per_entry, spec.window or 0, *lists
-    return *_paged(view), view.selection, constants
+    return *_paged(view), view.selection, (*constants, view.cache.data.stride(0), view.cache.scales_start)
