@@ -61,4 +61,7 @@ class ComputeSettings(Group):
     stream_experts: Annotated[str, AfterValidator(_count_or("auto", "off")), IGNORE_CASE, _AS_TEXT] = Field(
         "auto", description="the fewest tokens in a step for which experts are copied to the card, or auto, or off"
     )
+    hand_off: Annotated[Literal["signals", "host-functions"], IGNORE_CASE] = Field(
+        "signals", description="how a card tells the expert workers of a short step's jobs, and waits for them"
+    )
     routing_counts: UserPath | None = Field(None, description="a file that keeps each expert's count of tokens")

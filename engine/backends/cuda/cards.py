@@ -3,22 +3,33 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
 from engine.backends.cuda.driver import Card
+from engine.backends.cuda.fused import Norm, Sum
 from engine.backends.cuda.self_check import Kernels
 from ktcore.description import Mixer
 
 Recording = list[Callable[[], object]]  # CUDA graphs' replays and copies between cards, to be called in order
 
 
-class Rows(NamedTuple):
-    """Activations, a row for each token, and the card that has them."""
+class Rows:
+    """Activations, a row for each token, and the card that has them. `PendingRows` are the other kind."""
 
-    values: torch.Tensor
-    card: Card
+    def __init__(self, values: torch.Tensor, card: Card) -> None:
+        self._values, self.card = values, card
+
+    @property
+    def values(self) -> torch.Tensor:
+        return self._values
+
+    def as_sum(self) -> Sum:
+        return Sum.of(self.values)
+
+    def fuse_norm(self, norm: Norm) -> torch.Tensor | None:
+        """The norm of whole rows, if it can be computed along with them."""
+        return None
 
 
 class Cards:
@@ -53,15 +64,22 @@ class Cards:
         return self.kernels[card]
 
     def to_card(self, rows: Rows, card: Card) -> torch.Tensor:
+        values = rows.values  # which may queue work on their own card
         if rows.card is card:
-            return rows.values
+            return values
         self._leave()
-        moved = torch.empty_like(rows.values, device=card.device)
-        copy = functools.partial(moved.copy_, rows.values, non_blocking=True)  # torch orders it on both cards' streams
+        moved = torch.empty_like(values, device=card.device)
+        copy = functools.partial(moved.copy_, values, non_blocking=True)  # torch orders it on both cards' streams
         copy()  # during a capture too, which does no harm between two graphs
         if self._recording is not None:
             self._recording.append(copy)
         return moved
+
+    def call_before_launch(self, function: Callable[[], object]) -> None:
+        """Calls it now and, during a capture, once at the start of each replay."""
+        function()
+        if self._recording is not None and function not in self._recording:
+            self._recording.insert(0, function)
 
     def synchronize(self) -> None:
         self._leave()

@@ -72,14 +72,12 @@ class Card:
         return torch.cuda.max_memory_reserved(self.device) - self._reserved_before
 
     def pin(self, memory: Bytes, owner: object) -> None:
-        """Page-locks the memory for every card, as long as `owner` lives."""
+        """Page-locks the memory, and maps it for every card's kernels, as long as `owner` lives."""
         self.activate()
         self.synchronize()  # which makes the card's context current for the driver's own calls
         cuda = _bindings()
-        _check(
-            "pinning memory",
-            *cuda.cuMemHostRegister(memory.ctypes.data, memory.nbytes, cuda.CU_MEMHOSTREGISTER_PORTABLE),
-        )
+        flags = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
+        _check("pinning memory", *cuda.cuMemHostRegister(memory.ctypes.data, memory.nbytes, flags))
         weakref.finalize(owner, lambda: cuda.cuMemHostUnregister(memory.ctypes.data)).atexit = False
 
     def call_on_host(self, function: int, argument: int) -> None:

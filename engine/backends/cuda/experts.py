@@ -9,6 +9,7 @@ import torch
 from engine.backends.cuda.cards import Cards, SampledTimer
 from engine.backends.cuda.expert_layer import ExpertLayer
 from engine.backends.cuda.feed import Feed
+from engine.backends.cuda.fused import SIGNALLED_TOKENS, Sum
 from engine.backends.cuda.hand_off import HandOff
 from engine.backends.cuda.streaming import Streamer, layers_to_prefetch
 from ktcore.description import ModelDescription
@@ -33,31 +34,37 @@ class RoutedExperts:
 
     def start(
         self, index: int, x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor, is_real: torch.Tensor | None
-    ) -> Callable[[], torch.Tensor]:
+    ) -> Callable[[], Sum]:
         """The workers' share is submitted first, so that the card computes its own meanwhile."""
         layer = self.layers[index]
-        kernels = self._cards.use(layer.card)
-        on_card, elsewhere = layer.divide(ids, is_real)
-        wait = None if layer.is_whole else self._start_elsewhere(index, x, elsewhere, topk_weights)
+        on_card, rest = self._divide(index, x, ids, topk_weights, is_real)
         if layer.stacks is None:
-            assert wait
-            return wait
+            return rest
+        on_card = torch.where(on_card >= 0, layer.places[on_card.clamp(min=0)], -1)  # TEMPORARY: until in_arena
         with self._timer.timing(index) if self._timer else contextlib.nullcontext():
-            ours = kernels.matmul.experts(x, *layer.stacks, on_card, topk_weights, layer.extras)
-        return lambda: ours if wait is None else wait().add_(ours)
+            ours = self._cards.use(layer.card).matmul.experts(x, *layer.stacks, on_card, topk_weights, layer.extras)
+        return lambda: rest().plus(Sum.of(ours))
 
-    def _start_elsewhere(
-        self, index: int, x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor
-    ) -> Callable[[], torch.Tensor]:
-        layer = self.layers[index]
-        if self.streamer and self._should_stream(len(x)):
-            matmul = self._cards.use(layer.card).matmul
-            total = self.streamer.run(matmul, index, x, ids, topk_weights)
-            return lambda: total
-        assert self.hand_off
-        return self.hand_off.submit(
-            layer.card, index, x, torch.full_like(ids, -1) if self.is_profile_run else ids, topk_weights
-        )
+    def _divide(
+        self, index: int, x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor, is_real: torch.Tensor | None
+    ) -> tuple[torch.Tensor, Callable[[], Sum]]:
+        """Starts the choices that the card does not hold. Returns the others, and what waits for the first ones."""
+        layer, hand_off = self.layers[index], self.hand_off
+        fused = self._cards.use(layer.card).fused if len(x) <= SIGNALLED_TOKENS else None
+        if layer.is_whole:
+            tables = layer.places, layer.load
+            return fused.divide(ids, is_real, *tables) if fused else _divide_choices(layer, ids, is_real)[0], Sum.of
+        assert hand_off
+        is_streamed = self._should_stream(len(x))
+        if fused and hand_off.uses_signals and not is_streamed and not self.is_profile_run:
+            on_card, job = hand_off.signal(self._cards, index, layer, x, ids, topk_weights, is_real)
+            return on_card, lambda: Sum((), job)
+        on_card, missed = _divide_choices(layer, ids, is_real)
+        if self.streamer and is_streamed:
+            total = self.streamer.run(self._cards.use(layer.card).matmul, index, x, missed, topk_weights)
+            return on_card, lambda: Sum.of(total)
+        wait = hand_off.submit(layer.card, index, x, missed.fill_(-1) if self.is_profile_run else missed, topk_weights)
+        return on_card, lambda: Sum.of(wait())
 
     def _should_stream(self, tokens: int) -> bool:
         return tokens >= self.stream_from and not self._cards.is_capturing
@@ -95,3 +102,13 @@ class RoutedExperts:
             load.append((index, layer.load.tolist()))
             layer.load.zero_()
         return Profile(expert_seconds=seconds, hand_off_seconds=hand_off_seconds, expert_bytes=nbytes, expert_load=load)
+
+
+def _divide_choices(
+    layer: ExpertLayer, ids: torch.Tensor, is_real: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Counts the choices. Returns those that the card holds, and those that it does not. Each has -1 for the rest."""
+    is_counted = torch.ones_like(ids, dtype=torch.bool) if is_real is None else is_real.expand_as(ids)
+    layer.load.index_add_(0, ids.flatten(), is_counted.flatten().long())
+    is_held = layer.places.index_select(0, ids.flatten()).view_as(ids) >= 0
+    return torch.where(is_counted & is_held, ids, -1), torch.where(is_counted & ~is_held, ids, -1)

@@ -10,7 +10,9 @@ from engine.backends.cuda.attention import Heads
 from engine.backends.cuda.cards import Cards, MixerTimer, Rows
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import RoutedExperts
+from engine.backends.cuda.fused import Norm, RopeRows, Sum
 from engine.backends.cuda.matmul.weights import upload_extras
+from engine.backends.cuda.pending import PendingRows
 from engine.backends.cuda.pools import Pools
 from engine.backends.cuda.recurrence import DeltaVectors
 from engine.backends.cuda.rowwise.torch_rowwise import FUNCTIONS
@@ -19,7 +21,7 @@ from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.weights import CardWeights
 from engine.backends.reference.streams import match_streams
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
+from engine.model.operations import DeltaWeights, Function, Operations, Projection, RopeInput, Source
 from engine.weights.gated import GatedWeights
 from engine.weights.tensor import Tensor
 from ktcore.description import (
@@ -71,6 +73,8 @@ class CudaOperations(Operations[Rows]):
     def rms_norm(self, x: Rows, weight: Tensor, epsilon: float, head_size: int | None = None) -> Rows:
         rowwise = self._cards.use(x.card).rowwise
         factors = self._weights.vector(weight, x.card).view(-1, weight.columns)
+        if head_size is None and (normed := x.fuse_norm(Norm(factors[0], epsilon))) is not None:
+            return Rows(normed, x.card)
         return Rows(rowwise.rms_norm(x.values, factors, epsilon, head_size), x.card)
 
     def layer_norm(self, x: Rows, weight: Tensor, bias: Tensor, epsilon: float) -> Rows:
@@ -98,14 +102,44 @@ class CudaOperations(Operations[Rows]):
         card = self._weights.cache_cards[layer]
         rows = self._cards.to_card(keys, card), self._cards.to_card(values, card)
         kernels = self._cards.use(card)
-        if layer != self._timed_layer:  # its time runs from the first of its caches
-            self._timed_layer = layer
-            self._timer.start(layer)
+        self._start_timing(layer)
         if spec.is_sparse:
             kernels.sparse.write_cache(self._view(layer, spec), *rows)
         else:
             kernel = next(kernel for heads, kernel in kernels.attention.items() if heads.cache == spec)
             kernel.store(self._step.metadata(card, spec), self._pools.caches[layer, spec], *rows)
+
+    def rope_and_cache(
+        self,
+        layer: int,
+        spec: KvSpec,
+        rope: Rope,
+        epsilon: float,
+        queries: RopeInput[Rows],
+        keys: RopeInput[Rows],
+        values: Rows | None = None,
+    ) -> Rows:
+        card, cache = self._weights.cache_cards[layer], self._pools.caches[layer, spec]
+        fused = self._cards.kernels[card].fused
+        if fused is None or getattr(cache, "is_int8", False):
+            return super().rope_and_cache(layer, spec, rope, epsilon, queries, keys, values)
+        of_queries, of_keys = (self._rope_rows(each, epsilon, card) for each in (queries, keys))
+        inputs = of_queries, of_keys, self._optional(values, card)
+        self._cards.use(card)
+        self._start_timing(layer)
+        metadata = self._step.sparse_metadata[card, spec] if spec.is_sparse else self._step.metadata(card, spec)
+        angles = rope, self._weights.vector(rope, card), self._step.metadata(card).device.positions
+        return Rows(fused.rope_and_cache(*inputs, *angles, metadata, cache), card)
+
+    def _rope_rows(self, heads: RopeInput[Rows], epsilon: float, card: Card) -> RopeRows:
+        norm = Norm(self._weights.vector(heads.norm, card), epsilon) if heads.norm else None
+        return RopeRows(self._cards.to_card(heads.rows, card), heads.head_size, heads.offset, norm)
+
+    def _start_timing(self, layer: int) -> None:
+        """A layer's time runs from the first of its caches."""
+        if layer != self._timed_layer:
+            self._timed_layer = layer
+            self._timer.start(layer)
 
     def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
         card = self._weights.cache_cards[layer]
@@ -238,13 +272,13 @@ class CudaOperations(Operations[Rows]):
 
         def finish() -> Rows:
             self._cards.use(card)
-            return Rows(result(), card)
+            return PendingRows(result(), card, self._cards)
 
         return finish
 
     def add(self, x: Rows, y: Rows, scale: float) -> Rows:
-        base = self._cards.to_card(x, y.card)
-        return Rows(self._cards.use(y.card).rowwise.add(base, y.values, scale), y.card)
+        base = x.as_sum() if x.card is y.card else Sum.of(self._cards.to_card(x, y.card))
+        return PendingRows(base.plus(y.as_sum(), scale), y.card, self._cards)
 
     def select_outputs(self, x: Rows) -> Rows:
         outputs = self._step.outputs

@@ -55,7 +55,7 @@ def test_rope_and_cache(device, spec, pairs, of_queries, of_keys, interleaved):
 @pytest.mark.parametrize("has_norm", [False, True])
 def test_add_and_norm(device, has_norm):
     x, y, z, weight = 1e6 * normal(7, 301), (1e4 * normal(7, 301, seed=1)).half(), normal(7, 301, seed=2), normal(301)
-    total = Sum(((y.to(device), 1.0), (z.to(device), -2.0))).added_to(x.to(device), 0.5)
+    total = Sum.of(x.to(device)).plus(Sum.of(y.to(device)).plus(Sum.of(z.to(device)), -2), 0.5)
     added, normed = TritonFused().add_and_norm(total, Norm(weight.to(device), 1e11) if has_norm else None)
     expected = x + 0.5 * (y.float() - 2 * z)
     assert_close(added.cpu(), expected)

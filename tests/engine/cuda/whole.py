@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ from benchmarks.stand_in import StandInCard, intercepting_triton
 from engine.backends.cuda import startup
 from engine.backends.cuda.attention import TorchAttention
 from engine.backends.cuda.choice import KernelSelector
+from engine.backends.cuda.fused.triton_fused import TritonFused
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import TorchRecurrence
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
@@ -53,6 +55,11 @@ def torch_kernels(model, device, no_flash_attn):
     )
 
 
+def fused_kernels(model, device, no_flash_attn):
+    """torch's, but for the fused kernels and with them the hand-off by signals."""
+    return replace(torch_kernels(model, device, no_flash_attn), fused=TritonFused())
+
+
 def triton_kernels(model, device, no_flash_attn):
     """Unchecked, since the checks take the interpreter longer than a model does."""
     libraries = Libraries(KernelSelector.of(device), device)
@@ -60,7 +67,7 @@ def triton_kernels(model, device, no_flash_attn):
     attention = {each: libraries.attention("Triton", each) for each in heads}
     matmul, rowwise = libraries.matmul("Triton"), libraries.rowwise("Triton")
     recurrence, sparse = libraries.recurrence("Triton"), libraries.sparse("Triton")
-    return Kernels(torch.float16, matmul, rowwise, attention, recurrence, sparse, reports=[])
+    return Kernels(torch.float16, matmul, rowwise, attention, recurrence, sparse, [], libraries.fused("Triton"))
 
 
 def settings_for(path, **flags):

@@ -50,16 +50,25 @@ class Job(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """Rows that have yet to be added up, each with its factor. The first factor is one."""
+    """Rows that have yet to be added up, each with its factor. Without a job, the first factor is one."""
 
     terms: tuple[tuple[torch.Tensor, float], ...]
     job: Job | None = None
     job_factor: float = 1.0
 
-    def added_to(self, x: torch.Tensor, scale: float) -> "Sum":
-        """x + scale * self"""
-        terms = ((x, 1.0), *((rows, scale * factor) for rows, factor in self.terms))
-        return Sum(terms, self.job, scale * self.job_factor)
+    @classmethod
+    def of(cls, *rows: torch.Tensor) -> "Sum":
+        return cls(tuple((each, 1.0) for each in rows))
+
+    @property
+    def example(self) -> torch.Tensor:
+        """Rows of the sum's shape, on its device."""
+        return self.job.inputs if self.job else self.terms[0][0]
+
+    def plus(self, other: "Sum", scale: float = 1.0) -> "Sum":
+        """self + scale * other. At most one of the two has a job."""
+        terms = (*self.terms, *((rows, scale * factor) for rows, factor in other.terms))
+        return Sum(terms, other.job, scale * other.job_factor) if other.job else self._replace(terms=terms)
 
 
 class Fused(Protocol):

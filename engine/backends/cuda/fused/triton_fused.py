@@ -46,8 +46,7 @@ class TritonFused:
         return out
 
     def add_and_norm(self, total: Sum, norm: Norm | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        like = total.job.inputs if total.job else total.terms[0][0]
-        out = like.new_empty(like.shape, dtype=torch.float32)
+        out = total.example.new_empty(total.example.shape, dtype=torch.float32)
         normed, block = torch.empty_like(out) if norm else out, next_power_of_2(out.shape[1])
         terms = tuple(rows.contiguous() for rows, _ in total.terms), tuple(float(each) for _, each in total.terms)
         kernels.add_and_norm[(len(out),)](

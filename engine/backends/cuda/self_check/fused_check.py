@@ -67,9 +67,9 @@ def _random_heads(shape: Rotation, norm_size: int, seed: int, device: torch.devi
 def _check_sum(fused: Fused, width: int, device: torch.device) -> None:
     x, y, z = (random_rows(_ROWS, width, seed) for seed in range(3))
     weight = random_rows(1, width, 3)
-    inner = Sum(((y.to(device), 1.0), (z.to(device), 1.0)))
+    inner = Sum.of(y.to(device), z.to(device))
     compare(fused.add_and_norm(inner)[0], y + z)
-    total, normed = fused.add_and_norm(inner.added_to(x.to(device), 0.5), Norm(weight[0].to(device), _EPSILON))
+    total, normed = fused.add_and_norm(Sum.of(x.to(device)).plus(inner, 0.5), Norm(weight[0].to(device), _EPSILON))
     compare(total, x + 0.5 * (y + z))
     compare(normed, ReferenceOperations().rms_norm(x + 0.5 * (y + z), from_array(weight.numpy()), _EPSILON))
 
