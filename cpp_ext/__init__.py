@@ -29,6 +29,7 @@ from cpp_ext._native import (
     WorkerLost,
     find_disagreement,
     instruction_sets,
+    unpack,
 )
 from cpp_ext.grids import install_grids
 
@@ -61,6 +62,7 @@ __all__ = [
     "WorkerLost",
     "find_disagreement",
     "instruction_sets",
+    "unpack",
 ]
 
 LIBRARY_PATH = _native.__file__

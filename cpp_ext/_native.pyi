@@ -63,6 +63,15 @@ class Matrices:
     def load_planes(self, device: Device, matrix: int, source: Planes, /) -> None:
         """As `load`, for a matrix that is joined as it is interleaved."""
 
+def unpack(
+    device: Device, parts: Sequence[tuple[Matrices, Sequence[int], NDArray[np.uint8]]], *, caller_helps: bool
+) -> None:
+    """Write matrices as their file has them. A part is a stack, some of its matrices, and [matrices, rows, bytes].
+
+    A number that is not in the stack leaves its place as it is, and rows may be cut short of their row scale. The
+    device's threads do this while they are idle, so one other thread may call it while operations run.
+    """
+
 class ExpertLayer:
     def __init__(
         self,

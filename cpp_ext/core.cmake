@@ -34,13 +34,16 @@ set(KT_CORE_FILES
   program_sparse.cpp
   program_streams.cpp
   runtime/device.cpp
+  runtime/idle_tasks.cpp
   runtime/memory.cpp
   runtime/signal.cpp
   runtime/thread_pool.cpp
   self_check.cpp
+  weights/deinterleave.cpp
   weights/grids.cpp
   weights/matrices.cpp
   weights/planes.cpp
+  weights/unpacking.cpp
 )
 list(TRANSFORM KT_CORE_FILES PREPEND ${KT_SOURCE}/)
 add_library(core OBJECT ${KT_CORE_FILES})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cpp_ext
 from engine.experts import handshake
-from engine.experts.filling import RingFiller
+from engine.experts.filling import FileReader, RingFiller, load_slice
 from engine.experts.slicing import slice_experts
 from engine.model import Model, fetch_model, open_model
 from engine.placement.memory_claims import MemoryClaim
@@ -50,13 +50,8 @@ class Worker:
         self._model = model
         self._terms = handshake.terms_for(model, settings)
         self._device, cpus = start_device(settings)
-        self._filler = RingFiller(model, self._index, self._count, (settings.cpu_infer or 1) // self._count, cpus)
-
-        slices = {
-            layer: part
-            for layer in self._terms.layers
-            if (part := slice_experts(model.gated_weights(layer, "_exps"), self._index, self._count))
-        }
+        whole = {layer: model.gated_weights(layer, "_exps") for layer in self._terms.layers}
+        slices = {i: part for i, each in whole.items() if (part := slice_experts(each, self._index, self._count))}
         total = sum(tensor.nbytes for part in slices.values() for tensor in part.weights)
         with LoadProgress(f"loading slice {self._index + 1} of {self._count}", total) as progress:
 
@@ -66,7 +61,11 @@ class Worker:
 
             self._weights = NativeWeights(self._device, advance)
             from_file = settings.mmap != "none"
-            self._layers = {i: self._weights.expert_layer(*part, from_file=from_file) for i, part in slices.items()}
+            loaded = {i: load_slice(self._weights, part, from_file=from_file) for i, part in slices.items()}
+
+        self._layers = {i: each.layer for i, each in loaded.items()}
+        reader = FileReader(whole, self._index, self._count, (settings.cpu_infer or 1) // self._count, cpus)
+        self._filler = RingFiller(self._device, cpus, whole, loaded, reader)
 
     def serve(self, engine: socket.socket, heartbeat: Callable[[], None] = notify.alive) -> None:
         """Returns when the engine has gone, or was refused."""

@@ -15,6 +15,7 @@ _ACTIVATION_GROUP = 32  # cutting only between these keeps the inner activations
 class ExpertSlice(NamedTuple):
     weights: GatedWeights
     first_expert: int
+    first_inner: int = 0  # the first of its rows of gate and up, and of its columns of down
 
 
 def slice_experts(weights: GatedWeights, worker: int, workers: int) -> ExpertSlice | None:
@@ -27,7 +28,7 @@ def slice_experts(weights: GatedWeights, worker: int, workers: int) -> ExpertSli
     units = math.ceil(down.columns / unit)
     if units >= workers:
         start, stop = (min(units * edge // workers * unit, down.columns) for edge in (worker, worker + 1))
-        return ExpertSlice(_take_inner(weights, start, stop), 0)
+        return ExpertSlice(_take_inner(weights, start, stop), 0, start)
     start, stop = (down.count * edge // workers for edge in (worker, worker + 1))
     return ExpertSlice(_take_experts(weights, start, stop), start) if start < stop else None
 

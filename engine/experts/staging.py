@@ -29,6 +29,7 @@ class Request(NamedTuple):
     layer: int
     experts: Sequence[int]
     is_urgent: bool  # a step is waiting for it, so the workers have nothing else to do
+    reads_files: bool = False  # the fallback, for workers that cannot turn their memory back into the file's layout
 
 
 class StagingRing:

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "program.h"
+#include "weights/unpacking.h"
 
 using namespace kt;
 
@@ -55,6 +56,26 @@ ExpertLayer random_experts(Device& device) {
           0,
           std::make_shared<ExpertBiases>(biases),
           Clamp{7, 1.7f}};
+}
+
+// Unpacks into exactly sized memory, on another thread, while the pool runs loops.
+void check_unpacking(const Kernels& kernels) {
+  constexpr int kRows = 3 * kStripRows + 5, kColumns = 256;
+  Device device(kThreads, kernels);
+  bool is_lossless = true;
+  for (int format = 0; format < kFormatCount; ++format) {
+    Matrices matrices(device, format, 1, kRows, kColumns, true);
+    const size_t width = matrices.row_bytes();
+    std::vector<std::byte> file(kRows * width), out(file.size());
+    for (std::byte& value : file) value = std::byte(random_bits());
+    matrices.load(device, 0, {file.data(), width});
+    const Unpacking part{&matrices, {0}, {out.data(), width, width}, 0};
+    std::thread unpacker([&] { unpack(device, {&part, 1}, format % 2); });
+    for (int loop = 0; loop < 5; ++loop) device.pool.for_each(kThreads, [](int) { std::this_thread::yield(); });
+    unpacker.join();
+    is_lossless &= out == file;
+  }
+  expect(is_lossless, "unpacking beside other loops gives the file's bytes");
 }
 
 void check_pool() {
@@ -269,6 +290,7 @@ int main() {
   check_pool();
   check_channel();
   for (const Kernels* kernels : supported_kernels()) {
+    check_unpacking(*kernels);
     for (bool picks_blocks : {false, true}) {
       expect(run_sparse_layer(kThreads, *kernels, picks_blocks) == run_sparse_layer(1, *kernels, picks_blocks),
              "threads do not change a sparse layer");

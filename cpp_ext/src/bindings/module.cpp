@@ -5,6 +5,7 @@
 #include "program.h"
 #include "self_check.h"
 #include "weights/grids.h"
+#include "weights/unpacking.h"
 
 namespace kt {
 namespace {
@@ -53,6 +54,34 @@ void bind_planes(nb::module_& module) {
         nb::gil_scoped_release unlocked;
         for (int row = 0; row < self.rows(); ++row) self.join_row(row, bytes.data() + row * self.row_bytes());
       });
+}
+
+Unpacking check_unpacking(const Matrices& matrices, std::vector<int> which, nb::handle out) {
+  const auto array = nb::cast<nb::ndarray<uint8_t, nb::ndim<3>, nb::device::cpu>>(out, /*convert=*/false);
+  const size_t width = array.shape(2);
+  if (!matrices.is_loaded() || array.shape(0) != which.size() || array.shape(1) != size_t(matrices.rows()) ||
+      (width != matrices.row_bytes() && width != matrices.format().blocks_bytes(matrices.columns())) ||
+      array.stride(0) < 0 || array.stride(1) < 0 || array.stride(2) != 1) {
+    throw std::invalid_argument("the matrices are not loaded, or the buffer does not have their shape");
+  }
+  const RowTarget first{reinterpret_cast<std::byte*>(array.data()), size_t(array.stride(1)), width};
+  return {&matrices, std::move(which), first, size_t(array.stride(0))};
+}
+
+void bind_unpacking(nb::module_& module) {
+  using Part = std::tuple<const Matrices*, std::vector<int>, nb::object>;
+  module.def(
+      "unpack",
+      [](Device& device, const std::vector<Part>& parts, bool caller_helps) {
+        std::vector<Unpacking> checked;
+        for (const auto& [matrices, which, out] : parts) {
+          if (!matrices) throw std::invalid_argument("a part has no matrices");
+          checked.push_back(check_unpacking(*matrices, which, out));
+        }
+        nb::gil_scoped_release unlocked;
+        unpack(device, checked, caller_helps);
+      },
+      "device"_a, "parts"_a, nb::kw_only(), "caller_helps"_a);
 }
 
 void bind_weights(nb::module_& module) {
@@ -191,6 +220,7 @@ NB_MODULE(_native, module) {
       .def("measure_read_bandwidth", measure_read_bandwidth, Unlocked());
   bind_planes(module);
   bind_weights(module);
+  bind_unpacking(module);
   bind_channel(module);
   bind_cache(module);
   bind_program(module);

@@ -4,9 +4,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <new>
 
 #include "runtime/arithmetic.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 namespace kt {
 namespace {
@@ -24,6 +29,26 @@ std::shared_ptr<std::byte> map_huge_pages(size_t bytes) {
   auto* start = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<uintptr_t>(base), uintptr_t{kHugePage}));
   return {start, [base, mapped](std::byte*) { munmap(base, mapped); }};
 }
+
+#if defined(__x86_64__)
+void copy_uncached(std::byte* to, const std::byte* from, size_t bytes) {
+  // Only whole lines go round the caches, because part of a line would cost a read in the memory controller.
+  const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
+  const size_t end = bytes - (bytes - head) % kCacheLine;
+  std::memcpy(to, from, head);
+#pragma GCC unroll 4
+  for (size_t at = head; at < end; at += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+  }
+  std::memcpy(to + end, from + end, bytes - end);
+}
+
+void fence_uncached_copies() { _mm_sfence(); }
+#else
+void copy_uncached(std::byte* to, const std::byte* from, size_t bytes) { std::memcpy(to, from, bytes); }
+
+void fence_uncached_copies() {}
+#endif
 
 std::shared_ptr<std::byte> Arena::allocate(size_t bytes) {
   bytes = round_up(bytes, kCacheLine);

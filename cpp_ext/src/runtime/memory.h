@@ -9,6 +9,11 @@ namespace kt {
 // Zeroed, and committed only as it is touched.
 std::shared_ptr<std::byte> map_huge_pages(size_t bytes);
 
+// A copy for another device to read. On x86 it bypasses the caches, which saves reading each line before it is written.
+// Other threads may see its bytes late, unless this thread calls the fence before it tells them.
+void copy_uncached(std::byte* to, const std::byte* from, size_t bytes);
+void fence_uncached_copies();
+
 // Packs allocations end to end, so that small tensors share huge pages instead of wasting one each. It holds only the
 // mapping that it is filling, and a mapping is freed with the last allocation in it.
 class Arena {

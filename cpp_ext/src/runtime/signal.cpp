@@ -37,6 +37,11 @@ void Signal::publish(uint32_t value) {
   if (sleepers_.load() != 0) futex(value_, FUTEX_WAKE, INT_MAX, nullptr);
 }
 
+void Signal::advance() {
+  value_.fetch_add(1);
+  if (sleepers_.load() != 0) futex(value_, FUTEX_WAKE, INT_MAX, nullptr);
+}
+
 bool Signal::spin_past(uint32_t seen, std::chrono::microseconds limit) const {
   const auto deadline = std::chrono::steady_clock::now() + limit;
   for (int round = 0; value() == seen; ++round) {

@@ -16,6 +16,8 @@ class alignas(kCacheLine) Signal {
 
   // Whoever sees the new value also sees all that was written before it.
   void publish(uint32_t value);
+  // Publishes the next value. Several threads may call it at once.
+  void advance();
 
   // Waits until the value is no longer `seen`, and returns false if `limit` passes first.
   bool spin_past(uint32_t seen, std::chrono::microseconds limit) const;

@@ -14,6 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kSpinLimit = 2000us;  // outlasts the sampling between two steps
+constexpr auto kIdleDelay = 30us;    // outlasts the gap between two loops of one operation
 
 constexpr uint64_t kOneOffTheEnd = uint64_t{1} << 32;
 
@@ -51,7 +52,7 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   stopping_ = true;
-  started_.publish(started_.value() + 1);
+  started_.advance();
   for (std::thread& thread : threads_) thread.join();
 }
 
@@ -77,13 +78,20 @@ void ThreadPool::run(int tasks, const void* context, Function function) {
     const uint64_t begin = ceil_div(tasks * thread, threads), end = ceil_div(tasks * (thread + 1), threads);
     shares_[thread].range.store(end << 32 | begin, std::memory_order_release);
   }
-  started_.publish(started_.value() + 1);
+  started_.advance();
   work(0);
   for (int round = 0; unfinished_.load(std::memory_order_acquire) != 0; ++round) cpu_relax(round);
   if (has_failed_.load(std::memory_order_relaxed)) {
     has_failed_ = false;
     std::rethrow_exception(std::exchange(failure_, nullptr));
   }
+}
+
+void ThreadPool::for_each_when_idle(int tasks, bool caller_helps, const std::function<void(int)>& body) {
+  idle_tasks_.begin(tasks, body);
+  started_.advance();
+  while ((caller_helps || size() == 1) && idle_tasks_.run_one()) continue;
+  idle_tasks_.finish();
 }
 
 void ThreadPool::work(int thread) {
@@ -108,6 +116,9 @@ void ThreadPool::attempt(int task) noexcept {
 void ThreadPool::serve(int thread) {
   for (uint32_t seen = started_.value(); !stopping_; seen = started_.value()) {
     work(thread);
+    if (idle_tasks_.has_any() && !started_.spin_past(seen, kIdleDelay)) {
+      while (started_.value() == seen && idle_tasks_.run_one()) continue;
+    }
     if (started_.spin_past(seen, kSpinLimit)) continue;
     while (!started_.sleep_past(seen, 1h)) continue;
   }

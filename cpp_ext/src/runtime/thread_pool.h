@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/idle_tasks.h"
 #include "runtime/signal.h"
 
 namespace kt {
@@ -37,6 +38,10 @@ class ThreadPool {
     run(tasks, &body, [](const void* context, int task) { (*static_cast<const Body*>(context))(task); });
   }
 
+  // The same for work that can wait, from one other thread than the one that calls `for_each`. The pool's threads take
+  // these tasks only between loops, and one at a time. Unless the caller helps, it sleeps and leaves its core to them.
+  void for_each_when_idle(int tasks, bool caller_helps, const std::function<void(int)>& body);
+
  private:
   using Function = void (*)(const void* context, int task);
 
@@ -60,6 +65,7 @@ class ThreadPool {
   std::exception_ptr failure_;  // set by whoever set has_failed_
   alignas(kCacheLine) std::atomic<int> unfinished_{0};
   Signal started_;
+  IdleTasks idle_tasks_;
   std::vector<std::thread> threads_;
 };
 

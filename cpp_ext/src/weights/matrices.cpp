@@ -4,6 +4,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "weights/deinterleave.h"
+
 namespace kt {
 
 namespace {
@@ -95,6 +97,37 @@ void Matrices::interleave(int matrix, int strip, std::byte* out) const {
       interleave_block(format(), padded, row % lanes, lanes, to);
     }
     if (row_scale_bytes_) std::memcpy(out + panels_bytes() + row * sizeof(float), from, sizeof(float));
+  }
+}
+
+void Matrices::unpack(int matrix, int strip, RowTarget target) const {
+  const int first = strip * kStripRows, rows = std::min(kStripRows, rows_ - first), lanes = kernels_.panel_rows;
+  std::byte* out = target.data + first * target.stride;
+  if (!packed_) {
+    for (int row = 0; row < rows; ++row) {
+      copy_uncached(out + row * target.stride, file_row(matrix, first + row), target.width);
+    }
+    return;
+  }
+  // A panel is turned into rows in the cache, so that RAM is both read and written in order.
+  const size_t blocks_bytes = size_t(blocks_) * format().block_bytes, stride = blocks_bytes + row_scale_bytes_;
+  const std::byte* packed = locate(matrix, strip);
+  thread_local Scratch scratch;
+  std::byte* joined = scratch.reserve<std::byte>(lanes * stride);
+  for (int row = 0; row < rows; row += lanes, out += lanes * target.stride) {
+    const int count = std::min(lanes, rows - row);
+    deinterleave(format_, packed + row * blocks_bytes, lanes, blocks_, joined, stride);
+    for (int lane = 0; row_scale_bytes_ && lane < count; ++lane) {
+      const std::byte* scale = packed + panels_bytes() + (row + lane) * sizeof(float);
+      std::memcpy(joined + lane * stride + blocks_bytes, scale, sizeof(float));
+    }
+    if (target.stride == stride && target.width == stride) {
+      copy_uncached(out, joined, count * stride);
+      continue;
+    }
+    for (int lane = 0; lane < count; ++lane) {
+      copy_uncached(out + lane * target.stride, joined + lane * stride, target.width);
+    }
   }
 }
 

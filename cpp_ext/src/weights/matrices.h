@@ -24,6 +24,13 @@ struct FileRows {
   size_t stride = 0;
 };
 
+// Where a matrix's rows go, as a file holds them. `width` is a row's bytes, with or without its row scale.
+struct RowTarget {
+  std::byte* data;
+  size_t stride;
+  size_t width;
+};
+
 // A stack of equal matrices: the experts or heads of a layer, or just one. If resident it owns an interleaved copy of
 // them, and otherwise it only points into the caller's file mapping.
 class Matrices {
@@ -52,6 +59,9 @@ class Matrices {
               const std::byte* upcoming) const;
 
   void dequantise_row(int row, float* out) const;
+
+  // The inverse of `load` for one strip, written with `copy_uncached`. Any thread may call it at any time.
+  void unpack(int matrix, int strip, RowTarget target) const;
 
  private:
   using Source = std::variant<std::monostate, FileRows, Planes>;

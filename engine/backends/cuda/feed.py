@@ -1,16 +1,21 @@
 """Brings experts from the workers to a card, for streamed steps and for the expert cache alike."""
 
 import itertools
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from engine.backends.cuda.driver import Card, Event
 from engine.experts.staging import MAX_OPEN_REQUESTS, MAX_REQUEST_EXPERTS, Request, StagingRing
-from engine.placement.stream_sizes import slot_bytes
+from engine.placement.stream_sizes import matrix_offsets, slot_bytes
 from engine.weights.gated import GatedWeights
+from ktcore.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _PIECES_PER_RING = 8
 _POLL_SECONDS = 100e-6  # a card cannot wake a thread that waits on sockets, so its events are polled
@@ -70,6 +75,8 @@ class Feed:
     def __init__(self, ring: StagingRing, layers: Mapping[int, GatedWeights], card: Card) -> None:
         card.pin(ring.memory, self)
         self._ring, self._staged = ring, torch.from_numpy(ring.memory)
+        self._layers, self._card = layers, card
+        self._reads_files = False
         self._slot_bytes = {index: slot_bytes(weights) for index, weights in layers.items()}
         self._waiting: deque[_Piece] = deque()
         self._filling: deque[_Piece] = deque()
@@ -80,6 +87,16 @@ class Feed:
     @property
     def is_idle(self) -> bool:
         return not (self._waiting or self._filling or self._copying)
+
+    def check(self) -> None:
+        """Fetches an expert in each of the model's formats, and compares it with the file. Call it once, at start."""
+        layers = {tuple((each.format, each.shape) for each in weights): i for i, weights in self._layers.items()}
+        if all(map(self._matches_file, layers.values())):
+            return
+        logger.warning("experts reach the card from the model's files: those from the workers' memory were wrong")
+        self._reads_files = True
+        if not all(map(self._matches_file, layers.values())):
+            raise UserError("experts do not reach the card intact; --gpu-experts 0 --stream-experts off copies none")
 
     def fetch(
         self,
@@ -124,6 +141,17 @@ class Feed:
         """Waits for every transfer. Call it before freeing memory that one may write to."""
         self.wait_until(lambda: self.is_idle)
 
+    def _matches_file(self, layer: int) -> bool:
+        weights, card = self._layers[layer], self._card
+        *starts, size = matrix_offsets(weights)
+        expert, slot = weights.gate.count - 1, torch.empty(size, dtype=torch.uint8, device=card.device)
+        self.fetch(card, layer, [expert], slot, [0], card.record_event(), is_urgent=True)
+        self.drain()
+        arrived, expected = slot.cpu().numpy(), (tensor.read(expert).reshape(-1) for tensor in weights)
+        return all(
+            np.array_equal(arrived[at : at + len(each)], each) for at, each in zip(starts, expected, strict=True)
+        )
+
     def _request_fills(self) -> None:
         while self._waiting and len(self._filling) < MAX_OPEN_REQUESTS:
             if (start := self._find_room(self._waiting[0].nbytes)) is None:
@@ -131,7 +159,8 @@ class Feed:
             piece = self._waiting.popleft()
             piece.start, self._end = start, start + piece.nbytes
             self._filling.append(piece)
-            self._ring.send(Request(start, piece.transfer.layer, piece.experts, piece.transfer.is_urgent))
+            layer, is_urgent = piece.transfer.layer, piece.transfer.is_urgent
+            self._ring.send(Request(start, layer, piece.experts, is_urgent, self._reads_files))
 
     def _find_room(self, nbytes: int) -> int | None:
         """The ring is in use from the oldest piece's start to the newest one's end, which may have wrapped round."""

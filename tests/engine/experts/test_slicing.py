@@ -74,7 +74,7 @@ def test_biased_and_clamped_slices_add_up_to_the_layer(workers):
     def output_of(part):
         def operation(ops, x, logits):
             device = cpp_ext.Device(1, "portable")
-            layer, out = NativeWeights(device).expert_layer(*part, from_file=False), ops.new_buffer(x.width)
+            layer, out = NativeWeights(device).expert_layer(*part[:2], from_file=False), ops.new_buffer(x.width)
             experts, shares = ops.route(logits, rule, None)
             ops.program.experts(layer, x.array, (experts.array.view(np.int32), shares.array), out.array)
             return out
