@@ -50,6 +50,7 @@ class CudaBackend:
         with self._finishing():
             step = graph.step if graph else runner.eager_step(chunks, outputs)
             result = graph.replay(runner, chunks) if graph else runner.hidden(step)
+            runner.experts.overlap()
         runner.count_step()
         self._last = _LastStep(lengths, step, graph, result)
         if graph is None:
@@ -86,7 +87,7 @@ class CudaBackend:
             yield from self.sampler.rows(self.runner.decoder.head(some).values)
 
     def reserve_pages(self, num_pages: int) -> None:
-        """Nothing else can use the pool's memory here."""
+        self.runner.experts.reserve_pages(num_pages)
 
     def finite_chunks(self) -> list[bool]:
         assert self._last

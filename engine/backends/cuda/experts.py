@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from engine.backends.cuda.cards import Cards, SampledTimer
+from engine.backends.cuda.expert_cache import ExpertCache
 from engine.backends.cuda.expert_layer import ExpertLayer
 from engine.backends.cuda.feed import Feed
 from engine.backends.cuda.fused import SIGNALLED_TOKENS, Sum
@@ -19,7 +20,8 @@ from ktcore.messages import Profile
 class RoutedExperts:
     """Runs each MoE layer's routed experts: those held on the card, and the rest by the workers or by streaming.
 
-    It owns the hand-off, the feed and the streamer, which start-up sets if there are workers.
+    It owns the hand-off, the feed and the streamer, which start-up sets if there are workers, and each card's
+    expert cache.
     """
 
     def __init__(self, cards: Cards, layers: Mapping[int, ExpertLayer]) -> None:
@@ -28,6 +30,7 @@ class RoutedExperts:
         self.hand_off: HandOff | None = None
         self.feed: Feed | None = None
         self.streamer: Streamer | None = None
+        self.caches: list[ExpertCache] = []
         self.stream_from = sys.maxsize  # tokens in a step
         self.is_profile_run = False  # the workers get no work, so that a step shows only what it costs the card
         self._timer: SampledTimer | None = None
@@ -40,7 +43,6 @@ class RoutedExperts:
         on_card, rest = self._divide(index, x, ids, topk_weights, is_real)
         if layer.stacks is None:
             return rest
-        on_card = torch.where(on_card >= 0, layer.places[on_card.clamp(min=0)], -1)  # TEMPORARY: until in_arena
         with self._timer.timing(index) if self._timer else contextlib.nullcontext():
             ours = self._cards.use(layer.card).matmul.experts(x, *layer.stacks, on_card, topk_weights, layer.extras)
         return lambda: rest().plus(Sum.of(ours))
@@ -75,9 +77,20 @@ class RoutedExperts:
             self.streamer.begin(layers_to_prefetch(description, tokens, outputs, self.stream_from))
 
     def start_timing(self, main_layers: int) -> None:
-        """Picks a layer to time, once the held experts are final. It is not the MTP layer, which some steps skip."""
-        if holders := [index for index, layer in self.layers.items() if layer.held and index < main_layers]:
+        """Picks a layer to time, once the caches are filled. It is not the MTP layer, which some steps skip."""
+        if holders := [index for index, layer in self.layers.items() if layer.stacks and index < main_layers]:
             self._timer = SampledTimer(self.layers[holders[0]].card, holders[0], len(holders))
+
+    def overlap(self) -> None:
+        """Call it once for each step, between its launch and the wait for it."""
+        if self.feed:
+            self.feed.poll()
+        for cache in self.caches:
+            cache.overlap()
+
+    def reserve_pages(self, num_pages: int) -> None:
+        for cache in self.caches:
+            cache.reserve_pages(num_pages)
 
     def check_workers(self) -> None:
         if self.hand_off:
@@ -97,11 +110,16 @@ class RoutedExperts:
             streamer.seconds, streamer.nbytes = 0.0, 0
         if self._timer:  # the card and the workers compute at the same time
             seconds = max(seconds, self._timer.take_seconds())
-        load = []
-        for index, layer in self.layers.items():
-            load.append((index, layer.load.tolist()))
-            layer.load.zero_()
-        return Profile(expert_seconds=seconds, hand_off_seconds=hand_off_seconds, expert_bytes=nbytes, expert_load=load)
+        parts = [cache.take_profile() for cache in self.caches]
+        return Profile(
+            expert_seconds=seconds,
+            hand_off_seconds=hand_off_seconds,
+            expert_bytes=nbytes,
+            expert_load=sorted(load for part in parts for load in part.expert_load),
+            expert_cache_hits=sum(part.expert_cache_hits for part in parts),
+            expert_cache_lookups=sum(part.expert_cache_lookups for part in parts),
+            expert_cache_copied_bytes=sum(part.expert_cache_copied_bytes for part in parts),
+        )
 
 
 def _divide_choices(

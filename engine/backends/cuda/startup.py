@@ -1,12 +1,13 @@
 """Brings the backend up: kernels, weights, workers, measurements, the pool and experts, and last the graphs."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from engine.backends.cuda import graphs, measuring, streaming
+from engine.backends.cuda.arenas import Arenas
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.break_even import measure_break_even
 from engine.backends.cuda.cards import Cards
@@ -16,7 +17,6 @@ from engine.backends.cuda.feed import Feed
 from engine.backends.cuda.hand_off import HandOff
 from engine.backends.cuda.model_runner import ModelRunner
 from engine.backends.cuda.self_check import Kernels, checked_kernels
-from engine.backends.cuda.sizing import VramBudget, divide_memory
 from engine.backends.cuda.weights import CardWeights
 from engine.experts.client import ExpertWorkers
 from engine.model import Model
@@ -25,7 +25,7 @@ from engine.placement.capacity import Capacity
 from engine.placement.plan import place_on_cards
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
-from engine.weights.progress import LoadProgress
+from engine.placement.vram_arena import VramBudget
 from ktcore import notify
 from ktcore.errors import UserError
 from ktcore.settings import Settings
@@ -35,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 # Kept free on each card, for the graphs' scratch, kernels compiled later and sampling.
 RESERVE_BYTES = 640 * 2**20
-ROUNDING_BYTES_PER_LAYER = 4 * 2**20  # torch rounds a layer's pool and its three stacks of experts up to 2 MB each
 
 
 def start_backend(
@@ -72,27 +71,22 @@ class _Start:
         self._cards = Cards({card: self._check_kernels(card) for card in used.values()})
         self._weights = CardWeights(model, placement, used)
         # The layers whose experts are the workers'.
-        self._served = {index: layer for index, layer in self._weights.expert_layers.items() if not layer.held}
+        self._served = {index: layer for index, layer in self._weights.expert_layers.items() if not layer.is_whole}
         self._experts = RoutedExperts(self._cards, self._weights.expert_layers)
         self._runner = ModelRunner(model, self._cards, self._weights, self._experts, capacity)
         self._buckets = graphs.bucket_sizes(settings, capacity.tokens)
         if workers and self._served:
             self._attach(workers)
+        self._arenas = Arenas(self._runner, self._weights.expert_tables, self._served, settings)
 
     def backend(self, counts: RoutingCounts) -> CudaBackend:
         notify.status("measuring the cards")
-        budgets, context = self._measure_budgets(), self._model.description.context_length
-        page_size = self._runner.pools.page_size
-        useful_pages = (self._settings.max_batch_size or 1) * -(-context // page_size)
-        pages, experts = divide_memory(
-            budgets, counts.layers, self._settings, self._capacity.pages, useful_pages, page_size
-        )
-        self._runner.allocate_pool(pages)
-        logger.info("a context of %d tokens, in a pool of %d", min(context, pages * page_size), pages * page_size)
-        self._hold(experts, counts)
-        captured = graphs.capture_graphs(self._runner, self._buckets)
-        backend = CudaBackend(self._runner, captured, replace(self._capacity, pages=pages))
+        self._arenas.allocate(self._measure_budgets(), self._capacity.pages, counts)
+        captured, pools = graphs.capture_graphs(self._runner, self._buckets), self._runner.pools
+        capacity = replace(self._capacity, pages=pools.pages, reserved_pages=pools.reserved_pages)
+        backend = CudaBackend(self._runner, captured, capacity)
         backend.take_profile()  # discards what start-up's own steps counted
+        self._arenas.start_adapting()
         return backend
 
     def _check_kernels(self, card: Card) -> Kernels:
@@ -114,25 +108,13 @@ class _Start:
             self._experts.hand_off.try_signals(self._cards, self._served)
 
     def _measure_budgets(self) -> list[VramBudget]:
-        for card in self._cards:
-            card.reset_peak()
-        # One expert in each layer, so that their kernels' scratch is counted.
-        for layer in self._served.values():
-            layer.hold([] if self._settings.gpu_experts == "0" else [0])
-        held_bytes = {card: sum(self._expert_bytes(card, only_held=True).values()) for card in self._cards}
-        measuring.profile_run(self._runner, self._capacity)
-        self._choose_streaming()
-        for layer in self._served.values():
-            layer.hold([])
-        working = {card: max(0, card.peak_bytes() - held_bytes[card]) for card in self._cards}
+        with self._arenas.holding_one_expert():
+            for card in self._cards:
+                card.reset_peak()
+            measuring.profile_run(self._runner, self._capacity)
+            self._choose_streaming()
+        working = {card: card.peak_bytes() for card in self._cards}
         return [self._budget(card, working[card]) for card in self._cards]
-
-    def _expert_bytes(self, card: Card, *, only_held: bool = False) -> dict[int, int]:
-        return {
-            index: streaming.held_bytes(layer.weights)
-            for index, layer in self._served.items()
-            if layer.card is card and (layer.held or not only_held)
-        }
 
     def _budget(self, card: Card, working: int) -> VramBudget:
         description, free = self._model.description, card.free_bytes()
@@ -141,12 +123,12 @@ class _Start:
         # Each graph keeps its logits, and capping them takes two more copies of one graph's.
         rows = sum(self._buckets) + (2 * max(self._buckets, default=0) if description.logit_cap else 0)
         graph_logits = 4 * rows * description.vocab_size if has_output else 0
-        spare = free - working - graph_logits - RESERVE_BYTES - ROUNDING_BYTES_PER_LAYER * layers
+        spare = free - working - graph_logits - RESERVE_BYTES
         if self._experts.streamer:
-            spare -= self._experts.streamer.grow(card, spare)
+            spare -= self._experts.streamer.grow(card, spare - self._arenas.asked_bytes(card, self._capacity.pages))
         sizes = describe_size(free), describe_size(working)
         logger.info("%s has %d layers, and %s free, of which a full step uses %s", card.name, layers, *sizes)
-        return VramBudget(card.name, spare, self._runner.pools.page_bytes(card), self._expert_bytes(card))
+        return self._arenas.budget(card, spare)
 
     def _choose_streaming(self) -> None:
         experts, chunk_size = self._experts, self._capacity.tokens
@@ -160,18 +142,3 @@ class _Start:
         else:
             logger.info("experts are streamed for steps of %d tokens or more", tokens)
             experts.stream_from = tokens
-
-    def _hold(self, experts: Mapping[int, Sequence[int]], counts: RoutingCounts) -> None:
-        sizes = {
-            index: len(held) * streaming.expert_bytes(self._served[index].weights) for index, held in experts.items()
-        }
-        if any(sizes.values()):
-            with LoadProgress(f"loading {sum(map(len, experts.values()))} experts", sum(sizes.values())) as progress:
-                for index, held in experts.items():
-                    self._served[index].hold(held)
-                    progress.advance(sizes[index])
-                    notify.alive()
-            if total := sum(counts.layers[index].sum(dtype=float) for index in experts):
-                ours = sum(counts.layers[index][held].sum(dtype=float) for index, held in experts.items())
-                logger.info("they have had %.0f%% of the tokens that were counted", 100 * ours / total)
-        self._experts.start_timing(len(self._model.description.layers))

@@ -25,11 +25,6 @@ def expert_bytes(weights: GatedWeights) -> int:
     return sum(tensor.nbytes for tensor in weights) // weights.gate.count
 
 
-def held_bytes(weights: GatedWeights) -> int:
-    """Of an expert that stays on a card, with its biases."""
-    return expert_bytes(weights) + sum(torch.float32.itemsize * bias.columns for bias in weights.biases or ())
-
-
 def layers_to_prefetch(description: ModelDescription, tokens: int, outputs: int, stream_from: int) -> list[int]:
     """The main MoE layers in which a step chooses so many experts that each is worth copying before it is chosen."""
     last, layers = len(description.layers) - 1, []

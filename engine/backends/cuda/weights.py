@@ -49,8 +49,10 @@ class CardWeights:
                     notify.alive()
             for index, layer in self.expert_layers.items():
                 if placement.experts(index) != CPU:
-                    layer.hold(range(layer.count))
+                    layer.hold_all()
                     progress.advance(sum(tensor.nbytes for tensor in layer.weights))
+        for tables in self.expert_tables.values():
+            tables.publish()
 
     def home(self, tensor: Tensor) -> Card:
         return self._homes[tensor]

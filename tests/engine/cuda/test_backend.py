@@ -84,7 +84,7 @@ def held(backend):
 
 def test_everything_at_once(served):
     cards = two_cards()
-    with started(served.settings, cards, gpu_experts=3, stream_experts=24) as backend:
+    with started(served.settings, cards, gpu_experts=3, stream_experts=24, expert_cache="fixed") as backend:
         assert [graph.rows for graph in backend.graphs] == [1, 2, 4]
         assert [card.name for card in backend.runner.cards] == ["cuda:0", "cuda:1"]
         replays, copies = [card.graphs_replayed for card in cards], cards[1].copies_aside
@@ -188,8 +188,8 @@ def test_rules_place_the_embedding_the_experts_and_each_module(gqa, tmp_path):
 
 def test_what_a_step_leaves_goes_to_the_pool_and_then_the_busiest_experts(mla):
     page_bytes, card = 2 * 16 * 80 * 2, StandInCard()
-    card.peak = EXPERT_BYTES + 10**6  # the profile run holds one expert
-    overheads = 10**6 + startup.RESERVE_BYTES + 2 * startup.ROUNDING_BYTES_PER_LAYER
+    card.peak = 10**6
+    overheads = 10**6 + startup.RESERVE_BYTES
     flags = {"cache_lens": None, "use_cuda_graph": False, "load": [(1, [0, 0, 5, 0, 0, 0, 9, 1])]}
 
     card.free = overheads + 10 * page_bytes + 2 * EXPERT_BYTES

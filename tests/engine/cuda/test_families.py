@@ -96,7 +96,7 @@ def test_pages_grow_to_hold_an_entry_of_the_most_compressed_cache(tiny):
         assert pools.page_size == 48
         # Twelve entries with their index keys, and one entry of the other layer.
         paged_bytes = sum(pool.nbytes for pool in pools_of(backend, "paged"))
-        assert pools.page_bytes(card) == paged_bytes == 2 * (12 * (64 + 32) + 64)
+        assert sum(pools.page_bytes(card)) == paged_bytes == 2 * (12 * (64 + 32) + 64)
         assert_close(prompt_logits(backend), model.expected, FLOAT16_CACHE_ERROR)
 
 
@@ -195,7 +195,7 @@ def test_a_sequence_goes_on_in_another_backend_from_its_bytes(tiny, family, kind
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
 def test_only_layers_with_full_attention_count_towards_a_page(tiny, family):
     with started(settings_for(tiny(family).folder, use_cuda_graph=False), [card := StandInCard()]) as backend:
-        assert backend.runner.pools.page_bytes(card) == pages_of(backend).nbytes == 16 * 2 * (2 * 2 * 32)
+        assert sum(backend.runner.pools.page_bytes(card)) == pages_of(backend).nbytes == 16 * 2 * (2 * 2 * 32)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss", "qwen4_exp_text", "deepseek_v4"])
