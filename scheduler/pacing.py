@@ -70,10 +70,12 @@ class Pacer:
             self._record_paced(step, is_decode_step=num_decoding == len(chunks))
 
     def budget(self, running: list[Request], chunk_size: int) -> int:
-        """The tokens for the next step. Prompts always get at least one."""
-        num_decoding = sum(request.awaits_next_token for request in running)
+        """The tokens for the next step. Prompts get at least one, unless a stream's last drafts are in flight."""
+        num_decoding = sum(request.num_pending == 1 for request in running)
         if all(request.num_pending <= 1 for request in running):
             return chunk_size
+        if any(request.has_only_drafts_left for request in running):
+            return num_decoding  # that stream cannot be in this step, and may have to wait behind it
         if not num_decoding:
             return self._budget_for_prompts(running, chunk_size)
         if self._decode_steps and self._is_stale(num_decoding):

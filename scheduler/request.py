@@ -64,10 +64,11 @@ class Request:
         return num_known if num_known > 0 else 1
 
     @property
-    def awaits_next_token(self) -> bool:
-        """Whether its client would feel a long step. Even with every position scheduled, drafts may be rejected."""
-        num_pending = self.num_pending
-        return num_pending == 1 or (not num_pending and not self.is_blocked and self._has_reported)
+    def has_only_drafts_left(self) -> bool:
+        """Whether drafts in flight have its last positions. If they are rejected, it decodes again."""
+        num_positions_in_flight = self.num_scheduled - self.num_computed
+        is_decoding = self.num_computed + 1 >= len(self.tokens)
+        return is_decoding and self.num_scheduled == self.num_positions and num_positions_in_flight > self.num_in_flight
 
     @property
     def max_hit_length(self) -> int:

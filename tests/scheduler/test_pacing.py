@@ -277,12 +277,12 @@ def test_a_cancelled_prompt_costs_only_the_streamed_step_that_is_running():
     assert simulation.chunks() == [STREAMED_CHUNK] * 2
 
 
-@pytest.mark.parametrize("costs", [SMALL, STREAMED])
-def test_a_stream_is_still_paced_while_drafts_hold_its_last_positions(costs):
+@pytest.mark.parametrize("num_tokens_before", [2, 3, 4, 5])
+def test_a_stream_is_still_paced_while_drafts_hold_its_last_positions(num_tokens_before):
     """They are all rejected here, so it needs more steps although nothing of it is left to schedule."""
-    simulation = Simulation(costs, max_draft=8)
+    simulation = Simulation(STREAMED, max_draft=8)
     simulation.submit("stream", 20, max_tokens=12)
-    simulation.run_until_tokens("stream", 3)
+    simulation.run_until_tokens("stream", num_tokens_before)
     simulation.submit("long", 5 * STREAMED_CHUNK)
     simulation.run_until_tokens("stream", 12)
     assert max(simulation.gaps()) < TARGET
