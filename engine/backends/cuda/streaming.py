@@ -3,16 +3,17 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from engine.backends.cuda.driver import Card, Event
 from engine.backends.cuda.expert_layer import ExpertLayer
 from engine.backends.cuda.feed import Feed, Transfer
 from engine.backends.cuda.matmul.interface import Matmul
-from engine.backends.cuda.matmul.weights import rearrange, upload_extras, view
+from engine.backends.cuda.matmul.weights import ExpertExtras, in_arena, rearrange
 from engine.placement import stream_sizes
 from engine.weights.gated import GatedWeights
 from ktcore import notify
@@ -50,21 +51,39 @@ class _Group(NamedTuple):
     transfer: Transfer
 
 
-class _Pairs:
-    """A layer's (token, expert) pairs, in the order in which their experts reach the card."""
+class _Work(NamedTuple):
+    """What the card needs to multiply by one group. Each of its (token, expert) pairs is a row with one choice."""
 
-    def __init__(self, ids: torch.Tensor, topk_weights: torch.Tensor, load: list[int], groups: list[list[int]]) -> None:
-        """`load` has each expert's number of pairs. Pairs with an id of -1 go last, and are in no group's span."""
-        ranks, slots = [len(groups)] * (len(load) + 1), [-1] * (len(load) + 1)
-        for rank, group in enumerate(groups):
-            for slot, expert in enumerate(group):
-                ranks[expert], slots[expert] = rank, slot
-        table = torch.tensor([ranks, slots], dtype=torch.int32).to(ids.device, non_blocking=True)
-        pair_ranks, pair_slots = table[:, ids.flatten()]
-        order = pair_ranks.argsort(stable=True)
-        self.tokens, self.slots, self.weights = order // ids.shape[1], pair_slots[order], topk_weights.flatten()[order]
-        edges = itertools.accumulate((sum(load[expert] for expert in group) for group in groups), initial=0)
-        self.spans = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+    experts: torch.Tensor
+    tokens: torch.Tensor
+    slots: torch.Tensor  # [pairs, 1]: the places of the pairs' experts in the group
+    weights: torch.Tensor  # [pairs, 1]
+
+
+def _divide_work(
+    ids: torch.Tensor, topk_weights: torch.Tensor, load: Sequence[int], groups: Sequence[Sequence[int]]
+) -> Iterator[_Work]:
+    """Sorts a layer's pairs by group. `load` has each expert's number of pairs, so nothing waits for the card."""
+    # By expert, its group and its slot there; then the groups' experts in turn. The last column is for an id of -1.
+    table = np.full((3, len(load) + 1), len(groups), np.int32)
+    firsts = list(itertools.accumulate(map(len, groups), initial=0))
+    for rank, (group, first) in enumerate(zip(groups, firsts, strict=False)):
+        table[0, group], table[1, group], table[2, first : first + len(group)] = rank, range(len(group)), group
+    ranks, slots, experts = torch.from_numpy(table).to(ids.device, non_blocking=True)
+    order = ranks[ids.flatten()].argsort(stable=True)
+    tokens, slots, weights = order // ids.shape[1], slots[ids.flatten()[order]], topk_weights.flatten()[order]
+    start = 0
+    for group, first in zip(groups, firsts, strict=False):
+        span = slice(start, start + sum(load[expert] for expert in group))
+        start = span.stop
+        # Triton wants aligned pointers, so the slices that go to it are copied.
+        routing = slots[span, None].clone(), weights[span, None].clone()
+        yield _Work(experts[first : first + len(group)], tokens[span], *routing)
+
+
+def _extras_of(extras: ExpertExtras, experts: torch.Tensor) -> ExpertExtras:
+    gate, up, down = (None if bias is None else bias[experts] for bias in extras[:3])
+    return extras._replace(gate_bias=gate, up_bias=up, down_bias=down)
 
 
 def _grouped(layer: ExpertLayer, experts: set[int]) -> deque[list[int]]:
@@ -90,7 +109,7 @@ class Streamer:
             self._add_buffers(card, stream_sizes.MIN_BUFFERS)
 
     def grow(self, card: Card, spare: int) -> int:
-        """Takes a share of a card's spare bytes for more buffers, once. Returns how many it took."""
+        """Takes a share of a card's spare bytes for more buffers, once. Returns the bytes that it took."""
         if card not in self._free:
             return 0
         count = stream_sizes.count_buffers(self._weights_on(card), spare)
@@ -118,15 +137,9 @@ class Streamer:
         missing = _grouped(layer, {expert for expert, pairs in enumerate(load) if pairs}.difference(*prefetched))
         order = [*prefetched, *missing]
         self._fetch_next(index, missing)
-        pairs = _Pairs(ids, topk_weights, load, order)
-        for span in pairs.spans:
-            if span.start < span.stop:
-                # Triton wants aligned pointers, so the slices are copied.
-                tokens, routing = (
-                    pairs.tokens[span],
-                    (pairs.slots[span, None].clone(), pairs.weights[span, None].clone()),
-                )
-                total.index_add_(0, tokens, self._multiply(matmul, layer, groups[0], x[tokens], *routing))
+        for work in _divide_work(ids, topk_weights, load, order):
+            if len(work.tokens):
+                total.index_add_(0, work.tokens, self._multiply(matmul, layer, groups[0], x, work))
             self._free[layer.card].append(_Buffer(groups.popleft().buffer.memory, layer.card.record_event()))
             self._fetch_next(index, missing)
         self.seconds += time.perf_counter() - started
@@ -141,22 +154,20 @@ class Streamer:
         return load[1:].tolist()
 
     def _multiply(
-        self, matmul: Matmul, layer: ExpertLayer, group: _Group, x: torch.Tensor, *routing: torch.Tensor
+        self, matmul: Matmul, layer: ExpertLayer, group: _Group, x: torch.Tensor, work: _Work
     ) -> torch.Tensor:
         self._feed.wait_until(lambda: group.transfer.copied is not None)
         assert group.transfer.copied
         layer.card.wait_for(group.transfer.copied)
-        *starts, size = stream_sizes.matrix_offsets(layer.weights)
-        slots = group.buffer.memory[: len(group.experts) * size].view(-1, size)
+        memory, (*starts, size) = group.buffer.memory, stream_sizes.matrix_offsets(layer.weights)
+        slots = memory[: len(group.experts) * size].view(-1, size)
+        places, stacks = torch.arange(0, slots.numel(), size, device=memory.device), []
         for tensor, start in zip(layer.weights, starts, strict=True):
             rearrange(slots[:, start : start + tensor.nbytes // tensor.count], tensor.format)
-        gate, up, down = (
-            view(slots[:, start:], tensor.format, len(slots), tensor.rows, tensor.columns)
-            for tensor, start in zip(layer.weights, starts, strict=True)
-        )
-        ids, topk_weights = routing
-        extras = upload_extras(layer.weights, layer.card.device, group.experts)
-        return matmul.experts(x, gate, up, down, ids, topk_weights, extras)
+            stacks.append(in_arena(tensor, memory[start:], places))
+        gate, up, down = stacks
+        extras = _extras_of(layer.extras, work.experts)
+        return matmul.experts(x[work.tokens], gate, up, down, work.slots, work.weights, extras)
 
     def _fetch_next(self, index: int, missing: deque[list[int]]) -> None:
         self._fetch(index, missing)

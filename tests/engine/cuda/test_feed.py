@@ -1,0 +1,157 @@
+"""The feed and the streamer on random experts, with workers that fill the ring from threads of this process."""
+
+import socket
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+import cpp_ext
+from benchmarks.random_weights import random_tensor
+from benchmarks.stand_in import StandInCard
+from engine.backends.cuda import driver
+from engine.backends.cuda.expert_layer import ExpertTables
+from engine.backends.cuda.feed import Feed
+from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
+from engine.backends.cuda.streaming import Streamer, expert_bytes
+from engine.experts.filling import FileReader, RingFiller, load_slice
+from engine.experts.slicing import slice_experts
+from engine.experts.staging import StagingRing
+from engine.placement import stream_sizes
+from engine.weights.gated import GatedBiases, GatedWeights
+from engine.weights.native import NativeWeights
+from engine.weights.tensor import from_array
+from ktcore.errors import UserError
+from tests.cpp_ext.harness import normal
+
+COUNT, HIDDEN, INNER, WORKERS = 12, 96, 64, 2
+
+
+def random_layer(format, seed):
+    shapes = [(INNER, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER)]
+    matrices = (random_tensor(format, COUNT, *shape, seed + part) for part, shape in enumerate(shapes))
+    biases = (from_array(normal(COUNT, rows, seed=seed + part)) for part, (rows, _) in enumerate(shapes))
+    return GatedWeights(*matrices, GatedBiases(*biases))
+
+
+LAYERS = {0: random_layer("Q8_0", 0), 1: random_layer("MXFP4", 3), 2: random_layer("Q8_0", 6)}
+SLOT_BYTES = stream_sizes.slot_bytes(LAYERS[0])
+
+
+@pytest.fixture
+def card(device):
+    return StandInCard() if device.type == "cpu" else driver.Card(0)
+
+
+@contextmanager
+def fed(card, in_memory=LAYERS, in_files=LAYERS):
+    """The ring has room for a few experts, and ends in the middle of one."""
+    with closing(StagingRing(9 * SLOT_BYTES // 2, WORKERS)) as ring:
+        for worker in range(WORKERS):
+            device = cpp_ext.Device(2, cpp_ext.instruction_sets()[0])
+            parts = {index: slice_experts(weights, worker, WORKERS) for index, weights in in_memory.items()}
+            slices = {index: load_slice(NativeWeights(device), part, from_file=False) for index, part in parts.items()}
+            with ring.handing_over(worker) as descriptors:
+                RingFiller(device, [], LAYERS, slices, FileReader(in_files, worker, WORKERS, 1, [])).start(*descriptors)
+        yield Feed(ring, LAYERS, card)
+
+
+def assert_fetches(feed, card, num_transfers):
+    """All are asked for at once. Some have neighbouring slots, and some scattered ones."""
+    random, transfers = np.random.default_rng(0), []
+    for number in range(num_transfers):
+        layer, experts = number % len(LAYERS), random.permutation(COUNT)[: 1 + number % 7]
+        places = random.permutation(len(experts)) if number % 2 else np.arange(len(experts))
+        offsets = (places * stream_sizes.slot_bytes(LAYERS[layer])).tolist()
+        arena = torch.zeros(len(experts) * SLOT_BYTES, dtype=torch.uint8, device=card.device)
+        transfers.append((feed.fetch(card, layer, experts, arena, offsets, card.record_event()), experts, offsets))
+    for transfer, experts, offsets in transfers:
+        feed.wait_until(lambda transfer=transfer: transfer.is_done)
+        weights, arrived = LAYERS[transfer.layer], transfer.arena.cpu().numpy()
+        for expert, offset in zip(experts, offsets, strict=True):
+            for tensor, start in zip(weights, stream_sizes.matrix_offsets(weights), strict=False):
+                expected = tensor.read(expert).reshape(-1)
+                assert np.array_equal(arrived[offset + start :][: len(expected)], expected)
+
+
+@pytest.mark.parametrize("pieces_per_ring", [2, 8])
+def test_transfers_of_any_size_share_the_ring_and_read_no_file(card, pieces_per_ring, monkeypatch, caplog):
+    monkeypatch.setattr("engine.backends.cuda.feed._PIECES_PER_RING", pieces_per_ring)
+    with fed(card, in_files={}) as feed:
+        feed.check()
+        assert_fetches(feed, card, 25)
+    assert caplog.messages == []
+
+
+def test_wrong_bytes_from_the_workers_memory_make_them_read_the_files(caplog):
+    card, wrong = StandInCard(), LAYERS | {1: random_layer("MXFP4", 9)}
+    with fed(card, in_memory=wrong) as feed:
+        feed.check()
+        assert_fetches(feed, card, 4)
+    (warning,) = caplog.messages
+    assert "from the model's files" in warning
+    with fed(card, wrong, wrong) as feed, pytest.raises(UserError, match="--stream-experts off"):
+        feed.check()
+
+
+def test_a_silent_worker_blocks_nobody_and_a_dead_one_is_reported():
+    card, arena = StandInCard(), torch.zeros(COUNT * SLOT_BYTES, dtype=torch.uint8)
+    with closing(StagingRing(2000 * SLOT_BYTES, 1)) as ring:
+        with ring.handing_over(0) as (_, descriptor):
+            worker = socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        feed = Feed(ring, LAYERS, card)
+        transfers = [feed.fetch(card, 0, [3], arena, [0], card.record_event()) for _ in range(2000)]
+        feed.poll()
+        assert not any(transfer.is_done for transfer in transfers)
+        worker.close()
+        with pytest.raises(cpp_ext.WorkerLost, match="worker 0 has died"):
+            feed.drain()
+
+
+def expected_sum(weights, x, ids, shares):
+    total = np.zeros(x.shape)
+    for token, choice in zip(*np.nonzero(ids >= 0), strict=True):
+        expert = ids[token, choice]
+        gate, up, down = (tensor.floats(expert).astype(float) for tensor in weights)
+        gate_bias, up_bias, down_bias = (bias.floats()[expert] for bias in weights.biases)
+        gates = gate @ x[token] + gate_bias
+        inner = gates * (1 + np.tanh(gates / 2)) / 2 * (up @ x[token] + up_bias)
+        total[token] += shares[token, choice] * (down @ inner + down_bias)
+    return total
+
+
+@pytest.mark.parametrize(("prefetched", "spare"), [([], 0), ([0, 1, 2], 0), ([0, 2], 2**30)])
+def test_a_streamed_layer_adds_up_the_experts_that_are_not_held(card, prefetched, spare, monkeypatch):
+    """Experts 0, 1 and 7 are never chosen, so a prefetch may be in vain. The card holds 4 and 9."""
+    monkeypatch.setattr(stream_sizes, "_BUFFER_BYTES", 2 * SLOT_BYTES)
+    random, layers = np.random.default_rng(0), ExpertTables(card, LAYERS).layers
+    for layer in layers.values():
+        layer.host_places[[4, 9]] = 0
+    with fed(card) as feed:
+        streamer = Streamer(feed, layers)
+        assert streamer.grow(card, spare) == (4 * 2 * SLOT_BYTES if spare else 0)
+        streamer.begin(prefetched)  # as if this step then failed
+        streamer.nbytes = 0
+        streamer.begin(prefetched)
+        results = []
+        for index in LAYERS:
+            ids = random.permutation(np.resize(np.int32([-1, 2, 3, 5, 6, 8, 10, 11]), 27)).reshape(9, 3)
+            inputs = normal(9, HIDDEN, seed=index), ids, normal(9, 3, seed=index)
+            on_card = (torch.from_numpy(each).to(card.device) for each in inputs)
+            results.append((streamer.run(TorchMatmul(), index, *on_card), inputs))
+        feed.drain()
+    for weights, (total, inputs) in zip(LAYERS.values(), results, strict=True):
+        expected = expected_sum(weights, *inputs)
+        np.testing.assert_allclose(total.cpu(), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+    # Two buffers take the first four experts ahead of the routing, or six of the smaller ones. Six buffers take all.
+    in_vain = [0, 0, 0] if not prefetched else [3, 0, 3] if spare else [2, 3, 2]
+    assert streamer.nbytes == sum(expert_bytes(LAYERS[index]) * (7 + extra) for index, extra in enumerate(in_vain))
+
+
+@pytest.mark.parametrize(("spare_gb", "buffers"), [(-1, 2), (0.5, 2), (2, 4), (11, 8), (80, 8)])
+def test_the_memory_that_streaming_takes_for_deepseek(spare_gb, buffers):
+    shapes = [(2048, 7168), (2048, 7168), (7168, 2048)]
+    layers = [GatedWeights(*(random_tensor("Q4_K", 256, *shape) for shape in shapes))]
+    assert (stream_sizes.ring_bytes(layers), stream_sizes.buffer_bytes(layers)) == (2**28, 5 * 3 * 2048 * 28 * 144)
+    assert stream_sizes.count_buffers(layers, int(spare_gb * 2**30)) == buffers
