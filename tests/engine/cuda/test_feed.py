@@ -1,7 +1,9 @@
 """The feed and the streamer on random experts, with workers that fill the ring from threads of this process."""
 
+import os
 import socket
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ from ktcore.errors import UserError
 from tests.cpp_ext.harness import normal
 
 COUNT, HIDDEN, INNER, WORKERS = 12, 96, 64, 2
+CPUS = sorted(os.sched_getaffinity(0))
 
 
 def random_layer(format, seed):
@@ -52,8 +55,9 @@ def fed(card, in_memory=LAYERS, in_files=LAYERS):
             device = cpp_ext.Device(2, cpp_ext.instruction_sets()[0])
             parts = {index: slice_experts(weights, worker, WORKERS) for index, weights in in_memory.items()}
             slices = {index: load_slice(NativeWeights(device), part, from_file=False) for index, part in parts.items()}
+            reader = FileReader(in_files, worker, WORKERS, 1, CPUS)
             with ring.handing_over(worker) as descriptors:
-                RingFiller(device, [], LAYERS, slices, FileReader(in_files, worker, WORKERS, 1, [])).start(*descriptors)
+                RingFiller(device, CPUS, LAYERS, slices, reader).start(*descriptors)
         yield Feed(ring, LAYERS, card)
 
 
@@ -109,6 +113,15 @@ def test_a_silent_worker_blocks_nobody_and_a_dead_one_is_reported():
             feed.drain()
 
 
+@contextmanager
+def without_files():
+    with ExitStack() as stack:
+        for weights in LAYERS.values():
+            for tensor in (*weights, *weights.biases):
+                stack.enter_context(mock.patch.dict(vars(tensor), read=None))
+        yield
+
+
 def expected_sum(weights, x, ids, shares):
     total = np.zeros(x.shape)
     for token, choice in zip(*np.nonzero(ids >= 0), strict=True):
@@ -128,7 +141,7 @@ def test_a_streamed_layer_adds_up_the_experts_that_are_not_held(card, prefetched
     random, layers = np.random.default_rng(0), ExpertTables(card, LAYERS).layers
     for layer in layers.values():
         layer.host_places[[4, 9]] = 0
-    with fed(card) as feed:
+    with fed(card) as feed, without_files():
         streamer = Streamer(feed, layers)
         assert streamer.grow(card, spare) == (4 * 2 * SLOT_BYTES if spare else 0)
         streamer.begin(prefetched)  # as if this step then failed

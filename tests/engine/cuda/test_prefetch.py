@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.stand_in import Event, StandInCard
+from engine.backends.cuda.feed import Feed
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.operations import CudaOperations
 from engine.placement import stream_sizes
@@ -129,3 +130,11 @@ def test_a_short_step_copies_only_the_experts_that_it_chose(served):
     log, held = logged_step(served, 2, range(2), stream_from=1)
     chosen = {(layer, expert) for layer, ids in enumerate(served[2]) for expert in ids[:2].flatten().tolist()}
     assert sorted(copied(log)) == sorted(chosen - held) != []
+
+
+def test_a_failed_check_at_start_streams_from_the_files(served, monkeypatch, caplog):
+    matches_file = Feed._matches_file
+    monkeypatch.setattr(Feed, "_matches_file", lambda feed, layer: feed._reads_files and matches_file(feed, layer))
+    assert copied(logged_step(served, 28, range(28), stream_from=24)[0])
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "from the model's files" in warning
