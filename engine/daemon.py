@@ -11,12 +11,14 @@ from dataclasses import replace
 import zmq
 
 from cpp_ext import WorkerLost
+from engine.backends.interface import AsyncBackend
 from engine.model import fetch_model
 from engine.placement.capacity import page_size_for
 from engine.sampling.guide import Guides
 from engine.speculation.drafters import MAX_DRAFT
 from engine.startup.cache_tiers import open_snapshots, open_tiers
 from engine.startup.loading import LoadedModel, loading
+from engine.step.overlap import OverlappedRunner
 from engine.step.pools import PagedMemory, describe_groups
 from engine.step.runner import StepRunner
 from ktcore import notify
@@ -47,6 +49,10 @@ class _StepStats:
         self.num_steps = self.num_drafted = self.num_accepted = 0
         self.seconds = 0.0
 
+    @property
+    def is_due(self) -> bool:
+        return self.num_steps > 0 and time.monotonic() >= self.due
+
     def add(self, outcome: StepResult) -> None:
         self.num_steps += bool(outcome.results)
         self.seconds += outcome.seconds
@@ -56,7 +62,10 @@ class _StepStats:
 
 
 class _Daemon:
-    """Serves the scheduler that joined last, with a runner of its own, and answers its steps and fetches in order."""
+    """Serves the scheduler that joined last, with a runner of its own, and answers its steps and fetches in order.
+
+    Messages wait in an inbox, so that they can be read while a device runs a step.
+    """
 
     def __init__(
         self, loaded: LoadedModel, files: ModelFiles, tiers: Tiers | None, snapshots: SnapshotStore | None
@@ -71,38 +80,94 @@ class _Daemon:
         self._stats = _StepStats()
         backend = loaded.backend
         self._copies = PageCopies(PagedMemory(backend), backend.capacity.pages, backend.reserve_pages, tiers)
+        self._inbox: deque[tuple[bytes, Step | PeerJoined]] = deque()
+        self._poller = zmq.Poller()
+        self._workers = [peer.fileno() for peer in loaded.workers.sockets] if loaded.workers else []
         self._fetches: deque[Future[Fetched]] = deque()
         self._fetch_finished = os.eventfd(0, os.EFD_CLOEXEC)
         backend.take_profile()  # the warm-up's
 
     def run(self, listener: Listener, watch: ModelWatch) -> None:
-        poller = zmq.Poller()
-        workers = [peer.fileno() for peer in self._loaded.workers.sockets] if self._loaded.workers else []
-        for source in (*listener.sockets, self._fetch_finished, *workers):
-            poller.register(source, zmq.POLLIN)
+        for source in (*listener.sockets, self._fetch_finished, *self._workers):
+            self._poller.register(source, zmq.POLLIN)
         while True:
             notify.alive()
             watch.check()
-            for source, _ in poller.poll(int(1000 * notify.HEARTBEAT_SECONDS)):
-                if source in workers:
-                    raise WorkerLost(f"expert worker {workers.index(source)} has died")
-                if source == self._fetch_finished:
-                    os.eventfd_read(self._fetch_finished)
-            for peer, message in listener.receive():
+            self._receive(listener, 0 if self._inbox else notify.HEARTBEAT_SECONDS)
+            if self._inbox:
+                peer, message = self._inbox.popleft()
                 if isinstance(message, PeerJoined):
                     self._greet(listener, peer)
-                elif isinstance(message, Step) and peer == self._scheduler:
-                    outcome = self._run_step(message)
-                    watch.check_mapped()  # no token from weights that changed under the step may leave
-                    listener.send(peer, outcome)
-                    notify.alive()
-            while self._fetches and self._fetches[0].done():
-                listener.send(self._scheduler, self._fetches.popleft().result())
-            if self._stats.num_steps and time.monotonic() >= self._stats.due:
+                elif peer == self._scheduler:
+                    self._run_steps(message, listener, watch)
+            if self._stats.is_due:
                 self._send_profile(listener)
 
+    def _receive(self, listener: Listener, seconds: float) -> None:
+        """Fills the inbox, and passes on the fetches that have finished."""
+        for source, _ in self._poller.poll(int(1000 * seconds)):
+            if source in self._workers:
+                raise WorkerLost(f"expert worker {self._workers.index(source)} has died")
+            if source == self._fetch_finished:
+                os.eventfd_read(self._fetch_finished)
+            else:
+                self._inbox += [
+                    (peer, each) for peer, each in listener.receive() if isinstance(each, Step | PeerJoined)
+                ]
+        while self._fetches and self._fetches[0].done():
+            listener.send(self._scheduler, self._fetches.popleft().result())
+
+    def _run_steps(self, step: Step, listener: Listener, watch: ModelWatch) -> None:
+        """Runs this step. On a device, it goes on with those that follow for as long as they only decode."""
+        self._start_copies(step)
+        runner = self._runner
+        if not isinstance(runner, OverlappedRunner):
+            self._answer(runner.run(step), listener, watch)
+            return
+        with runner.abandoning():
+            runner.launch(step)
+            while True:
+                runner.overlap()
+                follower = self._prepare_follower(runner, listener)
+                outcome = runner.finish()
+                if follower:
+                    self._start_copies(follower)
+                    runner.launch(follower)
+                self._answer(outcome, listener, watch)
+                if not follower:
+                    return
+                notify.alive()
+                watch.check()
+
+    def _prepare_follower(self, runner: OverlappedRunner, listener: Listener) -> Step | None:
+        """Waits for the next step for as long as the device is busy, and prepares it if it can be launched at once.
+
+        Any other step takes long to launch, which would hold back the result of the one in flight. A profile is read
+        from an idle device.
+        """
+        self._receive(listener, 0)
+        while not self._inbox and not runner.is_done():
+            self._receive(listener, 0)
+        if not self._inbox or self._stats.is_due:
+            return None
+        peer, step = self._inbox[0]
+        if peer != self._scheduler or isinstance(step, PeerJoined) or not runner.can_look_ahead(step):
+            return None
+        self._inbox.popleft()
+        if self._tiers:  # a step saves only pages whose own steps have been answered
+            while step.saves:
+                self._tiers.save(step.saves.pop(0))
+        runner.look_ahead(step)
+        return step
+
+    def _answer(self, outcome: StepResult, listener: Listener, watch: ModelWatch) -> None:
+        self._stats.add(outcome)
+        watch.check_mapped()  # no token from weights that changed under the step may leave
+        listener.send(self._scheduler, outcome)
+
     def _new_runner(self) -> StepRunner:
-        return StepRunner(self._loaded.backend, self._guides, self._loaded.settings.speculate, self._snapshots)
+        kind = OverlappedRunner if isinstance(self._loaded.backend, AsyncBackend) else StepRunner
+        return kind(self._loaded.backend, self._guides, self._loaded.settings.speculate, self._snapshots)
 
     def _greet(self, listener: Listener, scheduler: bytes) -> None:
         """A new scheduler takes every page for blank, but inherits the snapshots, to go with the tiers' pages."""
@@ -113,13 +178,10 @@ class _Daemon:
             self._fetches.clear()
             self._scheduler, self._runner = scheduler, self._new_runner()
 
-    def _run_step(self, step: Step) -> StepResult:
+    def _start_copies(self, step: Step) -> None:
         for fetch in self._copies.start(step):
             self._fetches.append(fetch)
             fetch.add_done_callback(lambda _: os.eventfd_write(self._fetch_finished, 1))
-        outcome = self._runner.run(step)
-        self._stats.add(outcome)
-        return outcome
 
     def _send_profile(self, listener: Listener) -> None:
         stats, self._stats = self._stats, _StepStats()

@@ -1,7 +1,7 @@
 """What the engine asks of a backend. What the decoder asks of it is in `engine/model/operations.py`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from engine.model import operations
 from engine.placement import capacity
 from engine.placement.capacity import Capacity
-from engine.sampling.sampler import Sampler
+from engine.sampling.sampler import RowQuery, Sampled, Sampler
 from ktcore.description import CacheSpec
 from ktcore.messages import Profile
 
@@ -102,3 +102,38 @@ class Backend(Protocol[Logits]):
 
     def take_profile(self) -> Profile:
         """The figures on attention, experts and hand-off since the last call."""
+
+
+@runtime_checkable
+class AsyncBackend(Protocol):
+    """A backend whose device runs a step while the engine's thread goes on. These replace `Backend.run`.
+
+    A step is `launch`, `sample`, `overlap`, perhaps `prepare`, and `wait`, in that order. Only `wait` blocks, and the
+    device idles from its return to the end of the next `launch`.
+    """
+
+    def launch(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> None: ...
+
+    def sample(self, queries: Sequence[RowQuery]) -> None:
+        """Queues the sampling of all the step's outputs behind it."""
+
+    def overlap(self) -> None:
+        """Does the backend's own work on the host, while the device is busy."""
+
+    def can_prepare(self, num_tokens: int) -> bool:
+        """Whether `prepare` is of use for a step this long."""
+
+    def prepare(self, guesses: Sequence[Sequence[Chunk]]) -> None:
+        """Gets ready for each of these next steps, likeliest first, so that launching one takes little time.
+
+        Their tokens do not matter. A page table is recognised as the same list, which may only have been appended to.
+        """
+
+    def is_done(self) -> bool:
+        """Whether the device has run all that `launch` and `sample` have queued."""
+
+    def wait(self) -> list[Sampled]:
+        """The answer to each query."""
+
+    def abandon(self) -> None:
+        """Waits for whatever is queued, and drops it. The engine calls it before it frees anything on its way out."""

@@ -1,10 +1,13 @@
 """Guided decoding (structured output): the mask of tokens that a grammar or a reasoning budget allows next."""
 
+import contextlib
+import copy
 import functools
 import threading
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -96,13 +99,33 @@ class Guide:
         self._must_open = False  # the reply has left the grammar for the opening mark
         self.mask: Future[Mask | None] = guides.threads.submit(self._begin, list(reply))
 
-    def advance(self, token: int) -> None:
+    def advance(self, *tokens: int) -> None:
         """Only once `mask` is done, so that one thread at a time is in here."""
-        if self._matcher is None or (self._thought and self._thought.is_open and not self._may_close(token)):
+        is_thinking = self._thought and self._thought.is_open and not any(map(self._may_close, tokens))
+        if self._matcher is None or is_thinking:
             self.mask = Future()  # no grammar is consulted, so this is quicker than a thread
-            self.mask.set_result(self._mask_after([token]))
+            self.mask.set_result(self._mask_after(list(tokens)))
         else:
-            self.mask = self._guides.threads.submit(self._mask_after, [token])
+            self.mask = self._guides.threads.submit(self._mask_after, list(tokens))
+
+    def masks_along(self, drafts: list[int]) -> Future[list[Mask | None]]:
+        """The mask after each draft, up to the first draft that is barred. Only once `mask` has succeeded.
+
+        A copy of the guide takes the drafts, so this one may advance meanwhile.
+        """
+        fork = copy.copy(self)
+        fork._thought = copy.copy(self._thought)
+        fork._matcher = None if self._matcher is None else self._matcher.deep_copy()
+        return self._guides.threads.submit(fork._follow, drafts)
+
+    def _follow(self, drafts: list[int]) -> list[Mask | None]:
+        masks = [self.mask.result()]
+        with contextlib.suppress(GrammarError):  # the guide itself will meet it, if the drafts are accepted
+            for token in drafts:
+                if (mask := masks[-1]) is not None and not mask[token // 8] >> token % 8 & 1:
+                    break
+                masks.append(self._mask_after([token]))
+        return masks[1:]
 
     def _may_close(self, token: int) -> bool:
         assert self._sampling.thought
@@ -192,12 +215,12 @@ class MaskDeadline:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
-    def wait_for(self, guide: Guide) -> bool:
-        if not guide.mask.done() and self._seconds > 0:
+    def wait_for(self, mask: Future[Any]) -> bool:
+        if not mask.done() and self._seconds > 0:
             started = time.perf_counter()
-            wait([guide.mask], self._seconds)
+            wait([mask], self._seconds)
             self._seconds -= time.perf_counter() - started
-        return guide.mask.done()
+        return mask.done()
 
 
 def _num_matched(mark: list[int], num_before: int, token: int) -> int:

@@ -31,6 +31,22 @@ class Draw:
     allowed: NDArray[np.uint8] | None = None  # a bit for each token, lowest first; at least one is set
 
 
+class RowQuery(NamedTuple):
+    """What a step wants of one row of logits, besides whether they are finite."""
+
+    draw: Draw | None = None  # if a token is to be picked
+    token: int = 0  # the one to score, if none is picked
+    alternatives: int | None = None  # None scores nothing
+
+
+class Sampled(NamedTuple):
+    """The answer to a `RowQuery`. The rest means nothing if the logits were not finite."""
+
+    is_finite: bool
+    token: int
+    score: TokenScore | None = None
+
+
 class Sampler(Protocol[Row]):
     """No method changes the row."""
 

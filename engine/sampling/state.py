@@ -1,8 +1,10 @@
 """Works out each `Draw` of a reply from the request's tokens, so that a resumed request draws what it would have."""
 
+import copy
 import hashlib
 import struct
 from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -35,6 +37,17 @@ class SamplingState:
             self._count_reply()
         uniform = _uniform(sampling.seed, len(self._tokens)) if sampling.temperature else 0.0
         return Draw(sampling, uniform, self._repeated if len(self._repeated) else None, self._offsets)
+
+    def draws_along(self, drafts: Sequence[int]) -> Iterator[Draw]:
+        """The next draw, and then the one that would follow each draft. The drafts leave no trace here."""
+        yield self.next()
+        if drafts:
+            fork = copy.copy(self)
+            fork._tokens, fork._seen = self._tokens.copy(), self._seen.copy()
+            fork._counts, fork._amounts = self._counts.copy(), self._amounts.copy()
+            for token in drafts:
+                fork._tokens.append(token)
+                yield fork.next()
 
     def _note_repeats(self) -> None:
         if fresh := set(self._tokens[self._num_seen :]) - self._seen:

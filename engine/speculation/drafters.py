@@ -5,8 +5,12 @@ that drafting would pay again.
 """
 
 from array import array
+from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 MAX_DRAFT = 15
 
@@ -17,6 +21,9 @@ _FIRST_CHANCES = (0.0, 0.0, 0.25, 0.35, 0.5, 0.6, 0.6, 0.7, 0.8, 0.9)
 _LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 6, 7, *[8] * 8, 9)
 _LEARNING_RATE = 0.06
 _TOKEN_BYTES = array("I").itemsize
+
+# By the length of a match and then by the token that would complete it: the position after the latest such match.
+_Matches = dict[int, dict[int, int]]
 
 
 class Drafter(Protocol):
@@ -36,6 +43,7 @@ class NgramDrafter:
         self._chances = list(_FIRST_CHANCES)
         self._source = 0  # the position of the token to copy next
         self._length = 0  # of the match that ends before it
+        self._anticipated: deque[tuple[_Matches, int | None]] = deque()  # for each coming token, and its draft
         self._search()
 
     def guesses(self) -> Iterator[tuple[int, float]]:
@@ -44,7 +52,18 @@ class NgramDrafter:
             for index in range(MAX_DRAFT):
                 yield self._tokens[self._source + index % period], self._chances[_class_of(self._length + index)]
 
+    def anticipate(self, drafts: list[int]) -> None:
+        """Searches the context now, for whatever token follows each draft, so that noting it later is a lookup."""
+        if self._length >= _SEARCHED_LENGTHS[-1]:
+            return  # the copy will most likely go on, which needs no search
+        tokens = np.array(self._tokens + array("I", drafts))
+        ends = range(len(self._tokens), len(tokens) + 1)
+        self._anticipated = deque(zip((_find_matches(tokens[:end]) for end in ends), [*drafts, None], strict=True))
+
     def note(self, token: int) -> None:
+        matches, draft = self._anticipated.popleft() if self._anticipated else (None, None)
+        if token != draft:
+            self._anticipated.clear()
         is_right = self._length > 0 and self._tokens[self._source] == token
         if self._length:
             kind = _class_of(self._length)
@@ -53,13 +72,14 @@ class NgramDrafter:
         self._text += self._tokens[-1:].tobytes()
         self._source, self._length = (self._source + 1, self._length + 1) if is_right else (0, 0)
         if self._length < _SEARCHED_LENGTHS[-1]:
-            self._search()
+            self._search(matches)
 
-    def _search(self) -> None:
+    def _search(self, matches: _Matches | None = None) -> None:
         """Looks for a longer match than the one in hand."""
         for length in _SEARCHED_LENGTHS:
             if length > self._length:
-                if not (source := self._find(length)):
+                source = self._find(length) if matches is None else matches[length].get(self._tokens[-1], 0)
+                if not source:
                     return
                 self._source, self._length = source, length
 
@@ -69,6 +89,19 @@ class NgramDrafter:
         while (found := self._text.rfind(tail, 0, end)) >= 0 and found % _TOKEN_BYTES:
             end = found + len(tail) - 1
         return 0 if found < 0 else found // _TOKEN_BYTES + length
+
+
+def _find_matches(tokens: NDArray[np.uint32]) -> _Matches:
+    """Where the tokens' end has occurred before, and what followed it there."""
+    matches: _Matches = {}
+    followers = np.flatnonzero(tokens[:-1] == tokens[-1]) + 1
+    for length in range(_SHORTEST_MATCH, _SEARCHED_LENGTHS[-1] + 1):
+        if length in _SEARCHED_LENGTHS:
+            matches[length] = dict(zip(tokens[followers].tolist(), (followers + 1).tolist(), strict=True))
+        if len(followers):
+            followers = followers[followers >= length]
+            followers = followers[tokens[followers - length] == tokens[-min(length, len(tokens))]]
+    return matches
 
 
 def _class_of(length: int) -> int:

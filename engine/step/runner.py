@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from engine.backends.interface import Backend, Chunk, MtpPredictor
@@ -15,11 +16,26 @@ from engine.step.sequence import Sequence
 from ktcore.messages import Admission, ChunkResult, ScheduledChunk, Step, StepResult
 from kvpool.snapshot_store import SnapshotStore
 
-_NOT_FINITE = "the model produced NaN or infinite values; its weights may be damaged"
+NOT_FINITE = "the model produced NaN or infinite values; its weights may be damaged"
 
 # Grammar masks are computed on other threads. If one is later than this, its request samples in the next step instead.
 _MASK_WAIT_SECONDS = 0.002
 _LONE_MASK_WAIT_SECONDS = 0.05
+
+
+@dataclass(slots=True)
+class Batch:
+    """A step from its start to its result."""
+
+    step_id: int
+    started: float
+    deadline: MaskDeadline
+    scheduled: dict[Sequence, ScheduledChunk]
+    chunks: dict[Sequence, Chunk]  # of the sequences that do not sit the step out
+    wanted: list[list[int]]  # for each chunk, the positions that need logits
+    outputs: list[int]  # the same, as rows of the step
+    num_drafted: int
+    is_decoding: bool
 
 
 class StepRunner:
@@ -47,6 +63,11 @@ class StepRunner:
         self._sequences: dict[str, Sequence] = {}
 
     def run(self, step: Step) -> StepResult:
+        batch = self._begin(step)
+        chunks = list(batch.chunks.values())
+        return self._end(batch, self._backend.run(chunks, batch.outputs) if chunks else iter(()))
+
+    def _begin(self, step: Step) -> Batch:
         started = time.perf_counter()
         self._update_sequences(step)
         deadline = MaskDeadline(_MASK_WAIT_SECONDS if step.chunks[1:] else _LONE_MASK_WAIT_SECONDS)
@@ -59,12 +80,17 @@ class StepRunner:
         is_decoding = all(len(chunk.tokens) == 1 for chunk in chunks.values())
         may_draft = any(each.num_lookahead_slots for each in step.chunks)
         num_drafted = self._add_drafts(chunks, scheduled) if may_draft else 0
-        computed = self._compute(chunks, scheduled, deadline) if chunks else {}
-        results = [computed.get(sequence) or _unused(sequence, each) for sequence, each in scheduled.items()]
-        seconds = time.perf_counter() - started
-        if chunks and is_decoding:
-            self._draft_policy.record(len(chunks), len(chunks) + num_drafted, seconds)
-        return StepResult(step.step_id, results, seconds, num_drafted)
+        wanted, outputs = self._choose_outputs(chunks)
+        return Batch(step.step_id, started, deadline, scheduled, chunks, wanted, outputs, num_drafted, is_decoding)
+
+    def _end(self, batch: Batch, rows: Iterator[Any]) -> StepResult:
+        """`rows` has what `_sample` takes, for each of the batch's outputs."""
+        computed = self._collect(batch, rows) if batch.chunks else {}
+        results = [computed.get(sequence) or _unused(sequence, each) for sequence, each in batch.scheduled.items()]
+        seconds = time.perf_counter() - batch.started
+        if batch.chunks and batch.is_decoding:
+            self._draft_policy.record(len(batch.chunks), len(batch.chunks) + batch.num_drafted, seconds)
+        return StepResult(batch.step_id, results, seconds, batch.num_drafted)
 
     def _update_sequences(self, step: Step) -> None:
         for request_id in step.released:
@@ -88,15 +114,14 @@ class StepRunner:
         """The chunk without its drafts, or None if the sequence sits this step out."""
         if not sequence.tables:
             self._start(sequence, scheduled)
-        elif scheduled.new_pages:
-            for table, pages in zip(sequence.tables, scheduled.new_pages, strict=True):
-                table += pages
+        else:
+            sequence.add_pages(scheduled)
         start = sequence.num_computed
         tokens = sequence.tokens[start : start + scheduled.count]
         # After a late grammar mask the last token is computed again. A recurrent state cannot take a token twice, so
         # with one, that token is left out until its mask is ready.
         is_to_sample = start + scheduled.count >= len(sequence.tokens)
-        if self._rollback and is_to_sample and sequence.guide and not deadline.wait_for(sequence.guide):
+        if self._rollback and is_to_sample and sequence.guide and not deadline.wait_for(sequence.guide.mask):
             tokens.pop()
         preceding = sequence.tokens[max(start - MAX_PRECEDING, 0) : start]
         return Chunk(tokens, start, sequence.tables, (), preceding) if tokens and not sequence.error else None
@@ -122,9 +147,8 @@ class StepRunner:
             chunk.tokens.extend(tokens)
         return sum(map(len, drafts))
 
-    def _compute(
-        self, chunks: dict[Sequence, Chunk], scheduled: dict[Sequence, ScheduledChunk], deadline: MaskDeadline
-    ) -> dict[Sequence, ChunkResult]:
+    def _choose_outputs(self, chunks: dict[Sequence, Chunk]) -> tuple[list[list[int]], list[int]]:
+        """Also has each chunk keep the states that its sequence may need."""
         outputs, wanted, first_row = [], [], 0
         for sequence, chunk in chunks.items():
             if self._rollback:
@@ -133,32 +157,34 @@ class StepRunner:
             wanted.append(sequence.positions_needing_logits(chunk))
             outputs += [first_row + position - chunk.start for position in wanted[-1]]
             first_row += len(chunk.tokens)
-        logits = self._backend.run(list(chunks.values()), outputs)
+        return wanted, outputs
+
+    def _collect(self, batch: Batch, rows: Iterator[Any]) -> dict[Sequence, ChunkResult]:
         results, are_finite = {}, self._backend.finite_chunks()
-        for (sequence, chunk), positions, is_finite in zip(chunks.items(), wanted, are_finite, strict=True):
+        for (sequence, chunk), positions, is_finite in zip(batch.chunks.items(), batch.wanted, are_finite, strict=True):
             # A NaN that comes from a rejected draft spoils nothing, and one from a kept position shows in its logits.
             if not is_finite and not sequence.count_drafts(chunk):
-                sequence.error = _NOT_FINITE
-            result = self._sample(sequence, chunk, positions, logits, deadline)
+                sequence.error = NOT_FINITE
+            result = self._sample(sequence, chunk, positions, rows, batch.deadline)
             # An error can follow accepted drafts. Those may end the reply, so the error is left for the next chunk.
             if result.tokens or sequence.error is None:
                 self._advance(sequence, chunk)
-                each, results[sequence] = scheduled[sequence], result
+                each, results[sequence] = batch.scheduled[sequence], result
                 result.num_unused = each.count + each.num_lookahead_slots - (sequence.num_computed - chunk.start)
         if predictor := self._backend.predictor:
-            _predict(predictor, chunks)
+            _predict(predictor, batch.chunks)
         return results
 
     def _sample(
-        self, sequence: Sequence, chunk: Chunk, positions: list[int], logits: Iterator[Any], deadline: MaskDeadline
+        self, sequence: Sequence, chunk: Chunk, positions: list[int], rows: Iterator[Any], deadline: MaskDeadline
     ) -> ChunkResult:
         result, sampler, num_known = ChunkResult(sequence.id, []), self._backend.sampler, len(sequence.tokens)
         for position in positions:
-            row = next(logits)
-            if sequence.error or (position >= num_known and not _was_sampled(sequence, chunk, position)):
+            row = next(rows)
+            if sequence.error or (position >= num_known and not sequence.has_accepted(chunk, position)):
                 continue
             if not sampler.is_finite(row):
-                sequence.error = _NOT_FINITE
+                sequence.error = NOT_FINITE
             elif position + 1 < num_known:
                 sequence.score(sampler, row, position, result)
             else:
@@ -180,11 +206,6 @@ def _unused(sequence: Sequence, scheduled: ScheduledChunk) -> ChunkResult:
     return ChunkResult(
         sequence.id, [], error=sequence.error, num_unused=scheduled.count + scheduled.num_lookahead_slots
     )
-
-
-def _was_sampled(sequence: Sequence, chunk: Chunk, position: int) -> bool:
-    """Whether the draft at this position, and so each one before it, turned out to be the reply's token."""
-    return position == len(sequence.tokens) - 1 and sequence.tokens[position] == chunk.tokens[position - chunk.start]
 
 
 def _predict(predictor: MtpPredictor, chunks: dict[Sequence, Chunk]) -> None:

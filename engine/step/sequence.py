@@ -3,11 +3,11 @@
 from typing import Any
 
 from engine.backends.interface import Chunk
-from engine.sampling.guide import GrammarError, Guide, MaskDeadline
-from engine.sampling.sampler import Sampler
+from engine.sampling.guide import GrammarError, Guide, Mask, MaskDeadline
+from engine.sampling.sampler import RowQuery, Sampler
 from engine.sampling.state import SamplingState
 from engine.speculation.drafters import Drafter
-from ktcore.messages import Admission, ChunkResult
+from ktcore.messages import Admission, ChunkResult, ScheduledChunk, TokenScore
 
 
 class Sequence:
@@ -27,10 +27,22 @@ class Sequence:
         self.error: str | None = None
         self.guide = guide
         self.drafter = drafter
+        self._last_to_add: ScheduledChunk | None = None
         self._alternatives = admission.sampling.num_logprobs
         self._sampling_state = SamplingState(
             admission.sampling, self.tokens, len(self.tokens) - admission.num_output_tokens
         )
+
+    def add_pages(self, scheduled: ScheduledChunk) -> None:
+        """It may be called twice for a chunk: ahead of its step, and as that starts."""
+        if scheduled.new_pages and scheduled is not self._last_to_add:
+            self._last_to_add = scheduled
+            for table, pages in zip(self.tables, scheduled.new_pages, strict=True):
+                table += pages
+
+    def has_accepted(self, chunk: Chunk, position: int) -> bool:
+        """Whether the draft at this position, and so each one before it, turned out to be the reply's token."""
+        return position == len(self.tokens) - 1 and self.tokens[position] == chunk.tokens[position - chunk.start]
 
     def count_drafts(self, chunk: Chunk) -> int:
         """The chunk's tokens beyond the sequence's own. Call it before sampling, which appends the accepted ones."""
@@ -51,19 +63,42 @@ class Sequence:
         """Samples the next token, unless its grammar mask is late."""
         draw = self._sampling_state.next()
         if self.guide:
-            if not deadline.wait_for(self.guide):
+            if not deadline.wait_for(self.guide.mask) or not (masks := self.next_mask()):
                 return
-            try:
-                draw.allowed = self.guide.mask.result()
-            except GrammarError as error:
-                self.error = f"the reply's format could not be enforced: {error}"
-                return
+            draw.allowed = masks[0]
         token = sampler.pick(logits, draw)
-        self.tokens.append(token)
-        result.tokens.append(token)
-        if self._alternatives is not None:
-            result.scores.append(sampler.score(logits, token, self._alternatives))
+        score = None if self._alternatives is None else sampler.score(logits, token, self._alternatives)
+        self.append(token, score, result)
         if self.guide:
             self.guide.advance(token)
+
+    def next_mask(self) -> list[Mask | None]:
+        """The guide's finished mask, alone in a list. The list is empty if the grammar failed, and `error` is set."""
+        assert self.guide
+        try:
+            return [self.guide.mask.result()]
+        except GrammarError as error:
+            self.error = f"the reply's format could not be enforced: {error}"
+            return []
+
+    def append(self, token: int, score: TokenScore | None, result: ChunkResult) -> None:
+        """Takes a sampled token. The caller tells the guide."""
+        self.tokens.append(token)
+        result.tokens.append(token)
+        if score:
+            result.scores.append(score)
         if self.drafter:
             self.drafter.note(token)
+
+    def queries(self, positions: list[int], drafts: list[int], masks: list[Mask | None]) -> list[RowQuery]:
+        """What to do with the logits of each position, worked out before any of them is sampled.
+
+        A draft's row matters only if the drafts up to it are accepted, so its draw assumes that. There is a draw for
+        each of `masks`, and the rows after those sample nothing.
+        """
+        scored = [position for position in positions if position + 1 < len(self.tokens)]
+        queries = [RowQuery(None, self.tokens[position + 1], self._alternatives or 0) for position in scored]
+        for mask, draw in zip(masks, self._sampling_state.draws_along(drafts), strict=False):
+            draw.allowed = mask
+            queries.append(RowQuery(draw, 0, self._alternatives))
+        return queries + [RowQuery()] * (len(positions) - len(queries))

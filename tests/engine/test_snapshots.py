@@ -65,10 +65,10 @@ def test_a_late_mask_takes_no_token_twice(folder, monkeypatch):
     expected = Stepper(folder).generate(prompt, 70, **options)
     chance, wait_for, on_time = random.Random(0), MaskDeadline.wait_for, set()
 
-    def wait_in_vain(patience, guide):
-        if chance.random() < 0.5 and wait_for(patience, guide):
-            on_time.add(guide.mask)
-        return guide.mask in on_time
+    def wait_in_vain(deadline, mask):
+        if chance.random() < 0.5 and wait_for(deadline, mask):
+            on_time.add(mask)
+        return mask in on_time
 
     monkeypatch.setattr(MaskDeadline, "wait_for", wait_in_vain)
     late = Stepper(folder, "ngram")

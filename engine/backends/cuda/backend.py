@@ -6,95 +6,192 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+import torch
+
 from engine.backends.cuda.cards import Rows
+from engine.backends.cuda.driver import Event
 from engine.backends.cuda.graphs import Graph
 from engine.backends.cuda.model_runner import ForwardResult, ModelRunner
-from engine.backends.cuda.sampler import DeviceRow, DeviceSampler
+from engine.backends.cuda.sampler import MOST_ROWS, DeviceRow, DeviceSampler, QueuedRows
 from engine.backends.cuda.step_inputs import StepInputs
+from engine.backends.cuda.transfers import download, upload
 from engine.backends.interface import Chunk
 from engine.backends.mtp import check_next_tokens
 from engine.placement.capacity import Capacity
+from engine.sampling.sampler import RowQuery, Sampled
 from ktcore.messages import Profile
 
 
 class _LastStep(NamedTuple):
     chunk_lengths: list[int]
+    outputs: Sequence[int]
     step: StepInputs
     graph: Graph | None
     result: ForwardResult
+    is_finite: torch.Tensor  # on its way to the host
+
+
+class _Prepared(NamedTuple):
+    layout: list[object]
+    tables: list[Sequence[int]]  # kept alive, so that no other list can take one's `id`
 
 
 class CudaBackend:
-    """The engine's `Backend` on cards. It owns the model runner, the CUDA graphs (smallest first) and the sampler.
+    """The engine's `Backend` and `AsyncBackend` on cards. It owns the model runner, the CUDA graphs and the sampler.
 
-    It keeps the last step's inputs and results until the next step, for `finite_chunks` and the MTP layer.
+    It keeps the last step's inputs and results until the next launch, for `finite_chunks` and the MTP layer.
+
+    `prepare` queues a bucket's uploads behind the step in flight, which may be using that very bucket. On the card the
+    stream keeps the two apart. On the host, the pinned tables are written only once that step's own uploads are done.
     """
 
     def __init__(self, runner: ModelRunner, graphs: Sequence[Graph], capacity: Capacity) -> None:
         self.runner = runner
-        self.graphs = graphs
+        self.graphs = graphs  # smallest first
         self.capacity = capacity
-        self.sampler = DeviceSampler()
+        self.sampler = DeviceSampler(runner.cards.kernels[runner.output_card].picker)
         self.weight_bytes = runner.count_weight_bytes()
         self.pools = runner.pools.as_bytes()
         self._last: _LastStep | None = None
+        self._queued: list[QueuedRows] = []
+        self._prepared: dict[int, _Prepared] = {}  # by the bucket's rows
+        self._uploaded: list[Event] = []  # on each card, just before the step in flight
+        self._done: list[Event] = []  # and just after it
 
     @property
     def predictor(self) -> "CudaBackend | None":
         return self if self.runner.description.prediction_layer else None
 
     def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[DeviceRow]:
+        self.launch(chunks, outputs)
+        self.overlap()
+        self.wait()
+        return (DeviceRow(row) for logits in self._logits() for row in logits.values)
+
+    def launch(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> None:
         runner, lengths = self.runner, [len(chunk.tokens) for chunk in chunks]
-        tokens, self._last = sum(lengths), None  # which frees its rows for this step
-        graph = next((graph for graph in self.graphs if graph.rows >= tokens), None)
-        with self._finishing():
-            step = graph.step if graph else runner.eager_step(chunks, outputs)
-            result = graph.replay(runner, chunks) if graph else runner.hidden(step)
-            runner.experts.overlap()
-        runner.count_step()
-        self._last = _LastStep(lengths, step, graph, result)
-        if graph is None:
-            return self._project(result.rows, len(outputs))
-        logits = self.sampler.rows(result.rows.values[:tokens]) if outputs else []
-        return (logits[row] for row in outputs)
+        graph = self._graph_for(sum(lengths))
+        self._last, self._queued = None, []  # which frees its rows for this step
+        try:
+            step = self._fill(graph, chunks) if graph else runner.eager_step(chunks, outputs)
+            self._uploaded = self._record_events()
+            result = graph.launch() if graph else runner.hidden(step)
+        except BaseException:
+            self.abandon()
+            raise
+        self._prepared = {}
+        self._last = _LastStep(lengths, outputs, step, graph, result, download(result.is_finite))
+        self._done = self._record_events()
+
+    def sample(self, queries: Sequence[RowQuery]) -> None:
+        groups = self._logits()
+        while queries:
+            logits = next(groups)
+            self.runner.cards.use(logits.card)
+            some, queries = queries[: len(logits.values)], queries[len(logits.values) :]
+            self._queued.append(self.sampler.queue(logits.values, some))
+        self._done = self._record_events()
+
+    def overlap(self) -> None:
+        self.runner.experts.overlap()
+
+    def can_prepare(self, num_tokens: int) -> bool:
+        """The MTP layer runs after the step, on the inputs that `prepare` would overwrite."""
+        return self.predictor is None and self._graph_for(num_tokens) is not None
+
+    def prepare(self, guesses: Sequence[Sequence[Chunk]]) -> None:
+        for event in self._uploaded:
+            event.synchronize()
+        for chunks in guesses:
+            graph = self._graph_for(sum(len(chunk.tokens) for chunk in chunks))
+            if graph and graph.rows not in self._prepared:
+                self.runner.place(graph.step, chunks)
+                tables = [table for chunk in chunks for table in chunk.tables]
+                self._prepared[graph.rows] = _Prepared(_layout(chunks), tables)
+
+    def is_done(self) -> bool:
+        return all(event.query() for event in self._done)
+
+    def wait(self) -> list[Sampled]:
+        self.runner.finish(self._done)
+        self.runner.count_step()
+        return [row for rows in self._queued for row in rows.read()]
+
+    def abandon(self) -> None:
+        with contextlib.suppress(Exception):  # whatever stopped the engine is the error to report
+            self.runner.cards.synchronize()  # queued work must not outlive the channel
 
     def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
         assert self._last
-        lengths, step, graph, result = self._last
+        lengths, _, step, graph, result, _ = self._last
         check_next_tokens(sum(lengths), next_tokens)
-        with self._finishing():
+        try:
             self.runner.replace_tokens(step, next_tokens)
             if graph:
                 drafts = graph.replay_drafts()
             else:
                 drafts = self.runner.drafts(replace(step, outputs=outputs), result.final_rows)
-        tokens: list[int] = drafts.tokens.tolist()
-        return [tokens[row] for row in outputs] if graph else tokens[: len(outputs)]
-
-    @contextlib.contextmanager
-    def _finishing(self) -> Iterator[None]:
-        try:
-            yield
         except BaseException:
-            self.runner.cards.synchronize()  # queued host functions must not outlive the channel
+            self.abandon()
             raise
         self.runner.finish()
-
-    def _project(self, hidden: Rows, count: int) -> Iterator[DeviceRow]:
-        """Applies the LM head to a few rows at a time, since all of a prompt's logits would take too much VRAM."""
-        for first in range(0, count, self.capacity.outputs):
-            some = Rows(hidden.values[first : first + self.capacity.outputs], hidden.card)
-            yield from self.sampler.rows(self.runner.decoder.head(some).values)
+        tokens: list[int] = drafts.tokens.tolist()
+        return [tokens[row] for row in outputs] if graph else tokens[: len(outputs)]
 
     def reserve_pages(self, num_pages: int) -> None:
         self.runner.experts.reserve_pages(num_pages)
 
     def finite_chunks(self) -> list[bool]:
         assert self._last
-        is_finite = self._last.result.is_finite.tolist()
+        is_finite = self._last.is_finite.tolist()
         edges = itertools.accumulate(self._last.chunk_lengths, initial=0)
         return [all(is_finite[start:stop]) for start, stop in itertools.pairwise(edges)]
 
     def take_profile(self) -> Profile:
         attention_seconds = self.runner.mixer_timer.take_seconds()
         return replace(self.runner.experts.take_profile(), attention_seconds=attention_seconds)
+
+    def _graph_for(self, tokens: int) -> Graph | None:
+        for graph in self.graphs:
+            if graph.rows >= tokens:
+                return graph
+        return None
+
+    def _fill(self, graph: Graph, chunks: Sequence[Chunk]) -> StepInputs:
+        prepared = self._prepared.get(graph.rows)
+        if prepared and prepared.layout == _layout(chunks):
+            self.runner.set_tokens(graph.step, chunks)
+            return graph.step
+        if self._prepared:
+            self.runner.cards.synchronize()  # a wrong guess's uploads may still be reading pinned memory
+        self.runner.refill(graph.step, chunks)
+        return graph.step
+
+    def _record_events(self) -> list[Event]:
+        return [card.record_event() for card in self.runner.cards]
+
+    def _logits(self) -> Iterator[Rows]:
+        """Those of the last step's outputs, a few rows at a time, since all of a prompt's would take too much VRAM."""
+        assert self._last
+        outputs, rows = self._last.outputs, self._last.result.rows
+        size = MOST_ROWS if self._last.graph else min(self.capacity.outputs, MOST_ROWS)
+        for first in range(0, len(outputs), size):
+            if self._last.graph:
+                yield Rows(_take_rows(rows.values, list(outputs[first : first + size])), rows.card)
+            else:
+                yield self.runner.decoder.head(Rows(rows.values[first : first + size], rows.card))
+
+
+def _layout(chunks: Sequence[Chunk]) -> list[object]:
+    """All of a step but its tokens. It takes no longer to make or to compare for a longer context."""
+    return [
+        (chunk.start, len(chunk.tokens), list(chunk.kept_states), [(id(table), len(table)) for table in chunk.tables])
+        for chunk in chunks
+    ]
+
+
+def _take_rows(values: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    if rows == list(range(rows[0], rows[0] + len(rows))):
+        return values[rows[0] : rows[0] + len(rows)]
+    return values[upload(np.array(rows), values.device)]

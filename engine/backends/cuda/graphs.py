@@ -44,6 +44,10 @@ class Graph:
 
     def replay(self, runner: ModelRunner, chunks: Sequence[Chunk]) -> ForwardResult:
         runner.refill(self.step, chunks)
+        return self.launch()
+
+    def launch(self) -> ForwardResult:
+        """Replays the step with the inputs that it has."""
         for piece in self.recording:
             piece()
         return self.result

@@ -1,9 +1,22 @@
-"""What the backend measures at start-up: a step's working space."""
+"""The trial steps of start-up: the profile run that sizes the pool, and the rehearsal that proves the result."""
+
+from collections.abc import Sequence
+
+import numpy as np
 
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.model_runner import ModelRunner
+from engine.backends.cuda.sampler import MOST_ROWS
 from engine.backends.interface import Chunk
 from engine.placement.capacity import PAGE_SIZE, Capacity
+from engine.sampling.sampler import Draw, Offsets, RowQuery
+from ktcore.messages import Sampling
+
+# A whole chunk at the end of a long context could take minutes. So it sits this deep, and a few tokens go to the end.
+_CHUNK_DEPTH = 8192
+_TOKENS_AT_THE_END = 16
+_SAMPLING = Sampling(temperature=1.0, top_p=0.9, top_k=40, repetition_penalty=1.1)
+_ALTERNATIVES = 20
 
 
 def profile_run(runner: ModelRunner, capacity: Capacity) -> None:
@@ -12,12 +25,46 @@ def profile_run(runner: ModelRunner, capacity: Capacity) -> None:
     The KV cache has one page meanwhile, since the real one is sized from what this step leaves free.
     """
     runner.allocate_pool(1)
-    tokens = [index % runner.description.vocab_size for index in range(capacity.tokens)]
-    pages = [0] * -(-len(tokens) // PAGE_SIZE)
-    chunk = Chunk(tokens, 0, [[0] if spec.kind == "state" else pages for spec in runner.pools.groups])
+    context = min(runner.description.context_length, capacity.pages * runner.pools.page_size)
+    _run_full_step(CudaBackend(runner, [], capacity), context)
+
+
+def rehearse(backend: CudaBackend) -> None:
+    """Runs the largest step, and samples from the largest graph, with all the VRAM given out as it will be."""
+    runner = backend.runner
+    _run_full_step(backend, min(runner.description.context_length, runner.pools.pages * runner.pools.page_size))
+    for graph in backend.graphs[-1:]:
+        _run(backend, [_dummy_chunk(runner, 1, 1)] * graph.rows, range(graph.rows))
+
+
+def _run_full_step(backend: CudaBackend, context: int) -> None:
+    runner, tokens = backend.runner, backend.capacity.tokens
+    deepest = min(_TOKENS_AT_THE_END, tokens // 2) if context > _CHUNK_DEPTH + tokens else 0
+    chunks = [_dummy_chunk(runner, tokens - deepest, max(tokens, min(context, _CHUNK_DEPTH + tokens)))]
     runner.experts.is_profile_run = True
-    backend = CudaBackend(runner, [], capacity)
-    next(backend.run([chunk], range(len(tokens))))
-    if backend.predictor:
-        backend.predict(tokens, range(capacity.outputs))
-    runner.experts.is_profile_run = False
+    try:
+        _run(backend, [*chunks, _dummy_chunk(runner, deepest, context)] if deepest else chunks, range(tokens))
+    finally:
+        runner.experts.is_profile_run = False
+
+
+def _run(backend: CudaBackend, chunks: list[Chunk], outputs: Sequence[int]) -> None:
+    """As if a prompt were scored, with the draws that need most memory. The expert cache is given no turn to move."""
+    vocab_size, some = backend.runner.description.vocab_size, np.arange(1)
+    allowed = np.full(-(-vocab_size // 8), 0xFF, np.uint8)
+    query = RowQuery(Draw(_SAMPLING, 0.5, some, Offsets(some, np.ones(1, np.float32)), allowed), 0, _ALTERNATIVES)
+    try:
+        backend.launch(chunks, outputs)
+        backend.sample([query] * min(len(outputs), MOST_ROWS))
+        backend.wait()
+        if backend.predictor:
+            backend.predict([token for chunk in chunks for token in chunk.tokens], outputs[: backend.capacity.outputs])
+    except BaseException:
+        backend.abandon()
+        raise
+
+
+def _dummy_chunk(runner: ModelRunner, count: int, end: int) -> Chunk:
+    """All its pages are page 0, which is never one that holds cached experts."""
+    tokens, pages = [index % runner.description.vocab_size for index in range(count)], [0] * -(-end // PAGE_SIZE)
+    return Chunk(tokens, end - count, [[0] if spec.kind == "state" else pages for spec in runner.pools.groups])

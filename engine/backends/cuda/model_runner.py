@@ -8,7 +8,7 @@ import torch
 
 from engine.backends.cuda.attention import AttentionMetadata, Heads
 from engine.backends.cuda.cards import Cards, MixerTimer, Rows
-from engine.backends.cuda.driver import Card
+from engine.backends.cuda.driver import Card, Event
 from engine.backends.cuda.experts import RoutedExperts
 from engine.backends.cuda.operations import CudaOperations
 from engine.backends.cuda.pools import Pools
@@ -40,7 +40,7 @@ class Drafts(NamedTuple):
 class ModelRunner:
     """Owns the cache pools and the decoder, and builds the metadata that a step's operations read.
 
-    Queueing a forward pass does not wait for it. Call `finish` before reading its results or preparing the next step.
+    Queueing a forward pass does not wait for it. Call `finish` before reading its results.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class ModelRunner:
         self.mixer_timer = MixerTimer([layer.mixer for layer in model.description.layers], homes)
         self.operations = CudaOperations(cards, weights, experts, self.pools, self.mixer_timer)
         self.decoder = Decoder(model, self.operations)
+        self.output_card = weights.home(model.tensors["output"])
         self._model = model
         self._weights = weights
         self._embedding_format = model.tensors["token_embd"].format
@@ -109,7 +110,8 @@ class ModelRunner:
         rows = sum(len(chunk.tokens) for chunk in chunks)
         embedded, looked_up = self._embedding_buffer(rows), self._lookup_buffers(rows)
         step = StepInputs(attention_metadata, self._main, states, embedded, outputs, None, sparse, looked_up)
-        self._prepare(step, chunks)
+        self._plan(step)
+        self._look_up(step, chunks)
         return step
 
     def bucket_step(self, rows: int, context: int) -> StepInputs:
@@ -130,13 +132,23 @@ class ModelRunner:
         return StepInputs(attention_metadata, self._main, states, embedded, None, self.pools.pages, sparse, looked_up)
 
     def refill(self, step: StepInputs, chunks: Sequence[Chunk]) -> None:
+        self.place(step, chunks)
+        self._look_up(step, chunks)
+
+    def place(self, step: StepInputs, chunks: Sequence[Chunk]) -> None:
+        """The part of `refill` that does not depend on the tokens. It never waits for a card."""
         for metadata in step.attention_metadata.values():
             metadata.fill(chunks)
         for states in step.state_metadata.values():
             states.fill(chunks)
         for sparse in step.sparse_metadata.values():
             sparse.fill(chunks)
-        self._prepare(step, chunks)
+        self._plan(step)
+
+    def set_tokens(self, step: StepInputs, chunks: Sequence[Chunk]) -> None:
+        """The rest of `refill`, for chunks that differ only in their tokens from those that were placed."""
+        step.metadata(self._weights.embedding_card).replace_tokens([each for chunk in chunks for each in chunk.tokens])
+        self._look_up(step, chunks)
 
     def hidden(self, step: StepInputs) -> ForwardResult:
         self.operations.begin(step)
@@ -160,9 +172,12 @@ class ModelRunner:
         hidden = self.decoder.draft_hidden()
         return Drafts(hidden, self.decoder.head(hidden).values.argmax(1))
 
-    def finish(self) -> None:
-        """Waits for the step, and raises if a worker was lost in it."""
-        self.cards.synchronize()
+    def finish(self, events: Sequence[Event] = ()) -> None:
+        """Waits for the step, or for events that follow it, and raises if a worker was lost in it."""
+        for event in events:
+            event.synchronize()
+        if not events:
+            self.cards.synchronize()
         self.experts.check_workers()
 
     def count_step(self) -> None:
@@ -183,13 +198,15 @@ class ModelRunner:
         pairs = ((card, lookup) for card in self.cards for lookup in self.decoder.lookups)
         return {(card, lookup): torch.zeros(rows, lookup.width, device=card.device) for card, lookup in pairs}
 
-    def _prepare(self, step: StepInputs, chunks: Sequence[Chunk]) -> None:
-        """The part of a step that is the host's, and so never in a graph."""
+    def _look_up(self, step: StepInputs, chunks: Sequence[Chunk]) -> None:
+        """Uploads the rows of the tables that stay in RAM."""
         self._embed_on_host(step)
         for lookup in self.decoder.lookups if chunks else ():
             rows = torch.from_numpy(lookup.rows(chunks))
             for card in self.cards:
                 step.looked_up[card, lookup][: len(rows)].copy_(rows, non_blocking=True)
+
+    def _plan(self, step: StepInputs) -> None:
         for card, heads in self._attentions:
             self.cards.use(card).attention[heads].plan(step.metadata(card, heads.cache))
 

@@ -1,91 +1,79 @@
-"""`engine.sampling.sampler.Sampler` for logits on a device. They stay there: only picks and scores reach the host.
+"""The sampler for logits on a device. They stay there: only picks and scores reach the host."""
 
-A step waits for the device once for all its rows, and once more for each score and each pick that is not plain greedy.
-"""
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from typing import Any, NamedTuple
-
+import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from engine.sampling.sampler import Draw
-from ktcore.messages import Sampling, TokenScore
+from engine.backends.cuda.sampling import NOT_FINITE, Picker
+from engine.backends.cuda.sampling.adjustments import adjust
+from engine.backends.cuda.sampling.interface import settings_table
+from engine.backends.cuda.sampling.scores import score
+from engine.backends.cuda.transfers import download, upload
+from engine.sampling.sampler import Draw, RowQuery, Sampled
+from ktcore.messages import TokenScore
 
-# Weights are summed as integers. A device's float sums vary from run to run, and need not be flat where a weight is
-# zero, which could pick a barred token. This leaves room for two million tokens.
-_UNITS_PER_WEIGHT = 2.0**42
+MOST_ROWS = 64  # in one pass, since each takes several times its logits in scratch
 
 
 class DeviceRow(NamedTuple):
     logits: torch.Tensor
-    is_finite: bool
-    best: int
+
+
+class QueuedRows(NamedTuple):
+    """Some rows' results, on their way to the host."""
+
+    queries: Sequence[RowQuery]
+    tokens: torch.Tensor
+    scores: tuple[torch.Tensor, torch.Tensor] | None  # of the rows that asked, as `score` gives them
+
+    def read(self) -> list[Sampled]:
+        """Call it only once the card has done the work that was queued."""
+        tokens = self.tokens.tolist()
+        if self.scores is None:
+            return [Sampled(token != NOT_FINITE, token) for token in tokens]
+        scores, rows = zip(*(part.tolist() for part in self.scores), strict=True), []
+        for token, (_, _, count) in zip(tokens, self.queries, strict=True):
+            if count is None:
+                rows.append(Sampled(token != NOT_FINITE, token))
+            else:
+                (logprob, *logprobs), best = next(scores)
+                rows.append(Sampled(token != NOT_FINITE, token, TokenScore(logprob, best[:count], logprobs[:count])))
+        return rows
 
 
 class DeviceSampler:
-    def rows(self, logits: torch.Tensor) -> list[DeviceRow]:
-        """The rows of [tokens, vocabulary] logits, as the other methods take them."""
-        logits = logits.float()
-        finite, best = torch.stack([logits.isfinite().all(1), logits.argmax(1)]).tolist()
-        return [DeviceRow(row, bool(finite[index]), best[index]) for index, row in enumerate(logits)]
+    """`queue` is for a step's rows. The methods of `Sampler` take one row and wait for it, for callers of `run`."""
+
+    def __init__(self, picker: Picker) -> None:
+        self._picker = picker
+
+    def queue(self, logits: torch.Tensor, queries: Sequence[RowQuery]) -> QueuedRows:
+        """Queues one pass over [rows, vocabulary] logits, on the current card. It never waits for the card."""
+        logits, draws, device = logits.float().contiguous(), [query.draw for query in queries], logits.device
+        settings = upload(settings_table(draws, logits.shape[1]), device)
+        tokens = self._picker.pick(logits, adjust(logits, draws), settings)
+        scored = [(row, query) for row, query in enumerate(queries) if query.alternatives is not None]
+        if not scored:
+            return QueuedRows(queries, download(tokens), None)
+        rows, known = upload(np.array([(row, -1 if query.draw else query.token) for row, query in scored]), device).T
+        most = max(query.alternatives or 0 for _, query in scored)
+        logprobs, best = score(logits[rows], known.where(known >= 0, tokens[rows].clamp(min=0)), most)
+        return QueuedRows(queries, download(tokens), (download(logprobs), download(best)))
 
     def is_finite(self, logits: DeviceRow) -> bool:
-        return logits.is_finite
+        return bool(logits.logits.isfinite().all())
 
     def pick(self, logits: DeviceRow, draw: Draw) -> int:
-        adjusted, sampling = _adjust(logits.logits, draw), draw.sampling
-        if sampling.temperature == 0:
-            return logits.best if adjusted is logits.logits else int(adjusted.argmax())
-
-        has_top_k, tokens = 0 < sampling.top_k < len(adjusted), None
-        if has_top_k or sampling.top_p < 1:
-            adjusted, tokens = _best(adjusted, sampling.top_k if has_top_k else len(adjusted))
-        cumulative = _weigh(adjusted, sampling).cumsum(0)
-        total = cumulative[-1:]
-        target = torch.minimum((total.double() * draw.uniform).long(), total - 1)
-        pick = torch.searchsorted(cumulative, target, right=True)
-        return int(pick if tokens is None else tokens[pick])
+        return self._answer(logits, RowQuery(draw)).token
 
     def score(self, logits: DeviceRow, token: int, alternatives: int) -> TokenScore:
-        row = logits.logits
-        peak = row[logits.best]
-        log_total = (row - peak).exp().sum(dtype=torch.float64).log()
-        best_logits, best = _best(row, alternatives)
-        logprobs = torch.cat([row[token : token + 1], best_logits]).double() - peak - log_total
-        logprob, *rest = torch.cat([logprobs, best.double()]).tolist()
-        return TokenScore(logprob, [int(token) for token in rest[len(best) :]], rest[: len(best)])
+        result = self._answer(logits, RowQuery(None, token, alternatives)).score
+        assert result
+        return result
 
-
-def _best(logits: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Logits and tokens, best first. Among equals the lower id comes first, which `topk` does not promise."""
-    values, tokens = (logits if count else logits[:0]).sort(descending=True, stable=True)
-    return values[:count], tokens[:count]
-
-
-def _weigh(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """Zero for a token that top-p or min-p drops. With top-p the logits are sorted."""
-    weights = ((logits - logits.max()) / min(max(sampling.temperature, 1e-30), 1e30)).exp()
-    units = (weights * _UNITS_PER_WEIGHT).ceil().long()
-    if sampling.top_p < 1:
-        cumulative = units.cumsum(0)
-        units[1:] *= cumulative[:-1].double() < cumulative[-1].double() * sampling.top_p
-    if sampling.min_p:
-        units *= weights >= sampling.min_p  # the best token's weight is 1
-    return units
-
-
-def _adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
-    def upload(array: NDArray[Any]) -> torch.Tensor:
-        return torch.tensor(array).to(logits.device, non_blocking=True)
-
-    if draw.repeated is not None:
-        tokens, penalty = upload(draw.repeated), draw.sampling.repetition_penalty
-        values, limit = logits[tokens].double(), torch.finfo(torch.float32).max / 2
-        penalised = torch.where(values > 0, values / penalty, values * penalty).clamp(-limit, limit)
-        logits = logits.scatter(0, tokens, penalised.float())
-    if draw.offsets is not None:
-        logits = logits.index_add(0, upload(draw.offsets.tokens), upload(draw.offsets.amounts))
-    if draw.allowed is not None:
-        bits = upload(draw.allowed)[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-        logits = logits.masked_fill(bits.flatten()[: len(logits)] == 0, -torch.inf)
-    return logits
+    def _answer(self, row: DeviceRow, query: RowQuery) -> Sampled:
+        queued = self.queue(row.logits[None], [query])
+        row.logits[0].item()  # which waits for the card
+        return queued.read()[0]

@@ -10,6 +10,7 @@ from engine.backends.cuda.fused.triton_fused import TritonFused
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import TorchRecurrence
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
+from engine.backends.cuda.sampling import TorchPicker
 from engine.backends.cuda.self_check.libraries import Libraries
 from engine.backends.cuda.sparse import TorchSparse
 from engine.placement.capacity import PAGE_SIZE
@@ -39,6 +40,9 @@ class WithFault(Libraries):
 
     def fused(self, library):
         return None if library == "torch" else self._build(library, TritonFused)
+
+    def picker(self, library):
+        return self._build(library, TorchPicker)
 
     def rowwise(self, library):
         return self._build(library, TorchRowwise)
@@ -232,7 +236,19 @@ class CountsPadding(TritonFused):
         return super().divide(ids, None, places, load).where(is_real, -1)
 
 
+class ForgetsTopP(TorchPicker):
+    def pick(self, logits, adjusted, settings):
+        return super().pick(logits, adjusted, settings.index_fill(1, torch.tensor(2), 1))
+
+
+class MissesANan(TorchPicker):
+    def pick(self, logits, adjusted, settings):
+        return super().pick(logits.nan_to_num(), adjusted, settings)
+
+
 FAULTS = [
+    ("sampling", ForgetsTopP, "picked token"),
+    ("sampling", MissesANan, "for finite"),
     ("fused", ForgetsTheKeysNorm, "off by"),
     ("fused", DropsTheLastTerm, "off by"),
     ("fused", CountsPadding, "miscounts"),

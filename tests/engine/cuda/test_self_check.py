@@ -77,6 +77,7 @@ SHAPES = {
     "fused": [RopeAndCache(HEADS.cache, ROTATION, ROTATION, (0, 64)), Division(12, 3), 64],
     "gate": [Gate(64, "silu")],
     "add": [64],
+    "sampling": [300],
     "merge_streams": [Merge(4, 64, True)],
     "spread": [Spread(4, 64, True, True, True)],
     "stream_weights": [StreamWeights(HyperConnections(4, 20, 1e-6, False), 24, 3)],
@@ -100,7 +101,7 @@ def test_a_faulty_kernel_is_dropped_with_a_warning(caplog, operation, faulty, sy
     shapes = [SLIDING] if faulty in (ForgetsTheSinks, HasAWiderWindow) else SHAPES[operation]
     kernels = select_kernels(Shapes(**{operation: shapes}), CPU, SELECTOR, WithFault(faulty))
     assert [(report.operation, report.library) for report in kernels.reports] == [(operation, "torch")]
-    in_use = [*kernels.attention.values(), kernels.recurrence, kernels.sparse, kernels.fused]
+    in_use = [*kernels.attention.values(), kernels.recurrence, kernels.sparse, kernels.fused, kernels.picker]
     methods = [method for mixed in (kernels.matmul, kernels.rowwise) for method in vars(mixed).values()]
     in_use += [method.__self__ for method in methods if inspect.ismethod(method)]
     assert not any(isinstance(kernel, faulty) for kernel in in_use)
@@ -158,7 +159,7 @@ def test_every_kernel_that_a_step_calls_has_been_checked(tiny, family):
     with started(settings_for(folder, use_cuda_graph=False), kernels=noting):
         names = {name for spy in spies.values() for name, *_ in spy.method_calls}
     checked = {name for name, shapes in vars(Shapes.of(open_path(folder))).items() if shapes}
-    assert {CHECKED_WITH.get(name, name) for name in names} == checked - {"attention", "fused"}
+    assert {CHECKED_WITH.get(name, name) for name in names} == checked - {"attention", "fused", "sampling"}
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)

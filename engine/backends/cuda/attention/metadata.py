@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from engine.backends.cuda.transfers import host_zeros
 from engine.backends.interface import Chunk
 from engine.placement.capacity import PAGE_SIZE
 
@@ -32,7 +33,7 @@ class Tables(NamedTuple, Generic[Array]):
 class _Context(NamedTuple):
     tokens: list[int]
     length: int  # from the start of the first page to the last of the tokens
-    pages: Sequence[int]
+    pages: Sequence[int] | Integers
 
 
 class _Source(NamedTuple):
@@ -52,12 +53,23 @@ class _Source(NamedTuple):
             raise ValueError("a chunk has too few pages")
         return _Context(tokens, end - first * PAGE_SIZE, pages)
 
+    def token_contexts(self, chunk: Chunk) -> list[_Context]:
+        """A context for each token. They share one array of pages, since reading a long list is slow."""
+        if self.group is None or self.window:
+            return [self.context([token], at, chunk.tables) for at, token in enumerate(chunk.tokens, chunk.start)]
+        pages = np.array(self.context(chunk.tokens, chunk.start, chunk.tables).pages, np.int32)
+        ends = enumerate(chunk.tokens, chunk.start + 1)
+        return [_Context([token], end, pages[: -(-end // PAGE_SIZE)]) for end, token in ends]
+
 
 class AttentionMetadata:
     """Owns a step's `Tables` for one cache group, on the host and on a device.
 
     The device's tables keep their addresses from one `fill` to the next, so a CUDA graph can read them. With a sliding
     window they list only the window's pages, and a chunk's positions count from the first of those.
+
+    `host` and `pinned` are the same memory. Only a bucket's is really pinned, and the card reads it some time after
+    `fill` has returned. So a step that uses one `fill` must have started before the next `fill` is made.
     """
 
     def __init__(
@@ -71,10 +83,11 @@ class AttentionMetadata:
         sizes = [rows] * 4 + [chunks + 1] * 2 + [chunks, pages]
         starts = np.cumsum([0] + [aligned(size) for size in sizes[:-1]]).tolist()
         self._pages_start = starts[-1]
-        self._host = np.zeros(starts[-1] + pages, np.int32)
+        self._host = host_zeros(starts[-1] + pages, device, is_pinned=spare is not None)
         self._device = torch.zeros(len(self._host), dtype=torch.int32, device=device)
         parts = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
-        self.host: Tables[Integers] = Tables(*(self._host[part] for part in parts))
+        self.pinned: Tables[torch.Tensor] = Tables(*(self._host[part] for part in parts))
+        self.host: Tables[Integers] = Tables(*(table.numpy() for table in self.pinned))
         self.device: Tables[torch.Tensor] = Tables(*(self._device[part] for part in parts))
 
     @classmethod
@@ -118,11 +131,7 @@ class AttentionMetadata:
             contexts = [self._source.context(tokens, start, tables) for tokens, start, tables, *_ in chunks]
         else:
             # All keys are stored before any is read, so each token can be a chunk of its own.
-            contexts = [
-                self._source.context([token], position, tables)
-                for tokens, start, tables, *_ in chunks
-                for position, token in enumerate(tokens, start)
-            ]
+            contexts = [context for chunk in chunks for context in self._source.token_contexts(chunk)]
             contexts += [_Context([0], 1, [self._spare_page])] * (self.rows - len(contexts))
         row_counts, page_counts = [len(each.tokens) for each in contexts], [len(each.pages) for each in contexts]
         if (len(contexts), sum(row_counts)) != (self.chunks, self.rows) or max(page_counts) > self.width:
@@ -139,17 +148,13 @@ class AttentionMetadata:
         indices = 0 if self._source.group is None else host.positions // PAGE_SIZE
         host.row_pages[:] = host.pages[np.repeat(host.page_starts[:-1], row_counts) + indices]
         host.row_slots[:] = host.positions % PAGE_SIZE
-
-        self._upload(self._pages_start + sum(page_counts))
+        filled = self._pages_start + sum(page_counts)
+        self._device[:filled].copy_(self._host[:filled], non_blocking=True)
 
     def replace_tokens(self, tokens: Sequence[int]) -> None:
-        """Gives the rows other tokens, for the MTP layer. Positions and pages do not change, so plans stay valid."""
+        """Gives the rows other tokens. Positions and pages do not change, so plans stay valid."""
         self.host.tokens[: len(tokens)] = tokens
-        self._upload(self.rows)
-
-    def _upload(self, entries: int) -> None:
-        # The host's tables are pageable memory, which the driver stages before it returns. So reusing them is safe.
-        self._device[:entries].copy_(torch.from_numpy(self._host[:entries]), non_blocking=True)
+        self.device.tokens.copy_(self.pinned.tokens, non_blocking=True)
 
 
 def aligned(entries: int) -> int:

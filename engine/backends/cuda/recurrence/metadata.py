@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from engine.backends.cuda.attention.metadata import Integers, aligned
+from engine.backends.cuda.transfers import host_zeros
 from engine.backends.interface import Chunk
 
 Array = TypeVar("Array")
@@ -26,16 +27,19 @@ class StateTables(NamedTuple, Generic[Array]):
 class StateMetadata:
     """Owns a step's `StateTables`, on the host and on a device.
 
-    The device's tables keep their addresses from one `fill` to the next, so a CUDA graph can read them.
+    The device's tables keep their addresses from one `fill` to the next, so a CUDA graph can read them. A bucket's
+    host tables are pinned, with the same rule as in `AttentionMetadata`.
     """
 
     def __init__(self, rows: int, chunks: int, device: torch.device, group: int, *, is_bucket: bool) -> None:
         self.rows, self.chunks, self.is_bucket = rows, chunks, is_bucket
         self._group = group
         sizes = chunks + 1, chunks, rows, rows
-        self._host = np.zeros((len(sizes), aligned(max(sizes))), np.int32)
+        self._host = host_zeros(len(sizes) * aligned(max(sizes)), device, is_pinned=is_bucket).view(len(sizes), -1)
         self._device = torch.zeros(self._host.shape, dtype=torch.int32, device=device)
-        self.host: StateTables[Integers] = StateTables(*(self._host[at, :size] for at, size in enumerate(sizes)))
+        self.host: StateTables[Integers] = StateTables(
+            *(self._host[at, :size].numpy() for at, size in enumerate(sizes))
+        )
         self.device: StateTables[torch.Tensor] = StateTables(
             *(self._device[at, :size] for at, size in enumerate(sizes))
         )
@@ -70,4 +74,4 @@ class StateMetadata:
                 host.sources[index] = chunk.tables[self._group][0]
             for count, slot in chunk.kept_states:
                 host.kept[host.row_starts[index] + count - 1] = slot
-        self._device.copy_(torch.from_numpy(self._host), non_blocking=True)
+        self._device.copy_(self._host, non_blocking=True)

@@ -10,6 +10,7 @@ from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.recurrence import Recurrence, TorchRecurrence
 from engine.backends.cuda.rowwise.interface import Rowwise
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
+from engine.backends.cuda.sampling import Picker, TorchPicker
 from engine.backends.cuda.sparse import Sparse, TorchSparse
 
 
@@ -67,6 +68,14 @@ class Libraries:
         from engine.backends.cuda.fused.triton_fused import TritonFused
 
         return TritonFused()
+
+    def picker(self, library: Library) -> Picker:
+        if library == "torch":
+            return TorchPicker()
+
+        from engine.backends.cuda.sampling.triton_picker import TritonPicker
+
+        return TritonPicker()
 
     def rowwise(self, library: Library) -> Rowwise:
         if library == "torch":

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
@@ -16,12 +16,14 @@ from engine.backends.cuda.fused import Fused
 from engine.backends.cuda.matmul.interface import Matmul
 from engine.backends.cuda.recurrence import Recurrence
 from engine.backends.cuda.rowwise.interface import Rowwise
+from engine.backends.cuda.sampling import Picker, TorchPicker
 from engine.backends.cuda.self_check import checks
 from engine.backends.cuda.self_check.attention_check import check_attention
 from engine.backends.cuda.self_check.comparison import Disagreement
 from engine.backends.cuda.self_check.fused_check import check_fused
 from engine.backends.cuda.self_check.libraries import Libraries
 from engine.backends.cuda.self_check.recurrence_check import check_recurrence
+from engine.backends.cuda.self_check.sampler_check import check_picker
 from engine.backends.cuda.self_check.sparse_check import check_sparse
 from engine.backends.cuda.self_check.tracing import Shapes
 from engine.backends.cuda.sparse import Sparse
@@ -63,6 +65,7 @@ class Kernels:
     sparse: Sparse
     reports: list[KernelReport]
     fused: Fused | None = None
+    picker: Picker = field(default_factory=TorchPicker)
 
 
 def checked_kernels(model: Model, device: torch.device, *, no_flash_attn: bool = False) -> Kernels:
@@ -107,7 +110,9 @@ def select_kernels(
     matmul = cast(Matmul, mix(_MATMULS, libraries.matmul))
     rowwise = cast(Rowwise, mix(_ROWWISE, libraries.rowwise))
     fused = selection.pick("fused", selector.for_others(), libraries.fused, check_fused, shapes.fused)
-    return Kernels(selector.card.dtype, matmul, rowwise, attention, recurrence, sparse, selection.reports, fused)
+    picker = selection.pick("sampling", selector.for_others(), libraries.picker, check_picker, shapes.sampling)
+    dtype, reports = selector.card.dtype, selection.reports
+    return Kernels(dtype, matmul, rowwise, attention, recurrence, sparse, reports, fused, picker)
 
 
 class _Selection:

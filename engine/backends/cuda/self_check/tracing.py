@@ -62,6 +62,7 @@ class Shapes:
     merge_streams: list[Merge] = field(default_factory=list)
     spread: list[Spread] = field(default_factory=list)
     stream_weights: list[StreamWeights] = field(default_factory=list)
+    sampling: list[int] = field(default_factory=list)
     fused: list[FusedShape] = field(default_factory=list)
 
     @classmethod
@@ -82,7 +83,7 @@ class Tracer(Operations[int]):
     """`Operations` whose rows are only a width. It notes each call's shapes, and which tensors matmuls read."""
 
     def __init__(self, model: Model) -> None:
-        self.shapes = Shapes()
+        self.shapes = Shapes(sampling=[model.description.vocab_size])
         self.matrices: set[Tensor] = set()  # apart from the routed experts'
         self._description = model.description
         self._groups = tuple(model.description.cache_groups)

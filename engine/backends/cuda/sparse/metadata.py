@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from engine.backends.cuda.attention.metadata import Integers, aligned
+from engine.backends.cuda.transfers import host_zeros
 from engine.backends.interface import Chunk
 from engine.placement.capacity import entries_per_page
 from ktcore.description import CacheSpec, KvSpec
@@ -46,7 +47,8 @@ class SparseGroup(NamedTuple):
 class SparseMetadata:
     """Owns a step's `SparseTables` for one cache group, on the host and on a device.
 
-    The device's tables keep their addresses from one `fill` to the next, so a CUDA graph can read them.
+    The device's tables keep their addresses from one `fill` to the next, so a CUDA graph can read them. A bucket's
+    host tables are pinned, with the same rule as in `AttentionMetadata`.
     """
 
     def __init__(self, group: SparseGroup, rows: int, pages: int, device: torch.device, context: int | None) -> None:
@@ -54,11 +56,11 @@ class SparseMetadata:
         self._context = context  # of a bucket: no row's is longer
         self._chunk_rows: list[slice] = []
         self._pages_start = 4 * aligned(rows)
-        self._host = np.zeros(self._pages_start + pages, np.int32)
+        self._host = host_zeros(self._pages_start + pages, device, is_pinned=context is not None)
         self._device = torch.zeros(len(self._host), dtype=torch.int32, device=device)
         parts = [slice(start, start + rows) for start in range(0, self._pages_start, aligned(rows))]
         parts.append(slice(self._pages_start, None))
-        self.host: SparseTables[Integers] = SparseTables(*(self._host[part] for part in parts))
+        self.host: SparseTables[Integers] = SparseTables(*(self._host[part].numpy() for part in parts))
         self.device: SparseTables[torch.Tensor] = SparseTables(*(self._device[part] for part in parts))
 
     @classmethod
@@ -114,4 +116,4 @@ class SparseMetadata:
         indices, host.row_slots[:] = np.divmod(entries, group.entries_per_page)
         host.row_pages[:] = np.where(is_stored, host.pages[host.table_starts + indices], group.spare_page)
         filled = self._pages_start + used
-        self._device[:filled].copy_(torch.from_numpy(self._host[:filled]), non_blocking=True)
+        self._device[:filled].copy_(self._host[:filled], non_blocking=True)
