@@ -1,5 +1,6 @@
 """The decoder's operations. Each runs on the card that has its weights, and brings its input there."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -83,12 +84,11 @@ class CudaOperations(Operations[Rows]):
         return Rows(functional.layer_norm(x.values, x.values.shape[1:], factors, offsets, epsilon), x.card)
 
     def linear(self, x: Rows, *projections: Projection) -> list[Rows]:
-        outs = []
-        for weight, bias in projections:
-            card = self._weights.home(weight)
+        outs: list[Rows] = []
+        for card, group in itertools.groupby(projections, lambda each: self._weights.home(each.weight)):
             x = Rows(self._cards.to_card(x, card), card)
-            matrices, matmul = self._weights.matrices(weight, card), self._cards.use(card).matmul
-            outs.append(Rows(matmul.linear(x.values, matrices, self._weights.optional(bias, card)), card))
+            weights = [(self._weights.matrices(each, card), self._weights.optional(bias, card)) for each, bias in group]
+            outs += [Rows(out, card) for out in self._cards.use(card).matmul.linears(x.values, weights)]
         return outs
 
     def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
@@ -121,7 +121,7 @@ class CudaOperations(Operations[Rows]):
     ) -> Rows:
         card, cache = self._weights.cache_cards[layer], self._pools.caches[layer, spec]
         fused = self._cards.kernels[card].fused
-        if fused is None or getattr(cache, "is_int8", False):
+        if fused is None or cache.is_int8:
             return super().rope_and_cache(layer, spec, rope, epsilon, queries, keys, values)
         of_queries, of_keys = (self._rope_rows(each, epsilon, card) for each in (queries, keys))
         inputs = of_queries, of_keys, self._optional(values, card)

@@ -36,7 +36,15 @@ def quick_interpreter():
         patched.clear()
         return launch(*arguments, **options)
 
+    def numpy_type(kind):  # the original builds a table of every type at each call
+        scalar = kind.scalar
+        if scalar.name not in types:
+            types[scalar.name] = find_type(scalar)
+        return types[scalar.name]
+
+    find_type, types = interpreter._get_np_dtype, {}
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_get_np_dtype", numpy_type)
         patch.setattr(interpreter, "_patch_lang", patch_once)
         patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         yield

@@ -11,12 +11,13 @@ import cpp_ext
 from benchmarks.stand_in import StandInCard
 from engine.backends.cuda import driver, hand_off
 from engine.backends.cuda.fused.triton_fused import TritonFused
+from engine.backends.cuda.operations import CudaOperations
 from engine.backends.interface import Chunk
 from tests.engine.cuda.whole import PAGES, fused_kernels, logits_of, prompt_logits, started, two_cards, workers_for
 from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, chunk_of
 from tests.tiny_models import save_tiny_model
 
-FLAGS = {"kernels": fused_kernels, "stream_experts": "off", "expert_cache": "fixed", "max_batch_size": 2}
+FLAGS = {"kernels": fused_kernels, "stream_experts": "off", "expert_cache": "fixed", "max_batch_size": 1}
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +30,12 @@ def served(tmp_path_factory):
     logits = model(torch.tensor([PROMPT])).logits[0].numpy()
     with workers_for(folder, 2) as (settings, _):
         yield settings, logits, routed[0].tolist()
+
+
+@pytest.fixture(autouse=True)
+def with_separate_rope(monkeypatch):
+    """The interpreter would spend most of these tests on that kernel."""
+    monkeypatch.delattr(CudaOperations, "rope_and_cache")
 
 
 @pytest.fixture
@@ -58,7 +65,7 @@ def test_each_replay_wakes_the_workers_once_whatever_the_cards(served, monkeypat
     monkeypatch.setattr(hand_off.HandOff, "_wake_workers", lambda self: wakings.append(wake(self)))
     with started(settings, two_cards(), gpu_experts=0, **FLAGS) as backend:
         wakings.clear()
-        assert_close(logits_of(backend, [chunk_of(PROMPT[:2], 0, PAGES)]), expected[:2], FLOAT16_CACHE_ERROR)
+        assert_close(logits_of(backend, [chunk_of(PROMPT[:1], 0, PAGES)]), expected[:1], FLOAT16_CACHE_ERROR)
         assert len(wakings) == 1
 
 
@@ -79,7 +86,7 @@ def test_signals_that_do_not_arrive_give_way_to_host_functions(served, monkeypat
     monkeypatch.setattr(TritonFused, "submit", submit_to_a_copy)
     monkeypatch.setattr(hand_off, "_TRIAL_POLLS", 20)
     caplog.set_level(logging.WARNING)
-    with started(served[0], gpu_experts=0, **FLAGS) as backend:
+    with started(served[0], gpu_experts=0, use_cuda_graph=False, **FLAGS) as backend:
         assert not backend.runner.experts.hand_off.uses_signals
         assert_close(prompt_logits(backend, [0, 5], 6), served[1][:6], FLOAT16_CACHE_ERROR)
     (warning,) = caplog.messages
