@@ -7,7 +7,6 @@ writes its share of them, and answers each request in turn.
 import contextlib
 import mmap
 import os
-import select
 import socket
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -63,10 +62,6 @@ class StagingRing:
                     self._answers[index] += 1
                 raise cpp_ext.WorkerLost(f"expert worker {index} has died, or cannot read its experts")
         return min(self._answers)
-
-    def await_answer(self, seconds: float) -> None:
-        """Returns as soon as a worker has answered or died, and otherwise after this time."""
-        select.select(self._ours, [], [], seconds)
 
     def close(self) -> None:
         for peer in (*self._ours, *self._theirs):

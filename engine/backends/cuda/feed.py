@@ -1,7 +1,11 @@
 """Brings experts from the workers to a card, for streamed steps and for the expert cache alike."""
 
+# torch leaves an event's methods untyped.
+# mypy: disable-error-code="no-untyped-call"
+
 import itertools
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +22,7 @@ from ktcore.errors import UserError
 logger = logging.getLogger(__name__)
 
 _PIECES_PER_RING = 8
-_POLL_SECONDS = 100e-6  # a card cannot wake a thread that waits on sockets, so its events are polled
+_POLL_SECONDS = 100e-6  # no call waits for both a socket and a card's event; a piece takes ten times this
 
 
 @dataclass(eq=False)
@@ -134,7 +138,7 @@ class Feed:
         """Keeps the transfers moving until the condition holds. Use it in place of any other wait for a card."""
         self.poll()
         while not condition():
-            self._ring.await_answer(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
             self.poll()
 
     def drain(self) -> None:
