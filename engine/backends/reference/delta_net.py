@@ -17,11 +17,15 @@ def convolve_token(state: Tensor, weights: Tensor, x: Tensor) -> Tensor:
 
 
 def decays_of(net: GatedDeltaNet, rates: Tensor, dt: Tensor) -> Tensor:
+    return log_decays_of(net, rates, dt).exp()
+
+
+def log_decays_of(net: GatedDeltaNet, rates: Tensor, dt: Tensor) -> Tensor:
     """[token, value head, key channel], where the last is 1 unless the net is KDA. `dt` includes its bias."""
     dt, rates = torch.unflatten(dt, 1, (net.value_heads, -1)), rates[:, None]
     if net.decay_floor is None:
-        return (rates * functional.softplus(dt)).exp()
-    return (net.decay_floor * (-rates * dt).sigmoid()).exp()
+        return rates * functional.softplus(dt)
+    return net.decay_floor * (-rates * dt).sigmoid()
 
 
 def advance_state(net: GatedDeltaNet, state: Tensor, convolved: Tensor, decays: Tensor, beta: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class TorchRecurrence:
         dt: torch.Tensor,
         beta: torch.Tensor,
     ) -> torch.Tensor:
-        queries, keys, values = _heads(net, mixed)
+        queries, keys, values = split_heads(net, mixed)
         decays = decays_of(net, weights.decay_rates, dt + weights.dt_bias)[..., None]
         beta = beta.sigmoid()[..., None, None]
 
@@ -63,8 +63,8 @@ def _convolution_inputs(
     )
 
 
-def _heads(net: GatedDeltaNet, convolved: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Queries, keys and values, each as [row, value head, 1, size]."""
+def split_heads(net: GatedDeltaNet, convolved: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Unit queries, unit keys and values, each as [row, value head, 1, size]."""
     rows, width = len(convolved), 2 * net.key_heads * net.key_size
     pairs = convolved[:, :width].reshape(rows, 2, net.key_heads, 1, net.key_size)
     units = pairs * torch.rsqrt(pairs.square().sum(-1, keepdim=True) + L2_NORM_EPSILON)

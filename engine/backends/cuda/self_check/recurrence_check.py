@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from engine.backends.cuda.recurrence import DeltaVectors, Recurrence, StateMetadata, new_states
+from engine.backends.cuda.recurrence.chunked import SHORTEST_CHUNK, ChunkedRecurrence
 from engine.backends.cuda.self_check.comparison import Disagreement, compare, random_rows
 from engine.backends.cuda.self_check.shapes import Convolution
 from engine.backends.interface import Chunk
@@ -28,6 +29,9 @@ _EAGER_STEPS = (
     [state_chunk(1, 1, (1, 1)), state_chunk(2, 3, (2, 2)), state_chunk(1, 3)],
 )
 _BUCKET_STEPS = ([state_chunk(3, 2, (1, 2), (2, 4), (3, 3)), state_chunk(1, 0, (1, 0))], [state_chunk(1, 4, (1, 4))])
+# For the chunked form: a long chunk that leaves a checkpoint and then overwrites its source, beside a decode.
+_LONG_TOKENS = SHORTEST_CHUNK + 5
+_LONG_STEP = [state_chunk(1, 0, (1, 0)), state_chunk(_LONG_TOKENS, 1, (48, 2), (_LONG_TOKENS, 1))]
 
 
 class RecurrenceTrial:
@@ -94,4 +98,6 @@ def check_recurrence(kernel: Recurrence, net: GatedDeltaNet | Convolution, devic
     trial = RecurrenceTrial(net, device)
     for chunks, metadata in _steps(device):
         compare(*trial.step(kernel, chunks, metadata))
+    if isinstance(kernel, ChunkedRecurrence):
+        compare(*trial.step(kernel, _LONG_STEP, StateMetadata.for_step(_LONG_STEP, device)))
     trial.compare_states()
