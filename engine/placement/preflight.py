@@ -48,19 +48,13 @@ def resolve_settings(settings: Settings, model: Model) -> Settings:
 
 def obstacle_to_cuda(settings: Settings, model: Model, cards: Sequence[int]) -> str | None:
     """Why the default is not the cuda backend on a machine with these cards. They are taken to be empty."""
-    if obstacle := _beyond_cuda(settings) or hardware.missing_cuda_software():
+    if obstacle := hardware.missing_cuda_software():
         return obstacle
     plan = make_plan(model, settings, Machine(sys.maxsize, cards), rules_of(settings))
     return next(iter(plan.shortfalls()), None)
 
 
-def _beyond_cuda(settings: Settings) -> str | None:
-    return "the cuda backend has no --kv-dtype int8" if settings.kv_dtype == "int8" else None
-
-
 def _choose_backend(settings: Settings, model: Model) -> Settings:
-    if settings.backend == "cuda" and (obstacle := _beyond_cuda(settings)):
-        raise UserError(f"{obstacle}; leave that out, or use --backend cpu")
     if settings.backend:
         return settings
     cards = hardware.gpu_memory("total")

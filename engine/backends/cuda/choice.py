@@ -1,6 +1,7 @@
 """Which kernels may serve an operation on a card, best first, and why the others may not. Nothing here runs one."""
 
 import importlib.util
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -9,16 +10,21 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from engine.backends.cuda.attention import Heads
+from engine.backends.cuda.attention import Heads, KvDtype, flashinfer_jit
+from engine.backends.cuda.attention.mla import MlaShape
 from engine.backends.cuda.matmul.tiling import OLDEST_CAPABILITY, operand_type
 from ktcore.errors import UserError
 
-Library = Literal["FlashInfer", "Triton", "torch"]
+# Plain "FlashInfer" is its fa2 backend. MLA is "absorbed" if no library can expand it.
+Library = Literal["FlashInfer fa3", "FlashInfer", "flash-linear-attention", "Triton", "torch", "absorbed"]
 Capability = tuple[int, int]
 
-_OLDEST_FOR_FLASHINFER = (7, 5)
 _OLDEST_FOR_FLASHINFER_MLA = (8, 0)
+_OLDEST_FOR_CHUNKED_DELTA_RULE = (8, 0)  # Triton leaves older cards' tensor cores unused, and so nothing is gained
+_HOPPER = (9, 0)
 _FLASHINFER_HEAD_SIZES = (64, 128, 256)
+_FLASHINFER_EXPANDED_SIZES = ((192, 128), *((size, size) for size in _FLASHINFER_HEAD_SIZES))  # of a key and a value
+_LARGEST_EXPANDED_HEAD = 256
 _LARGEST_HEAD = 512  # more does not fit a 3090's shared memory, in FlashInfer's tiles or in ours
 
 
@@ -57,42 +63,67 @@ class KernelSelector:
     """Lists the libraries for an operation on one card, best first. The self-check then tries them in that order."""
 
     card: CardProperties
-    packages: frozenset[str]  # which of "flashinfer" and "triton" there are
+    packages: frozenset[str]  # which of "flashinfer", "fla" and "triton" there are
     no_flash_attn: bool = False
+    kv_dtype: KvDtype = "f16"
 
     @classmethod
-    def of(cls, device: torch.device, *, no_flash_attn: bool = False) -> "KernelSelector":
+    def of(cls, device: torch.device, *, no_flash_attn: bool = False, kv_dtype: KvDtype = "f16") -> "KernelSelector":
         if device.type == "cuda":
-            usable = ["flashinfer", "triton"]
+            usable = ["flashinfer", "fla", "triton"]
         else:
             usable = ["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else []
-        return cls(CardProperties.of(device), frozenset(filter(importlib.util.find_spec, usable)), no_flash_attn)
+        return cls(
+            CardProperties.of(device), frozenset(filter(importlib.util.find_spec, usable)), no_flash_attn, kv_dtype
+        )
 
     def for_attention(self, heads: Heads) -> list[Option]:
         too_large = f"heads are larger than {_LARGEST_HEAD}" if heads.cache.value_size > _LARGEST_HEAD else None
         return [
-            Option("FlashInfer", self._flashinfer_obstacle(heads) or too_large),
+            *self._flashinfer_options(self._paged_obstacle(heads) or too_large),
             Option("Triton", self._obstacle("triton", OLDEST_CAPABILITY) or too_large),
             Option("torch"),
         ]
 
+    def for_expanded_mla(self, shape: MlaShape) -> list[Option]:
+        sizes = shape.key_size, shape.value_size
+        no_gain = "expanding these heads saves no arithmetic" if math.isinf(shape.break_even) else None
+        unknown = None if sizes in _FLASHINFER_EXPANDED_SIZES else "it has no kernel for heads of these sizes"
+        too_large = f"heads are larger than {_LARGEST_EXPANDED_HEAD}" if max(sizes) > _LARGEST_EXPANDED_HEAD else None
+        return [
+            *self._flashinfer_options(self._flashinfer_obstacle() or no_gain or unknown),
+            Option("Triton", self._obstacle("triton", OLDEST_CAPABILITY) or no_gain or too_large),
+            Option("absorbed"),
+        ]
+
+    def for_delta_net(self) -> list[Option]:
+        """flash-linear-attention takes only long chunks, and leaves the rest to the Triton kernel."""
+        obstacle = self._obstacle("fla", _OLDEST_FOR_CHUNKED_DELTA_RULE) or self._obstacle("triton", OLDEST_CAPABILITY)
+        return [Option("flash-linear-attention", obstacle), *self.for_others()]
+
     def for_others(self) -> list[Option]:
-        """For matmuls, row operations, sparse attention and the delta net."""
+        """For matmuls, row operations and sparse attention."""
         return [Option("Triton", self._obstacle("triton", OLDEST_CAPABILITY)), Option("torch")]
 
-    def _flashinfer_obstacle(self, heads: Heads) -> str | None:
+    def _flashinfer_options(self, obstacle: str | None) -> list[Option]:
+        """Its fa3 backend runs on Hopper alone, so no other card's report mentions it."""
+        has_fa3 = self.card.capability == _HOPPER and not obstacle
+        return [*[Option("FlashInfer fa3")] * has_fa3, Option("FlashInfer", obstacle)]
+
+    def _flashinfer_obstacle(self, oldest: Capability = flashinfer_jit.OLDEST_CAPABILITY) -> str | None:
+        return "--no-flash-attn was given" if self.no_flash_attn else self._obstacle("flashinfer", oldest)
+
+    def _paged_obstacle(self, heads: Heads) -> str | None:
         shape = heads.cache
-        if self.no_flash_attn:
-            return "--no-flash-attn was given"
-        oldest = _OLDEST_FOR_FLASHINFER_MLA if shape.latent else _OLDEST_FOR_FLASHINFER
-        if obstacle := self._obstacle("flashinfer", oldest):
+        oldest = _OLDEST_FOR_FLASHINFER_MLA if shape.latent else flashinfer_jit.OLDEST_CAPABILITY
+        if obstacle := self._flashinfer_obstacle(oldest):
             return obstacle
-        if heads.has_sinks:
-            return "its paged kernel takes no attention sinks"
-        if shape.window:
-            return "a window is too short to gain from it"
+        if self.kv_dtype == "int8":
+            return "it cannot read an int8 KV cache"
         if not shape.latent:
             return None if shape.key_size in _FLASHINFER_HEAD_SIZES else "it needs heads of 64, 128 or 256"
+        if heads.has_sinks or shape.window:
+            return "its MLA kernel has no sinks and no window"
         if shape.key_size == shape.value_size:
             return "it needs a rotated part"
         if shape.value_size % 128 or (shape.key_size - shape.value_size) % 64:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from engine.backends.cuda.attention import AttentionMetadata, Heads
+from engine.backends.cuda.attention import AttentionMetadata, Heads, KvDtype
 from engine.backends.cuda.cards import Cards, MixerTimer, Rows
 from engine.backends.cuda.driver import Card, Event
 from engine.backends.cuda.experts import RoutedExperts
@@ -44,11 +44,17 @@ class ModelRunner:
     """
 
     def __init__(
-        self, model: Model, cards: Cards, weights: CardWeights, experts: RoutedExperts, capacity: Capacity
+        self,
+        model: Model,
+        cards: Cards,
+        weights: CardWeights,
+        experts: RoutedExperts,
+        capacity: Capacity,
+        kv_dtype: KvDtype = "f16",
     ) -> None:
         self.cards, self.experts, self.description = cards, experts, model.description
         homes = weights.cache_cards
-        self.pools = Pools(model.description, homes, capacity)
+        self.pools = Pools(model.description, homes, capacity, kv_dtype)
         self.mixer_timer = MixerTimer([layer.mixer for layer in model.description.layers], homes)
         self.operations = CudaOperations(cards, weights, experts, self.pools, self.mixer_timer)
         self.decoder = Decoder(model, self.operations)
@@ -208,7 +214,7 @@ class ModelRunner:
 
     def _plan(self, step: StepInputs) -> None:
         for card, heads in self._attentions:
-            self.cards.use(card).attention[heads].plan(step.metadata(card, heads.cache))
+            self.cards.use(card).plan_attention(heads, step.metadata(card, heads.cache))
 
     def _embed_on_host(self, step: StepInputs) -> None:
         if step.embedded is not None and (table := self._weights.host_embedding) is not None:

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from engine.backends.cuda.attention import Heads
+from engine.backends.cuda.attention.mla import MlaLayer
 from engine.backends.cuda.cards import Cards, MixerTimer, Rows
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import RoutedExperts
@@ -22,7 +23,7 @@ from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.weights import CardWeights
 from engine.backends.reference.streams import match_streams
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Operations, Projection, RopeInput, Source
+from engine.model.operations import DeltaWeights, Function, LatentWeights, Operations, Projection, RopeInput, Source
 from engine.weights.gated import GatedWeights
 from engine.weights.tensor import Tensor
 from ktcore.description import (
@@ -147,6 +148,18 @@ class CudaOperations(Operations[Rows]):
         heads = Heads(spec, queries.values.shape[1] // spec.key_size, scale, sinks is not None)
         kernel = self._cards.use(card).attention[heads]
         out = kernel.attend(self._step.metadata(card, spec), self._pools.caches[layer, spec], *inputs)
+        self._timer.stop(layer)
+        return Rows(out, card)
+
+    def attend_latent(self, layer: int, spec: KvSpec, queries: Rows, scale: float, weights: LatentWeights) -> Rows:
+        card, heads = self._weights.cache_cards[layer], Heads(spec, weights.k_b.count, scale)
+        inputs = self._step.metadata(card, spec), self._cards.to_card(queries, card)
+        k_b, v_b = (self._weights.matrices(tensor, card) for tensor in weights)
+        kernels = self._cards.use(card)
+        mla = MlaLayer(self._pools.caches[layer, spec], k_b, v_b, kernels.attention[heads], kernels.matmul)
+        out = (
+            kernels.expanded_mla[heads].attend(mla, *inputs) if heads in kernels.expanded_mla else mla.absorbed(*inputs)
+        )
         self._timer.stop(layer)
         return Rows(out, card)
 

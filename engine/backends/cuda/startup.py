@@ -73,7 +73,7 @@ class _Start:
         # The layers whose experts are the workers'.
         self._served = {index: layer for index, layer in self._weights.expert_layers.items() if not layer.is_whole}
         self._experts = RoutedExperts(self._cards, self._weights.expert_layers)
-        self._runner = ModelRunner(model, self._cards, self._weights, self._experts, capacity)
+        self._runner = ModelRunner(model, self._cards, self._weights, self._experts, capacity, settings.kv_dtype)
         self._buckets = graphs.bucket_sizes(settings, capacity.tokens)
         if workers and self._served:
             self._attach(workers)
@@ -92,7 +92,10 @@ class _Start:
     def _check_kernels(self, card: Card) -> Kernels:
         notify.status(f"checking the kernels on {card.name}")
         card.activate()
-        return checked_kernels(self._model, card.device, no_flash_attn=self._settings.no_flash_attn)
+        settings = self._settings
+        return checked_kernels(
+            self._model, card.device, no_flash_attn=settings.no_flash_attn, kv_dtype=settings.kv_dtype
+        )
 
     def _attach(self, workers: ExpertWorkers) -> None:
         cards = list({layer.card: None for layer in self._served.values()})

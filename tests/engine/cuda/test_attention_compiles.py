@@ -24,7 +24,7 @@ def attend(capability, names, kv_dtype="f16"):
 
     device, pages = torch.device("cpu"), list(range(64))
     for heads in map(HEADS.get, names):
-        attention = TritonAttention(heads, SHARED_BYTES[capability], 80)
+        attention = TritonAttention(heads, SHARED_BYTES[capability], 80, is_int8=kv_dtype == "int8")
         cache = LayerCache(heads.cache, 64, device, kv_dtype=kv_dtype)
         for counts in STEPS:
             metadata = AttentionMetadata.for_step(
@@ -70,3 +70,23 @@ def test_attention_compiles(capability):
     for kernel in attending:
         assert kernel.uses_tensor_cores == (capability >= 80)
         assert kernel.stack == 0, f"registers spill: {kernel}"
+
+
+def prefill(capability, key_size, value_size):
+    from engine.backends.cuda.attention.triton_prefill import TritonPrefill
+
+    for tokens, heads, is_causal in ((171, 128, True), (4096, 1, False)):
+        inputs = [torch.empty(tokens, heads, size, dtype=torch.float16) for size in (key_size, key_size, value_size)]
+        TritonPrefill(SHARED_BYTES[capability])(*inputs, 0.1, is_causal)
+
+
+def launch_long_and_int8(capability):
+    prefill(capability, 192, 128)
+    attend(capability, ["deepseek-v3"], "int8")
+
+
+@pytest.mark.slow
+def test_expanded_mla_and_an_int8_cache_compile():
+    kernels = compile_launches(launch_long_and_int8, 86)
+    assert [kernel.name for kernel in kernels] == ["prefill_tiles", "store_int8_rows", "attend_tiles", "merge_splits"]
+    assert [kernel.stack for kernel in kernels] == [0] * 4 and kernels[0].uses_tensor_cores

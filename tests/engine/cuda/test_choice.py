@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engine.backends.cuda.attention import Heads
+from engine.backends.cuda.attention.mla import MlaShape
 from engine.backends.cuda.choice import CardProperties, KernelSelector, require_code_for, require_cuda_build
 from engine.families import FAMILIES
 from ktcore.description import KvSpec
@@ -21,7 +22,7 @@ CARDS = {
         ("5090", (12, 0), 99, 170),
     ]
 }
-EVERYTHING = frozenset({"flashinfer", "triton"})
+EVERYTHING = frozenset({"flashinfer", "fla", "triton"})
 # What torch 2.13's wheels have code for, on x86.
 CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -44,10 +45,10 @@ MODELS = [
     ("deepseek_v3", "a narrow rotation", mla(16, 256, 32), "TTTTTTT"),
     ("deepseek_v3", "no rotation", mla(64, 512, 0), "TTTTTTT"),
     ("gemma4", "Gemma-4, full", gqa(16, 2, 512), "TTTTTTT"),
-    ("gemma4", "Gemma-4, sliding", gqa(16, 8, 256, 1024), "TTTTTTT"),
+    ("gemma4", "Gemma-4, sliding", gqa(16, 8, 256, 1024), "TTFFFFF"),
     ("glm4_moe", "GLM-4.5", gqa(96, 8, 128), "TTFFFFF"),
-    ("gpt_oss", "gpt-oss, full", gqa(64, 8, 64, has_sinks=True), "TTTTTTT"),
-    ("gpt_oss", "gpt-oss, sliding", gqa(64, 8, 64, 128, has_sinks=True), "TTTTTTT"),
+    ("gpt_oss", "gpt-oss, full", gqa(64, 8, 64, has_sinks=True), "TTFFFFF"),
+    ("gpt_oss", "gpt-oss, sliding", gqa(64, 8, 64, 128, has_sinks=True), "TTFFFFF"),
     ("granitemoe", "granite-3.1-1b-a400m", gqa(16, 8, 64), "TTFFFFF"),
     ("internlm2", "InternLM2.5-7B", gqa(32, 8, 128), "TTFFFFF"),
     ("llama", "Llama-3.1-70B", gqa(64, 8, 128), "TTFFFFF"),
@@ -82,7 +83,8 @@ def test_the_table_has_every_family():
 def test_attention_on_each_card(heads, letters):
     expected = {"F": ["FlashInfer", "Triton", "torch"], "T": ["Triton", "torch"]}
     for card, letter in zip(CARDS.values(), letters, strict=True):
-        assert candidates(KernelSelector(card, EVERYTHING).for_attention(heads)) == expected[letter], card
+        fa3 = ["FlashInfer fa3"] * (letter == "F" and card.name == "H100")
+        assert candidates(KernelSelector(card, EVERYTHING).for_attention(heads)) == fa3 + expected[letter], card
         no_flash = KernelSelector(card, EVERYTHING, no_flash_attn=True)
         assert candidates(no_flash.for_attention(heads)) == expected["T"], card
         assert candidates(KernelSelector(card, frozenset()).for_attention(heads)) == ["torch"], card
@@ -93,6 +95,27 @@ def test_matmuls_on_each_card(name):
     assert candidates(KernelSelector(CARDS[name], EVERYTHING).for_others()) == ["Triton", "torch"]
     assert candidates(KernelSelector(CARDS[name], frozenset()).for_others()) == ["torch"]
     assert CARDS[name].dtype == (torch.float32 if name in ("P40", "V100", "T4") else torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("card", "shape", "libraries"),
+    [
+        ("H100", MlaShape(mla(128), 128, 128), ["FlashInfer fa3", "FlashInfer", "Triton"]),
+        ("4090", MlaShape(mla(20), 192, 256), ["FlashInfer", "Triton"]),
+        ("4090", MlaShape(mla(40, 256, 32), 64, 64), ["Triton"]),
+        ("V100", MlaShape(mla(128), 128, 128), ["Triton"]),
+        ("H100", MlaShape(mla(16, 128), 128, 128), []),
+    ],
+)
+def test_expanded_mla_falls_back_to_the_absorbed_form_and_reads_no_cache_itself(card, shape, libraries):
+    selector = KernelSelector(CARDS[card], EVERYTHING, kv_dtype="int8")
+    assert candidates(selector.for_expanded_mla(shape)) == [*libraries, "absorbed"]
+
+
+def test_the_chunked_delta_rule_needs_its_library_and_tensor_cores():
+    first = {name: candidates(KernelSelector(card, EVERYTHING).for_delta_net())[0] for name, card in CARDS.items()}
+    assert [name for name in CARDS if first[name] == "flash-linear-attention"] == ["3090", "4090", "H100", "5090"]
+    assert candidates(KernelSelector(CARDS["H100"], EVERYTHING - {"fla"}).for_delta_net()) == ["Triton", "torch"]
 
 
 def test_torch_takes_what_nothing_else_can():
@@ -110,8 +133,7 @@ def test_torch_takes_what_nothing_else_can():
         (KernelSelector(CARDS["4090"], EVERYTHING, no_flash_attn=True), mla(128), "--no-flash-attn"),
         (KernelSelector(CARDS["4090"], frozenset({"triton"})), mla(128), "not installed"),
         (KernelSelector(CARDS["4090"], EVERYTHING), mla(16, 192), "multiples of 128"),
-        (KernelSelector(CARDS["4090"], EVERYTHING), gqa(8, 8, 64, has_sinks=True), "sinks"),
-        (KernelSelector(CARDS["4090"], EVERYTHING), gqa(8, 8, 64, window=128), "window"),
+        (KernelSelector(CARDS["H100"], EVERYTHING, kv_dtype="int8"), gqa(8, 8, 64), "int8"),
     ],
 )
 def test_an_obstacle_says_what_it_is(selector, heads, reason):

@@ -133,9 +133,9 @@ def test_every_kind_of_layer_through_the_interpreter(tiny, family, changes, monk
 
 @pytest.mark.slow
 def test_sparse_attention_through_the_interpreter_in_a_graph_past_the_budget(tiny, monkeypatch):
-    def kernels(model, device, no_flash_attn):
+    def kernels(model, device, **options):
         """The interpreter would spend most of its time on the others."""
-        return replace(torch_kernels(model, device, no_flash_attn), sparse=TritonSparse(99 << 10, 2))
+        return replace(torch_kernels(model, device, **options), sparse=TritonSparse(99 << 10, 2))
 
     monkeypatch.setattr(graphs, "_BUCKETS", (2,))
     monkeypatch.setattr(graphs, "_trial_chunks", lambda *_: [])

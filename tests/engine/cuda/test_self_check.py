@@ -148,8 +148,8 @@ def test_every_kernel_that_a_step_calls_has_been_checked(tiny, family):
     """One that was not would be left to torch."""
     spies = {}
 
-    def noting(model, device, no_flash_attn):
-        kernels = torch_kernels(model, device, no_flash_attn)
+    def noting(model, device, **options):
+        kernels = torch_kernels(model, device, **options)
         spies.update(
             {name: mock.Mock(wraps=getattr(kernels, name)) for name in ("matmul", "rowwise", "recurrence", "sparse")}
         )
@@ -159,7 +159,12 @@ def test_every_kernel_that_a_step_calls_has_been_checked(tiny, family):
     with started(settings_for(folder, use_cuda_graph=False), kernels=noting):
         names = {name for spy in spies.values() for name, *_ in spy.method_calls}
     checked = {name for name, shapes in vars(Shapes.of(open_path(folder))).items() if shapes}
-    assert {CHECKED_WITH.get(name, name) for name in names} == checked - {"attention", "fused", "sampling"}
+    assert {CHECKED_WITH.get(name, name) for name in names} == checked - {
+        "attention",
+        "expanded_mla",
+        "fused",
+        "sampling",
+    }
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)
@@ -190,7 +195,8 @@ def test_the_real_kernels_pass_and_the_log_says_why(caplog, tmp_path, tiny, devi
     assert {report.operation: report.library for report in kernels.reports}.items() >= {
         (name, "Triton") for name in SHAPES if getattr(Shapes.of(model), name)
     }
-    assert "attention: Triton; not FlashInfer, because --no-flash-attn was given" in caplog.messages
+    names = "attention, expanded_mla" if family == "deepseek_v3" else "attention"
+    assert f"{names}: Triton; not FlashInfer, because --no-flash-attn was given" in caplog.messages
     assert not any(report.dropped for report in kernels.reports)
 
 

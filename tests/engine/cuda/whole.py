@@ -46,7 +46,7 @@ class CapturedTorchSparse(TorchSparse):
     suits_graphs = True
 
 
-def torch_kernels(model, device, no_flash_attn):
+def torch_kernels(model, device, **options):
     """Hundreds of times quicker than the interpreter, for tests that are not about kernels."""
     heads = Shapes.of(model).attention
     attention = {each: CapturedTorchAttention(each) for each in heads}
@@ -55,12 +55,12 @@ def torch_kernels(model, device, no_flash_attn):
     )
 
 
-def fused_kernels(model, device, no_flash_attn):
+def fused_kernels(model, device, **options):
     """torch's, but for the fused kernels and with them the hand-off by signals."""
-    return replace(torch_kernels(model, device, no_flash_attn), fused=TritonFused())
+    return replace(torch_kernels(model, device, **options), fused=TritonFused())
 
 
-def triton_kernels(model, device, no_flash_attn):
+def triton_kernels(model, device, **options):
     """Unchecked, since the checks take the interpreter longer than a model does."""
     libraries = Libraries(KernelSelector.of(device), device)
     heads = Shapes.of(model).attention

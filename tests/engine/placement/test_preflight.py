@@ -155,22 +155,25 @@ def test_a_card_is_used_with_a_worker_and_its_pool_is_left_to_the_engine(
 
 
 @pytest.mark.parametrize(
-    ("options", "missing", "memory", "reason"),
+    ("missing", "memory", "reason"),
     [
-        ({"kv_dtype": "int8"}, None, 24 << 30, "has no --kv-dtype int8"),
-        ({}, "cuda-bindings is not installed", 24 << 30, "cuda-bindings is not installed"),
-        ({}, None, 1 << 20, "cuda:0 is too small"),
+        ("cuda-bindings is not installed", 24 << 30, "cuda-bindings is not installed"),
+        (None, 1 << 20, "cuda:0 is too small"),
     ],
 )
-def test_an_obstacle_means_the_cpu_unless_cuda_was_asked_for(
-    run, cards, monkeypatch, caplog, options, missing, memory, reason
-):
+def test_an_obstacle_means_the_cpu_unless_cuda_was_asked_for(run, cards, monkeypatch, caplog, missing, memory, reason):
     cards.update(free=[memory], total=[memory])
     monkeypatch.setattr(hardware, "missing_cuda_software", lambda: missing)
-    assert run(**options).backend == "cpu"
+    assert run().backend == "cpu"
     assert [reason in message for message in caplog.messages] == [True]
     with pytest.raises(UserError, match=reason):
-        run(backend="cuda", **options)
+        run(backend="cuda")
+
+
+def test_an_int8_cache_is_no_obstacle(run, cards, monkeypatch):
+    cards.update(free=[24 << 30], total=[24 << 30])
+    monkeypatch.setattr(hardware, "missing_cuda_software", lambda: None)
+    assert run(kv_dtype="int8").backend == "cuda"
 
 
 @pytest.mark.parametrize(

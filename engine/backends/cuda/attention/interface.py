@@ -51,5 +51,6 @@ class Attention(Protocol):
     ) -> torch.Tensor:
         """`Operations.attend` for the metadata's rows, in the queries' dtype. It never waits for the device.
 
-        The metadata is that of the cache's group. Sinks are float32, one for each query head.
+        With float16 queries, FlashInfer and Triton launch only attention and the merge of its splits. The metadata is
+        that of the cache's group. Sinks are float32, one for each query head.
         """

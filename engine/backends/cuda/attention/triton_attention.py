@@ -34,14 +34,14 @@ class _Launch:
     splits: int
 
 
-def choose_tiling(heads: Heads, shared_memory: int, *, decode: bool) -> AttentionTiling:
+def choose_tiling(heads: Heads, shared_memory: int, *, decode: bool, is_int8: bool = False) -> AttentionTiling:
     """The largest tiling whose sums fit the registers, and whose queries and keys fit a block's shared memory."""
     size, is_roomy = heads.cache.value_size, shared_memory >= 160 << 10
     if shared_memory < AMPERE_SHARED_MEMORY:
         # Triton leaves older cards' tensor cores unused, and then holds its operands as float32, in registers.
         rows = 16 if size <= 256 else 8 if shared_memory >= 64 << 10 else 4
         tiling = AttentionTiling(rows, 16 if size > 128 else 32, 8 if size > 128 else 4, 1)
-    elif size > 256 and not heads.cache.latent:  # values take as much room again as keys
+    elif size > 256 and (is_int8 or not heads.cache.latent):  # codes, or values, take room beside the keys
         tiling = AttentionTiling(16, 16, 8, 2)
     elif size > 256:
         tiling = AttentionTiling(32, 32, 8, 2)
@@ -57,9 +57,11 @@ class TritonAttention:
 
     suits_graphs = True
 
-    def __init__(self, heads: Heads, shared_memory: int, processors: int) -> None:
+    def __init__(self, heads: Heads, shared_memory: int, processors: int, *, is_int8: bool = False) -> None:
         self._heads = heads
-        self._tilings = {decode: choose_tiling(heads, shared_memory, decode=decode) for decode in (True, False)}
+        self._tilings = {
+            decode: choose_tiling(heads, shared_memory, decode=decode, is_int8=is_int8) for decode in (True, False)
+        }
         self._programs = PROGRAMS_PER_PROCESSOR * processors
         self._launches: WeakKeyDictionary[AttentionMetadata, list[_Launch]] = WeakKeyDictionary()
 

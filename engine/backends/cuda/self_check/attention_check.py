@@ -14,7 +14,7 @@ from engine.weights.tensor import from_array
 _HISTORIES = (0, 45, 2 * PAGE_SIZE - 1, 300)  # of four requests
 _CONTEXT = 320
 _BUCKET_ROWS = 4
-_SCORE_SPREAD = 2.0  # so that a few keys matter, and losing one of them shows
+SCORE_SPREAD = 2.0  # so that a few keys matter, and losing one of them shows
 
 
 class AttentionTrial:
@@ -36,8 +36,8 @@ class AttentionTrial:
         order = torch.randperm(self.pages, generator=torch.Generator().manual_seed(0))
         self._tables: list[list[int]] = order.view(-1, width).tolist()
         self._lengths = [0] * len(histories)
-        self._reference = ReferenceOperations({heads.cache: self.pages}, kv_dtype)
-        self._sinks = _SCORE_SPREAD * (2 + random_rows(1, heads.count)[0]) if heads.has_sinks else None
+        self.reference = ReferenceOperations({heads.cache: self.pages}, kv_dtype)
+        self._sinks = SCORE_SPREAD * (2 + random_rows(1, heads.count)[0]) if heads.has_sinks else None
         self.cache = LayerCache(heads.cache, self.pages, device, cache_dtype, kv_dtype=kv_dtype)
         self.cache.data.fill_(torch.nan)
         if chunks := self.advance(histories):
@@ -90,17 +90,17 @@ class AttentionTrial:
 
     def _inputs(self, rows: int, query_heads: int) -> list[torch.Tensor]:
         shape, seed = self._heads.cache, 3 * sum(self._lengths)
-        gain = _SCORE_SPREAD / (self._heads.scale * shape.key_size**0.5)
+        gain = SCORE_SPREAD / (self._heads.scale * shape.key_size**0.5)
         queries = random_rows(rows, query_heads * shape.key_size, seed) * gain
         keys = random_rows(rows, shape.heads * shape.key_size, seed + 1)
         return [queries, keys, keys if shape.latent else random_rows(rows, shape.heads * shape.value_size, seed + 2)]
 
     def _expect(self, chunks: Sequence[Chunk], sinks: torch.Tensor | None, *inputs: torch.Tensor) -> torch.Tensor:
         queries, keys, values = inputs
-        self._reference.begin_step(chunks, [])
+        self.reference.begin_step(chunks, [])
         scores = None if sinks is None else from_array(sinks.numpy())
-        self._reference.write_cache(0, self._heads.cache, keys, values)
-        return self._reference.attend(0, self._heads.cache, queries, self._heads.scale, scores)
+        self.reference.write_cache(0, self._heads.cache, keys, values)
+        return self.reference.attend(0, self._heads.cache, queries, self._heads.scale, scores)
 
 
 def check_attention(attention: Attention, heads: Heads, device: torch.device, kv_dtype: KvDtype = "f16") -> None:

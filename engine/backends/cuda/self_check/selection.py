@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from engine.backends.cuda.attention import Attention, Heads
+from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, KvDtype
+from engine.backends.cuda.attention.mla import ExpandedMla
 from engine.backends.cuda.choice import KernelSelector, Library, Option, require_code_for
 from engine.backends.cuda.fused import Fused
 from engine.backends.cuda.matmul.interface import Matmul
@@ -22,6 +23,7 @@ from engine.backends.cuda.self_check.attention_check import check_attention
 from engine.backends.cuda.self_check.comparison import Disagreement
 from engine.backends.cuda.self_check.fused_check import check_fused
 from engine.backends.cuda.self_check.libraries import Libraries
+from engine.backends.cuda.self_check.mla_check import check_expanded_mla
 from engine.backends.cuda.self_check.recurrence_check import check_recurrence
 from engine.backends.cuda.self_check.sampler_check import check_picker
 from engine.backends.cuda.self_check.sparse_check import check_sparse
@@ -66,14 +68,22 @@ class Kernels:
     reports: list[KernelReport]
     fused: Fused | None = None
     picker: Picker = field(default_factory=TorchPicker)
+    expanded_mla: dict[Heads, ExpandedMla] = field(default_factory=dict)  # other MLA heads are always absorbed
+
+    def plan_attention(self, heads: Heads, metadata: AttentionMetadata) -> None:
+        parts = self.expanded_mla[heads].split(metadata) if heads in self.expanded_mla else [metadata]
+        self.attention[heads].plan(*parts)
 
 
-def checked_kernels(model: Model, device: torch.device, *, no_flash_attn: bool = False) -> Kernels:
+def checked_kernels(
+    model: Model, device: torch.device, *, no_flash_attn: bool = False, kv_dtype: KvDtype = "f16"
+) -> Kernels:
     """Call it before loading weights: it briefly needs room for the largest of them."""
-    selector = KernelSelector.of(device, no_flash_attn=no_flash_attn)
+    selector = KernelSelector.of(device, no_flash_attn=no_flash_attn, kv_dtype=kv_dtype)
     logger.info("checking the kernels on %s; the first start compiles them, which can take minutes", selector.card)
     kernels = select_kernels(Shapes.of(model), device, selector)
-    logger.info("matmuls are in %s, and the KV pool in float16", str(kernels.dtype).removeprefix("torch."))
+    types = str(kernels.dtype).removeprefix("torch."), "float16" if kv_dtype == "f16" else kv_dtype
+    logger.info("matmuls are in %s, and the KV pool in %s", *types)
     operations = defaultdict(list)
     for report in kernels.reports:
         operations[report.explanation].append(report.operation)
@@ -97,22 +107,48 @@ def select_kernels(
                 setattr(mixed, method, getattr(kernels, method))
         return mixed
 
-    attention = {}
-    for heads in dict.fromkeys(shapes.attention):
-        build = partial(libraries.attention, heads=heads)
-        attention[heads] = selection.pick("attention", selector.for_attention(heads), build, check_attention, [heads])
+    attention = _pick_attention(selection, shapes, selector, libraries)
+    expanded_mla = _pick_expanded_mla(selection, shapes, selector, libraries)
     recurrence = selection.pick(
-        "delta_net", selector.for_others(), libraries.recurrence, check_recurrence, shapes.delta_net
+        "delta_net", selector.for_delta_net(), libraries.recurrence, check_recurrence, shapes.delta_net
     )
     sparse = selection.pick(
-        "sparse_attention", selector.for_others(), libraries.sparse, check_sparse, shapes.sparse_attention
+        "sparse_attention",
+        selector.for_others(),
+        libraries.sparse,
+        partial(check_sparse, kv_dtype=selector.kv_dtype),
+        shapes.sparse_attention,
     )
     matmul = cast(Matmul, mix(_MATMULS, libraries.matmul))
     rowwise = cast(Rowwise, mix(_ROWWISE, libraries.rowwise))
     fused = selection.pick("fused", selector.for_others(), libraries.fused, check_fused, shapes.fused)
     picker = selection.pick("sampling", selector.for_others(), libraries.picker, check_picker, shapes.sampling)
     dtype, reports = selector.card.dtype, selection.reports
-    return Kernels(dtype, matmul, rowwise, attention, recurrence, sparse, reports, fused, picker)
+    return Kernels(
+        dtype, matmul, rowwise, attention, recurrence, sparse, reports, fused, picker, expanded_mla=expanded_mla
+    )
+
+
+def _pick_attention(
+    selection: "_Selection", shapes: Shapes, selector: KernelSelector, libraries: Libraries
+) -> dict[Heads, Attention]:
+    check, picked = partial(check_attention, kv_dtype=selector.kv_dtype), {}
+    for heads in dict.fromkeys(shapes.attention):
+        build = partial(libraries.attention, heads=heads)
+        picked[heads] = selection.pick("attention", selector.for_attention(heads), build, check, [heads])
+    return picked
+
+
+def _pick_expanded_mla(
+    selection: "_Selection", shapes: Shapes, selector: KernelSelector, libraries: Libraries
+) -> dict[Heads, ExpandedMla]:
+    check, picked = partial(check_expanded_mla, kv_dtype=selector.kv_dtype), {}
+    for shape in dict.fromkeys(shapes.expanded_mla):
+        if prefill := selection.pick(
+            "expanded_mla", selector.for_expanded_mla(shape), libraries.prefill, check, [shape]
+        ):
+            picked[shape.heads] = ExpandedMla(shape, prefill)
+    return picked
 
 
 class _Selection:
@@ -155,7 +191,7 @@ class _Selection:
         if isinstance(error, torch.OutOfMemoryError):  # not the kernel's fault, so it must not be dropped for this
             raise UserError(f"{self._device} has too little free memory to check the {operation} kernel") from error
         if not _is_usable(self._device):
-            remedy = "--no-flash-attn" if library == "FlashInfer" else "--backend cpu"
+            remedy = "--no-flash-attn" if library.startswith("FlashInfer") else "--backend cpu"
             raise UserError(f"{operation}: {failure}; that left {self._device} unusable, so start with {remedy}")
         logger.warning("%s: %s; please report this with the output of `ktserve doctor`", operation, failure)
         return failure

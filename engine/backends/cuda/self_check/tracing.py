@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engine.backends.cuda.attention import Heads
+from engine.backends.cuda.attention.mla import MlaShape
 from engine.backends.cuda.self_check.shapes import (
     Compression,
     Convolution,
@@ -28,7 +29,7 @@ from engine.backends.cuda.self_check.shapes import (
 from engine.model import Model
 from engine.model.decoder import Decoder
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Operations, Projection, RopeInput, Source
+from engine.model.operations import DeltaWeights, Function, LatentWeights, Operations, Projection, RopeInput, Source
 from engine.weights.gated import GatedWeights
 from engine.weights.tensor import Tensor
 from ktcore.description import (
@@ -48,6 +49,7 @@ class Shapes:
     """Each field is named for its operation. Lists may repeat themselves."""
 
     attention: list[Heads] = field(default_factory=list)
+    expanded_mla: list[MlaShape] = field(default_factory=list)
     sparse_attention: list[SparseShape] = field(default_factory=list)
     delta_net: list[GatedDeltaNet | Convolution] = field(default_factory=list)
     embed: list[Stack] = field(default_factory=list)
@@ -135,6 +137,11 @@ class Tracer(Operations[int]):
     def attend(self, layer: int, spec: KvSpec, queries: int, scale: float, sinks: Tensor | None = None) -> int:
         self.shapes.attention.append(Heads(spec, queries // spec.key_size, scale, sinks is not None))
         return queries // spec.key_size * spec.value_size
+
+    def attend_latent(self, layer: int, spec: KvSpec, queries: int, scale: float, weights: LatentWeights) -> int:
+        k_b, v_b = weights
+        self.shapes.expanded_mla.append(MlaShape(Heads(spec, k_b.count, scale), k_b.columns, v_b.rows))
+        return super().attend_latent(layer, spec, queries, scale, weights)
 
     def compress(self, layer: int, spec: KvSpec, compressor: Compressor, position_bias: Tensor | None) -> int:
         self.shapes.sparse_attention.append(Compression(self._groups, spec, compressor))

@@ -82,7 +82,7 @@ class TritonSparse:
         metadata, spec = views[0].metadata, views[0].cache.shape
         heads = Heads(spec, queries.shape[1] // spec.key_size, scale)
         size, tail = spec.value_size, spec.key_size - spec.value_size
-        tiling = choose_tiling(heads, self._shared_memory, decode=True)
+        tiling = choose_tiling(heads, self._shared_memory, decode=True, is_int8=views[0].cache.is_int8)
         grid = metadata.rows, spec.heads * cdiv(heads.group, tiling.rows)
         worthwhile = cdiv(max(view.most_read for view in views), _SPLIT_KEYS)
         splits = max(1, min(self._programs // (grid[0] * grid[1]), worthwhile, _MOST_SPLITS))
