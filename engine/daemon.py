@@ -216,6 +216,7 @@ def _ready_message(
         groups=describe_groups(loaded.backend),
         num_snapshots=snapshots.num_slots if snapshots else 0,
         num_reserved_pages=loaded.backend.capacity.reserved_pages,
+        min_streamed_tokens=loaded.backend.capacity.min_streamed_tokens,
     )
 
 

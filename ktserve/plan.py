@@ -1,6 +1,6 @@
 """`ktserve plan`: prints what goes where, and what fits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import get_args
 
 from rich import box
@@ -13,6 +13,7 @@ from engine.placement.modules import Role
 from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.preflight import obstacle_to_cuda
 from engine.placement.rules import Rules, rules_of
+from engine.placement.served_experts import CacheSize, ExpertCachePlan
 from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.files.locate import locate_headers
@@ -69,20 +70,30 @@ def _table(plan: Plan) -> Table:
         f"recurrent state, {plan.max_batch_size} requests": [device.state_bytes for device in devices],
         f"sliding windows, {plan.max_batch_size} requests": [device.window_bytes for device in devices],
         "snapshots": [device.snapshot_bytes for device in devices],
+        "copies of experts": [device.slot_bytes for device in devices],
+        "channel to the workers": [device.channel_bytes for device in devices],
+        "staging of experts": [device.staging_bytes for device in devices],
     }.items():
         if any(sizes):
             add(title, sizes)
-    add("working space", [device.working_bytes for device in devices])
+    add(f"working space, {plan.chunk_size} tokens", [device.working_bytes for device in devices])
     table.add_section()
     add("needed", [device.needed(plan.pool_tokens) for device in devices])
     add("free", [device.free for device in devices])
     add("read per token", [plan.bytes_read_per_token.get(name, 0) for name in plan.devices])
+    if cache := plan.expert_cache:
+        table.add_section()
+        for tokens, sizes_by_card in {cache.reserved_tokens: cache.largest, plan.pool_tokens: cache.smallest}.items():
+            nbytes = {card: size.nbytes for card, size in sizes_by_card.items()}
+            add(f"expert cache beside {tokens} tokens", [nbytes.get(name, 0) for name in plan.devices])
     return table
 
 
 def _notes(plan: Plan, model: Model, rules: Rules | None, obstacle: str | None) -> list[str]:
     longest = model.description.context_length
     notes = [f"Context that fits: {min(plan.tokens_that_fit, longest)} tokens, of the model's {longest}."]
+    if plan.expert_cache:
+        notes.append(_cache_note(plan, plan.expert_cache))
     if plan.bytes_in_files:
         mapped = "routed experts" if plan.mmap == "experts" else "weights"
         notes.append(f"{describe_size(plan.bytes_in_files)} of {mapped} stay in their files, read at the disk's speed.")
@@ -91,7 +102,24 @@ def _notes(plan: Plan, model: Model, rules: Rules | None, obstacle: str | None) 
     if obstacle:
         notes.append(f"The GPU is not used: {obstacle}.")
     if len(plan.devices) > 1:
-        notes.append("The engine measures each card, and gives what is left there to experts and the KV pool.")
+        notes.append(
+            "A card's working space is an estimate. The engine measures it, and divides what is left in this way."
+        )
     elif rules and rules.num_gpus:
         notes.append("The rule file places layers on GPUs, but none is in use: everything runs on the CPU.")
     return notes
+
+
+def _cache_note(plan: Plan, cache: ExpertCachePlan) -> str:
+    vram = sum(plan.devices[card].free for card in cache.largest)
+
+    def describe(sizes: Mapping[str, CacheSize]) -> str:
+        nbytes, count = (sum(values) for values in zip(*sizes.values(), strict=True))
+        return f"{count} in {nbytes / vram:.0%} of the VRAM"
+
+    if cache.reserved_tokens == plan.pool_tokens:
+        return f"Of the {cache.num_experts} experts, the cache holds {describe(cache.largest)}."
+    return (
+        f"Of the {cache.num_experts} experts, the cache holds {describe(cache.largest)} beside a short context, "
+        f"and {describe(cache.smallest)} beside a full KV pool."
+    )

@@ -8,12 +8,15 @@ from typing import Literal
 
 from engine.model import Model
 from engine.model.lookups import is_lookup_table
+from engine.placement import working_memory
 from engine.placement.capacity import PAGE_SIZE, Capacity, entries_per_page, page_size_for, round_up_to_pages
 from engine.placement.devices import CPU, Placement, place, stays_on_disk
 from engine.placement.modules import Role, owner_of
 from engine.placement.rules import Rules
+from engine.placement.served_experts import ExpertCachePlan, ServedExperts
+from engine.placement.vram_arena import count_useful_pages, divide_memory
 from engine.weights.tensor import Tensor
-from ktcore.description import CacheKind, CacheSpec, Experts, GatedDeltaNet, Layer, ModelDescription, StateSpec
+from ktcore.description import CacheKind, CacheSpec, ModelDescription, StateSpec
 from ktcore.errors import UserError
 from ktcore.settings import Settings
 from ktcore.sizes import describe_size
@@ -21,14 +24,18 @@ from ktcore.sizes import describe_size
 Mmap = Literal["none", "experts", "all"]
 
 _DEFAULT_CHUNK_SIZE = 512
-_LARGE_CHUNK_SIZES = (4096, 2048, 1024)  # a card takes the first that costs the pool nothing
+_CARD_CHUNK_SIZES = (8192, 6144, 4096, 3072, 2048, 1024)
+# Streaming a layer takes as long for few tokens as for many, so the rate of a prefill grows with the chunk.
+_SHORTEST_STREAMED_CHUNK, _GOOD_CHUNK = 2048, 4096
+_WORKERS_CHUNK = 1024  # without streaming a longer step is hardly faster, and would hold others up for minutes
+_GOOD_CHUNK_SHARE = 1 / 4  # of the KV pool, if a card has no room for both
+_LONGER_CHUNK_SHARE = 1 / 6  # of the spare VRAM, since it comes out of the expert cache for good
 # The default is the first whose recurrent states and windows take at most a share of what each device has left.
 _BATCH_SIZES = (32, 16, 8, 4)
 _SEQUENCES_SHARE = 0.25
 # By default the pool holds one whole context, and at least this many tokens, if memory allows.
 _ROOMY_POOL = 32768
 _SMALLEST_DEFAULT_POOL = 1024
-_PROCESS_BYTES = 512 * 2**20  # the daemons' interpreters, or a card's driver context
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,9 @@ class DevicePlan:
     state_bytes: int  # the slots of the recurrent layers
     window_bytes: int  # the pages of the layers with a sliding window
     snapshot_bytes: int  # only if asked for: by default snapshots take a share of whatever is left
+    channel_bytes: int = 0  # the shared memory between a card and the workers
+    staging_bytes: int = 0  # what experts pass through on their way to a card: a ring in RAM, and buffers there
+    slot_bytes: int = 0  # only for --gpu-experts N: by default the expert cache takes whatever is left
 
     @property
     def sequence_bytes(self) -> int:
@@ -56,8 +66,10 @@ class DevicePlan:
 
     @property
     def spare(self) -> int:
-        """What is left for the KV pool."""
-        return self.free - sum(self.weights.values()) - self.working_bytes - self.sequence_bytes - self.snapshot_bytes
+        """What is left for the KV pool, and on a card for the expert cache."""
+        for_steps = self.working_bytes + self.channel_bytes + self.staging_bytes
+        asked_for = self.snapshot_bytes + self.slot_bytes
+        return self.free - sum(self.weights.values()) - for_steps - self.sequence_bytes - asked_for
 
     def needed(self, pool_tokens: int) -> int:
         return self.free - self.spare + self.pool_bytes(pool_tokens)
@@ -81,6 +93,7 @@ class Plan:
     card_remedy: str
     page_size: int = PAGE_SIZE  # in tokens
     bytes_on_disk: int = 0  # of an n-gram table, which needs no room in the page cache either
+    expert_cache: ExpertCachePlan | None = None
 
     @property
     def tokens_that_fit(self) -> int:
@@ -99,11 +112,16 @@ class Plan:
         if device.spare >= self.page_size * device.cache_bytes_per_token:
             tokens = _tokens_within({name: device}, self.page_size, ram_share=1)
             return f"lower --cache-lens from {self.pool_tokens} to {tokens} or less"
+        if device.slot_bytes and device.spare + device.slot_bytes > 0:
+            return "lower --gpu-experts"
         if device.snapshot_bytes and device.spare + device.snapshot_bytes > 0:
             return "lower --state-cache"
         if device.sequence_bytes and device.spare + device.sequence_bytes > 0 and self.max_batch_size > 1:
             return f"lower --max-batch-size from {self.max_batch_size}"
-        if device.spare + device.working_bytes > _PROCESS_BYTES and self.chunk_size > _DEFAULT_CHUNK_SIZE:
+        if (
+            device.spare + device.working_bytes + device.channel_bytes > working_memory.PROCESS_BYTES
+            and self.chunk_size > _DEFAULT_CHUNK_SIZE
+        ):
             return "lower --chunk-size"
         return self.ram_remedy if name == CPU else self.card_remedy
 
@@ -118,15 +136,9 @@ def make_plan(model: Model, settings: Settings, machine: Machine, rules: Rules |
     plans = [planner.plan(mmap, chunk_size) for mmap in choices]
     least_pool = min(plans[0].pool_tokens, _SMALLEST_DEFAULT_POOL)
     plan = next((plan for plan in plans if plan.devices[CPU].needed(least_pool) <= machine.ram), plans[-1])
-    if settings.chunk_size or not machine.gpus:
+    if not machine.gpus:
         return plan
-    larger = (planner.plan(plan.mmap, size) for size in _LARGE_CHUNK_SIZES if size > chunk_size)
-    as_roomy = (
-        other
-        for other in larger
-        if (other.pool_tokens, other.max_batch_size) == (plan.pool_tokens, plan.max_batch_size)
-    )
-    return next((other for other in as_roomy if not other.shortfalls()), plan)
+    return planner.divide_cards(plan if settings.chunk_size else planner.lengthen_chunk(plan))
 
 
 def place_on_cards(model: Model, settings: Settings, gpus: Sequence[int], rules: Rules | None) -> Placement:
@@ -152,11 +164,13 @@ class _Planner:
         self._on_disk = {name for name in model.tensors if stays_on_disk(model, name)}
         self._groups = model.description.cache_groups
         self._is_reference = settings.backend == "reference"
+        self._served = ServedExperts(model, settings, placement)
 
-    def plan(self, mmap: Mmap, chunk_size: int) -> Plan:
+    def plan(self, mmap: Mmap, chunk_size: int, batch_size: int | None = None) -> Plan:
         settings, description = self._settings, self._model.description
         weights, in_files = self._place_weights(mmap)
-        for wanted in [settings.max_batch_size] if settings.max_batch_size else _BATCH_SIZES:
+        batch_size = batch_size or settings.max_batch_size
+        for wanted in [batch_size] if batch_size else _BATCH_SIZES:
             max_batch_size = min(wanted, chunk_size)
             devices = {name: self._device(name, weights[name], chunk_size, max_batch_size) for name in self._free}
             if all(map(_affords_batch, devices.values())):
@@ -171,24 +185,73 @@ class _Planner:
         on_disk = sum(self._model.tensors[name].nbytes for name in self._on_disk)
         return Plan(devices, mmap, in_files, reads, *sizes, *remedies, page_size, on_disk)
 
+    def lengthen_chunk(self, least: Plan) -> Plan:
+        """A card takes the longest chunk that leaves the pool whole. If that is too short to stream, the pool gives."""
+        served = self._served
+        longest = _CARD_CHUNK_SIZES[0] if served.is_streaming else _WORKERS_CHUNK if served.num_workers else _GOOD_CHUNK
+        sizes = (size for size in _CARD_CHUNK_SIZES if least.chunk_size < size <= longest)
+        plans = (self.plan(least.mmap, size, least.max_batch_size) for size in sizes)
+        affordable = [plan for plan in plans if _affords_chunk(plan, least)]
+        whole = next((plan for plan in affordable if plan.pool_tokens == least.pool_tokens), least)
+        if served.is_streaming and whole.chunk_size < _SHORTEST_STREAMED_CHUNK:
+            return next((plan for plan in affordable if plan.chunk_size <= _GOOD_CHUNK), least)
+        return whole
+
+    def divide_cards(self, plan: Plan) -> Plan:
+        """Gives out the cards' spare bytes by the functions that start-up uses, which has measured them instead."""
+        if plan.shortfalls():
+            return plan
+        description, page_size, devices, budgets = self._model.description, plan.page_size, dict(plan.devices), []
+        wanted_pages = -(-(self._settings.cache_lens or roomy_pool_tokens(description)) // page_size)
+        cards = [name for name, device in devices.items() if name != CPU and device.weights]
+        for card in cards:
+            page_bytes = self._page_bytes(card)
+            spare = devices[card].spare + devices[card].slot_bytes + sum(page_bytes)  # the division counts those
+            budget = self._served.budget(card, spare, page_bytes)
+            prefetch = self._served.prefetch_bytes(budget, wanted_pages)
+            devices[card] = replace(devices[card], staging_bytes=devices[card].staging_bytes + prefetch)
+            budgets.append(budget._replace(spare=budget.spare - prefetch))
+        useful_pages = count_useful_pages(description.context_length, plan.max_batch_size, page_size)
+        allocation = divide_memory(budgets, self._settings, wanted_pages, useful_pages, page_size)
+        cache = self._served.describe_cache(cards, allocation, page_size)
+        return replace(plan, devices=devices, pool_tokens=allocation.pages * page_size, expert_cache=cache)
+
     def _device(self, name: str, weights: Mapping[Role, int], chunk_size: int, max_batch_size: int) -> DevicePlan:
-        description = self._model.description
         capacity, groups = Capacity(0, chunk_size, 0, max_batch_size), self._groups
         nbytes: Counter[CacheKind] = Counter()  # of a page if paged, and otherwise of the whole pools
         for spec, layers in groups.items():
             count = sum(self._placement.caches[layer] == name for layer in layers)
             nbytes[spec.kind] += count * self._cache_bytes(spec, capacity)
-        working = _PROCESS_BYTES + _activation_bytes(description, chunk_size, max_batch_size)
         has_snapshots = name == CPU and any(spec.kind != "paged" for spec in groups)
         return DevicePlan(
             self._free[name],
             weights,
             cache_bytes_per_token=nbytes["paged"] / page_size_for(groups),
-            working_bytes=working if weights or name == CPU else 0,
+            working_bytes=self._working_bytes(name, capacity) if weights or name == CPU else 0,
             state_bytes=nbytes["state"],
             window_bytes=nbytes["window"],
             snapshot_bytes=(self._settings.state_cache or 0) if has_snapshots else 0,
+            channel_bytes=self._served.channel_bytes(chunk_size) if name == CPU else 0,
+            staging_bytes=self._served.staging_bytes(name),
+            slot_bytes=self._served.slot_bytes(name),
         )
+
+    def _working_bytes(self, name: str, step: Capacity) -> int:
+        description = self._model.description
+        if name != CPU:
+            has_output = self._placement.tensors["output"] == name
+            settings = self._settings.model_copy(update={"max_batch_size": step.requests})
+            spare_page = sum(self._page_bytes(name))  # which a CUDA graph's padded rows write to
+            return working_memory.on_card(description, settings, step.tokens, has_output=has_output) + spare_page
+        if len(self._free) > 1:
+            return working_memory.beside_cards(description, step.tokens, self._served.num_workers)
+        return working_memory.on_cpu(description, step.tokens, step.requests)
+
+    def _page_bytes(self, card: str) -> list[int]:
+        """Of a page in each of the card's paged tensors."""
+        paged = ((spec, layer) for spec, layers in self._groups.items() if spec.kind == "paged" for layer in layers)
+        here = (spec for spec, layer in paged if self._placement.caches[layer] == card)
+        return [self._cache_bytes(spec, Capacity(0, 0, 0)) for spec in here]
 
     def _cache_bytes(self, spec: CacheSpec, capacity: Capacity) -> int:
         if isinstance(spec, StateSpec):
@@ -251,6 +314,13 @@ def _affords_batch(device: DevicePlan) -> bool:
     return device.sequence_bytes <= max(0, _SEQUENCES_SHARE * (device.spare + device.sequence_bytes))
 
 
+def _affords_chunk(plan: Plan, least: Plan) -> bool:
+    if plan.shortfalls() or plan.pool_tokens < (1 - _GOOD_CHUNK_SHARE) * least.pool_tokens:
+        return False
+    spares = ((plan.devices[name].spare, device.spare) for name, device in least.devices.items())
+    return plan.chunk_size <= _GOOD_CHUNK or all(left >= (1 - _LONGER_CHUNK_SHARE) * spare for left, spare in spares)
+
+
 def _tokens_within(devices: Mapping[str, DevicePlan], page_size: int, ram_share: float) -> int:
     limits = (
         device.spare * (ram_share if name == CPU else 1) / device.cache_bytes_per_token
@@ -258,18 +328,3 @@ def _tokens_within(devices: Mapping[str, DevicePlan], page_size: int, ram_share:
         if device.cache_bytes_per_token
     )
     return max(0, int(min(limits, default=sys.maxsize)) // page_size * page_size)
-
-
-def _activation_bytes(description: ModelDescription, chunk_size: int, max_batch_size: int) -> int:
-    """An estimate from above: a few float32 copies of the widest values that a token has, and the logits."""
-    streams = description.residual.streams if description.residual else 0
-    width = (8 + 6 * streams) * description.hidden_size + max(map(_activation_width, description.all_layers))
-    return 4 * (chunk_size * width + max_batch_size * description.vocab_size)
-
-
-def _activation_width(layer: Layer) -> int:
-    network, mixer = layer.feed_forward, layer.mixer
-    width = 4 * mixer.channels + network.inner_size * (network.routing.active if isinstance(network, Experts) else 1)
-    if not isinstance(mixer, GatedDeltaNet) and (indexer := mixer.indexer):
-        width += 2 * indexer.heads * indexer.head_size + 2 * indexer.lists * indexer.list_size
-    return width + (2 * layer.ngrams.channels if layer.ngrams else 0)

@@ -91,6 +91,17 @@ def divide_memory(
     return VramAllocation(pages, reserved_pages, arenas)
 
 
+def wanted_bytes(budget: VramBudget, settings: Settings, wanted_pages: int) -> int:
+    """What the pool and --gpu-experts N want of a card. Only the rest is there to make it faster."""
+    number = 0 if settings.gpu_experts == "auto" else int(settings.gpu_experts)
+    return (wanted_pages + 1) * sum(budget.page_bytes) + sum(_slots_for_each_layer(budget, number))
+
+
+def count_useful_pages(context_length: int, max_batch_size: int, page_size: int) -> int:
+    """A whole context for each request of a batch."""
+    return max_batch_size * math.ceil(context_length / page_size)
+
+
 class _SlotDealer:
     """Picks the size of each next slot, so that every size gets slots for the same share of its experts."""
 

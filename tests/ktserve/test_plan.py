@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ktcore.hardware import parse_size
 from ktserve.cli import parse_plan
 from ktserve.plan import show_plan
 from tests.engine.placement.full_size import write_r1_header
@@ -35,7 +36,11 @@ def test_the_table_for_one_card(r1, capsys):
     assert rows["RAM"] == ["cuda:0"]
     assert rows["routed experts"] == ["368.7 GB", "-"]
     assert rows["attention"] == ["-", "6.7 GB"]
-    assert rows["KV pool, 163840 tokens"] == ["-", "10.7 GB"]
+    assert [cells for title, cells in rows.items() if title.startswith("KV pool")] == [["-", "10.7 GB"]]
+    assert rows["staging of experts"][0] == "256.0 MB" and rows["channel to the workers"][1] == "-"
+    short, full = (cells[1] for title, cells in rows.items() if title.startswith("expert cache"))
+    assert 9 * 2**30 < parse_size(short) < 12 * 2**30 and (full == "-" or parse_size(full) < 2**30)
+    assert re.search(r"Of the 14848 experts, the cache holds \d{3} in 4\d% of the VRAM beside a short context", text)
     assert rows["free"] == ["512.0 GB", "24.0 GB"]
     assert rows["read per token"][0] == "11.5 GB"
     assert "Context that fits: 163840 tokens" in text

@@ -12,7 +12,7 @@ from engine.backends.cuda.expert_layer import ExpertLayer, ExpertTables
 from engine.backends.cuda.model_runner import ModelRunner
 from engine.backends.cuda.pools import PagedMemory
 from engine.placement.routing_counts import RoutingCounts
-from engine.placement.vram_arena import Arena, LayerExperts, VramBudget, divide_memory
+from engine.placement.vram_arena import Arena, LayerExperts, VramBudget, count_useful_pages, divide_memory, wanted_bytes
 from engine.weights.progress import LoadProgress
 from ktcore import notify
 from ktcore.settings import Settings
@@ -43,9 +43,7 @@ class Arenas:
         return VramBudget(card.name, spare, self._runner.pools.page_bytes(card), experts)
 
     def asked_bytes(self, card: Card, wanted_pages: int) -> int:
-        """What --cache-lens and --gpu-experts N need of this card."""
-        pool = (wanted_pages + 1) * sum(self._runner.pools.page_bytes(card)) if self._settings.cache_lens else 0
-        return pool + sum(min(self._per_layer or 0, each.count) * each.slot_bytes for each in self._on(card).values())
+        return wanted_bytes(self.budget(card, 0), self._settings, wanted_pages)
 
     @contextlib.contextmanager
     def holding_one_expert(self) -> Iterator[None]:
@@ -63,7 +61,7 @@ class Arenas:
         self._drop_experts()
         pools.allocate_paged(1)
         context, page_size = runner.description.context_length, pools.page_size
-        useful_pages = (self._settings.max_batch_size or 1) * -(-context // page_size)
+        useful_pages = count_useful_pages(context, self._settings.max_batch_size or 1, page_size)
         pages, reserved_pages, arenas = divide_memory(budgets, self._settings, wanted_pages, useful_pages, page_size)
         layouts = dict(zip(runner.cards, arenas, strict=True))
         memory = {card: _allocate(card, layout) for card, layout in layouts.items()}

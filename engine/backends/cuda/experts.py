@@ -13,6 +13,7 @@ from engine.backends.cuda.feed import Feed
 from engine.backends.cuda.fused import SIGNALLED_TOKENS, Sum
 from engine.backends.cuda.hand_off import HandOff
 from engine.backends.cuda.streaming import Streamer, layers_to_prefetch
+from ktcore import notify
 from ktcore.description import ModelDescription
 from ktcore.messages import Profile
 
@@ -39,6 +40,7 @@ class RoutedExperts:
         self, index: int, x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor, is_real: torch.Tensor | None
     ) -> Callable[[], Sum]:
         """The workers' share is submitted first, so that the card computes its own meanwhile."""
+        notify.alive()  # a full chunk on the workers takes minutes, and a stalled card soon blocks these launches
         layer = self.layers[index]
         on_card, rest = self._divide(index, x, ids, topk_weights, is_real)
         if layer.stacks is None:

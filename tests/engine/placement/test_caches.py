@@ -10,6 +10,7 @@ from engine.placement.devices import CPU, place
 from engine.placement.modules import module_tree
 from engine.placement.plan import Machine, make_plan
 from engine.placement.rules import load_rules
+from engine.placement.working_memory import RESERVE_BYTES
 from ktcore.settings import Settings
 from ktserve.cli import parse_plan
 from ktserve.plan import show_plan
@@ -57,7 +58,7 @@ def large_states(tiny):
 
 @pytest.mark.parametrize(("memory", "batch"), [(24, 32), (8, 16), (5, 8), (2, 4)])
 def test_the_default_batch_keeps_its_states_affordable(large_states, memory, batch):
-    for machine in (Machine(memory * GB), Machine(64 * GB, [memory * GB])):
+    for machine in (Machine(memory * GB), Machine(64 * GB, [memory * GB + RESERVE_BYTES])):
         plan = make_plan(large_states, Settings(), machine)
         assert (plan.max_batch_size, plan.shortfalls()) == (batch, [])
 

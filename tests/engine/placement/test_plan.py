@@ -13,13 +13,14 @@ from engine.placement.rules import load_rules
 from ktcore.errors import UserError
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
-from tests.engine.placement.full_size import LAYERS, VOCABULARY, write_r1_header
+from tests.engine.placement.full_size import HIDDEN, LAYERS, VOCABULARY, write_r1_header
 from tests.engine.rig import open_path
 
 GB = 2**30
 ONE_CARD = Machine(512 * GB, [24 * GB])
 TWO_CARDS = Machine(512 * GB, [24 * GB, 24 * GB])
 CACHE_BYTES_PER_LAYER = 576 * 2
+CONTEXT = 163840
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def two_card_rules(tmp_path):
 def test_the_experts_go_to_ram_and_the_rest_fits_one_card(r1, bytes_of):
     plan = make_plan(r1, Settings(), ONE_CARD)
     card = plan.devices["cuda:0"]
-    assert (plan.shortfalls(), plan.mmap, plan.pool_tokens) == ([], "none", 163840)
+    assert (plan.shortfalls(), plan.mmap, plan.pool_tokens >= CONTEXT) == ([], "none", True)
     assert plan.devices[CPU].weights == {"routed experts": bytes_of("_exps")}
     key_halves_widened = LAYERS * 128 * 128 * 512 * 2 - bytes_of("attn_kv_b") // 2
     assert sum(card.weights.values()) == bytes_of("") - bytes_of("_exps") + key_halves_widened
@@ -106,6 +107,7 @@ def test_weights_stay_in_their_files_only_as_far_as_ram_demands(r1, bytes_of, ra
         ({"mmap": "none"}, Machine(64 * GB), "RAM is too small: it has 64.0 GB free .*; leave out --mmap none"),
         ({"backend": "reference"}, Machine(512 * GB), "; use --backend cpu"),
         ({"chunk_size": 10**6}, Machine(64 * GB), "; lower --chunk-size"),
+        ({"gpu_experts": "64"}, ONE_CARD, "cuda:0 is too small.*; lower --gpu-experts"),
         ({}, Machine(GB), "; free some memory"),
         ({}, Machine(512 * GB, [8 * GB]), "cuda:0 is too small.*--optimize-config-path"),
     ],
@@ -131,8 +133,8 @@ def test_the_suggested_pool_is_the_largest_that_fits(r1, machine):
 
 
 def test_the_logits_of_a_large_batch_are_counted(r1):
-    plans = [make_plan(r1, Settings(max_batch_size=size, chunk_size=512), ONE_CARD) for size in (32, 512)]
-    few, many = (plan.devices["cuda:0"].working_bytes for plan in plans)
+    plans = [make_plan(r1, Settings(max_batch_size=size, chunk_size=512), Machine(512 * GB)) for size in (32, 512)]
+    few, many = (plan.devices[CPU].working_bytes for plan in plans)
     assert many - few == 480 * VOCABULARY * 4
 
 
@@ -153,9 +155,52 @@ def test_cards_get_consecutive_layers_in_proportion_to_their_memory(r1, gpus):
     assert (plan.shortfalls(), caches) == ([], sorted(caches))
 
 
-def test_a_card_takes_longer_chunks_where_that_costs_no_context(r1):
-    plans = [make_plan(r1, Settings(), Machine(512 * GB, gpus)) for gpus in ([], [16 * GB], [80 * GB])]
-    assert [plan.chunk_size for plan in plans] == [512, 512, 4096]
+@pytest.mark.parametrize(
+    ("gpus", "flags", "chunk_size"),
+    [
+        ([], {}, 512),
+        ([25], {}, 4096),
+        ([80], {}, 8192),
+        ([80], {"stream_experts": "off"}, 1024),
+        ([80], {"chunk_size": 100}, 100),
+        ([16], {"cache_lens": 16384}, 4096),
+    ],
+)
+def test_a_card_takes_a_chunk_for_streaming_where_that_costs_no_context(r1, gpus, flags, chunk_size):
+    plan = make_plan(r1, Settings(**flags), Machine(512 * GB, [size * GB for size in gpus]))
+    assert (plan.chunk_size, plan.shortfalls()) == (chunk_size, [])
+    assert plan.pool_tokens >= flags.get("cache_lens", CONTEXT)
+
+
+@pytest.mark.parametrize("vram", [14, 16, 20])
+def test_a_card_without_room_for_both_gives_the_chunk_at_most_a_quarter_of_the_pool(r1, vram):
+    plan, least = (make_plan(r1, Settings(chunk_size=size), Machine(512 * GB, [vram * GB])) for size in (None, 512))
+    assert 0.75 * least.pool_tokens <= plan.pool_tokens < CONTEXT
+    assert (plan.chunk_size == 4096) == (vram == 20)
+
+
+def test_streaming_needs_a_ring_and_a_channel_but_no_second_copy_of_the_experts(r1, bytes_of):
+    plan = make_plan(r1, Settings(chunk_size=4096, expert_workers=2), Machine(372 * GB, [24 * GB]))
+    ram = plan.devices[CPU]
+    assert (plan.mmap, plan.shortfalls(), ram.staging_bytes) == ("none", [], 256 * 2**20)
+    # The inputs, and each worker's sums.
+    assert ram.channel_bytes == pytest.approx(3 * 4096 * HIDDEN * 4, rel=0.01)
+    assert ram.needed(CONTEXT) == bytes_of("_exps") + ram.working_bytes + ram.staging_bytes + ram.channel_bytes
+
+
+def test_the_expert_cache_has_the_pool_s_vram_while_the_context_is_short(r1, bytes_of):
+    plan = make_plan(r1, Settings(), ONE_CARD)
+    card, cache = plan.devices["cuda:0"], plan.expert_cache
+    largest, smallest = cache.largest["cuda:0"], cache.smallest["cuda:0"]
+    assert 0.9 * card.spare < largest.nbytes + card.pool_bytes(cache.reserved_tokens) <= card.spare
+    assert smallest.nbytes + card.pool_bytes(plan.pool_tokens) <= card.spare
+    assert largest.nbytes / largest.num_experts == pytest.approx(bytes_of("_exps") / cache.num_experts, rel=0.02)
+
+
+@pytest.mark.parametrize(("flags", "num_experts"), [({"gpu_experts": "2"}, 2 * 58), ({"gpu_experts": "0"}, 0)])
+def test_a_cache_of_a_given_size_shares_nothing(r1, flags, num_experts):
+    cache = make_plan(r1, Settings(**flags), ONE_CARD).expert_cache
+    assert cache.largest == cache.smallest and cache.largest["cuda:0"].num_experts == num_experts
 
 
 def test_no_workers_puts_the_experts_on_the_card(r1):

@@ -50,12 +50,13 @@ def test_flash_next_fits_a_12_gb_card_and_64_gb_of_ram(qwen):
     assert card.weights["n-gram layers"] == qwen.bytes_of(r"\.ple_")
     # Two heads of keys and of values, and one index key for four tokens.
     assert card.cache_bytes_per_token == 12 * 2 * (2 * 2 * 256 + 128 // 4)
-    assert plan.pool_tokens >= 131072
+    assert plan.pool_tokens >= 131072 and plan.chunk_size >= 2048
 
 
 def test_v4_flash_fits_a_24_gb_card_and_192_gb_of_ram(v4):
     plan = make_plan(v4.model, Settings(), Machine(184 * GB, [23 * GB]))
-    assert (plan.shortfalls(), plan.mmap, plan.pool_tokens) == ([], "none", 2**20)
+    assert (plan.shortfalls(), plan.mmap, plan.chunk_size) == ([], "none", 4096)
+    assert plan.pool_tokens >= 2**20
     in_ram = {"routed experts": v4.bytes_of("_exps"), "routers": v4.bytes_of("tid2eid")}
     assert plan.devices[CPU].weights == in_ram
     assert plan.devices["cuda:0"].cache_bytes_per_token == 2 * (21 * (512 + 128) // 4 + 20 * 512 // 128)
