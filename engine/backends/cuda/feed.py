@@ -7,7 +7,7 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,7 +34,13 @@ class Transfer:
     arena: torch.Tensor
     after: Event
     is_urgent: bool
-    copied: Event | None = None  # set once all its copies are queued, and complete once they are done
+    last_copy: Event  # or `after`, until one is queued
+    num_unqueued: int = 0  # of its pieces
+
+    @property
+    def copied(self) -> Event | None:
+        """None until all its copies are queued. The event completes once they are done."""
+        return None if self.num_unqueued else self.last_copy
 
     @property
     def is_done(self) -> bool:
@@ -49,7 +55,6 @@ class _Piece:
     experts: list[int]
     offsets: Sequence[int]  # in the arena
     slot_bytes: int
-    is_last: bool
     start: int = 0  # in the ring
 
     @property
@@ -117,13 +122,25 @@ class Feed:
 
         Nothing is written before `after` completes. `is_urgent` says that the workers get no job meanwhile.
         """
-        transfer, size = Transfer(card, layer, arena, after, is_urgent), self._slot_bytes[layer]
+        transfer, size = Transfer(card, layer, arena, after, is_urgent, last_copy=after), self._slot_bytes[layer]
         step = max(1, min(len(self._staged) // _PIECES_PER_RING // size, MAX_REQUEST_EXPERTS))
         for first in range(0, len(experts), step):
-            span, is_last = slice(first, first + step), first + step >= len(experts)
-            self._waiting.append(_Piece(transfer, [*map(int, experts[span])], offsets[span], size, is_last))
+            span = slice(first, first + step)
+            self._waiting.append(_Piece(transfer, [*map(int, experts[span])], offsets[span], size))
+            transfer.num_unqueued += 1
         self._request_fills()
         return transfer
+
+    def narrow(self, transfers: Container[Transfer], wanted: Container[int]) -> int:
+        """Leaves the other experts out of these transfers, unless they are in the ring already. Returns how many."""
+        num_dropped = 0
+        for piece in (piece for piece in self._waiting if piece.transfer in transfers):
+            kept = [place for place, expert in enumerate(piece.experts) if expert in wanted]
+            num_dropped += len(piece.experts) - len(kept)
+            piece.experts, piece.offsets = [piece.experts[i] for i in kept], [piece.offsets[i] for i in kept]
+            piece.transfer.num_unqueued -= not kept
+        self._waiting = deque(piece for piece in self._waiting if piece.experts)
+        return num_dropped
 
     def poll(self) -> None:
         """Moves every piece on as far as it can go now. It never blocks, and raises WorkerLost for a dead worker."""
@@ -182,7 +199,6 @@ class Feed:
         self._num_filled += 1
         for start, offset, nbytes in piece.runs():
             target, source = transfer.arena[offset : offset + nbytes], self._staged[start : start + nbytes]
-            copied = transfer.card.copy_on_side_stream(target, source, transfer.after)
-        self._copying.append((piece, copied))
-        if piece.is_last:
-            transfer.copied = copied
+            transfer.last_copy = transfer.card.copy_on_side_stream(target, source, transfer.after)
+        transfer.num_unqueued -= 1
+        self._copying.append((piece, transfer.last_copy))

@@ -86,16 +86,18 @@ def _extras_of(extras: ExpertExtras, experts: torch.Tensor) -> ExpertExtras:
     return extras._replace(gate_bias=gate, up_bias=up, down_bias=down)
 
 
-def _grouped(layer: ExpertLayer, experts: set[int]) -> deque[list[int]]:
-    ordered, size = sorted(experts), stream_sizes.experts_per_buffer(layer.weights)
-    return deque(ordered[first : first + size] for first in range(0, len(ordered), size))
+def _grouped(layer: ExpertLayer, experts: list[int]) -> deque[list[int]]:
+    size = stream_sizes.experts_per_buffer(layer.weights)
+    return deque(experts[first : first + size] for first in range(0, len(experts), size))
 
 
 class Streamer:
     """Owns the buffers that streamed experts pass through. Each is free, or has one group of experts.
 
     A buffer is given its next group as soon as the matmuls by its last are queued. Once a layer needs no more groups,
-    that is a group of the next layer, so the copies go on during that layer's attention.
+    that is a group of the next layer, so the copies go on during that layer's attention. Real routing leaves many
+    experts out even of a long step. So those that were busiest in earlier steps go first, and those that turn out not
+    to be chosen are dropped if they have not yet left the workers.
     """
 
     def __init__(self, feed: Feed, layers: Mapping[int, ExpertLayer]) -> None:
@@ -104,6 +106,7 @@ class Streamer:
         self._groups: dict[int, deque[_Group]] = {index: deque() for index in layers}
         self._upcoming: deque[int] = deque()  # the layers of this step that are yet to run, and worth prefetching
         self._unfetched: deque[list[int]] = deque()  # the groups that have no buffer yet, of the first of those
+        self._recent_load = {index: np.zeros(layer.count) for index, layer in layers.items()}
         self.seconds, self.nbytes = 0.0, 0  # in all
         for card in self._free:
             self._add_buffers(card, stream_sizes.MIN_BUFFERS)
@@ -133,8 +136,10 @@ class Streamer:
         started, total = time.perf_counter(), torch.zeros_like(x)
         if self._upcoming and self._upcoming[0] == index:
             self._next_layer()
-        prefetched = [group.experts for group in groups]
-        missing = _grouped(layer, {expert for expert, pairs in enumerate(load) if pairs}.difference(*prefetched))
+        self._recent_load[index] = self._recent_load[index] / 2 + load
+        chosen, prefetched = set(np.flatnonzero(load).tolist()), [group.experts for group in groups]
+        self.nbytes -= self._feed.narrow({group.transfer for group in groups}, chosen) * expert_bytes(layer.weights)
+        missing = _grouped(layer, sorted(chosen.difference(*prefetched)))
         order = [*prefetched, *missing]
         self._fetch_next(index, missing)
         for work in _divide_work(ids, topk_weights, load, order):
@@ -195,8 +200,9 @@ class Streamer:
 
     def _list_unfetched(self) -> None:
         if self._upcoming:
-            layer = self._layers[self._upcoming[0]]
-            self._unfetched = _grouped(layer, set(range(layer.count)).difference(layer.held))
+            layer, load = self._layers[self._upcoming[0]], self._recent_load[self._upcoming[0]]
+            busiest, held = np.argsort(-load, kind="stable").tolist(), set(layer.held)
+            self._unfetched = _grouped(layer, [expert for expert in busiest if expert not in held])
 
     def _weights_on(self, card: Card) -> list[GatedWeights]:
         return [layer.weights for layer in self._layers.values() if layer.card is card]

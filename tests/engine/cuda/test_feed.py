@@ -134,32 +134,58 @@ def expected_sum(weights, x, ids, shares):
     return total
 
 
-@pytest.mark.parametrize(("prefetched", "spare"), [([], 0), ([0, 1, 2], 0), ([0, 2], 2**30)])
-def test_a_streamed_layer_adds_up_the_experts_that_are_not_held(card, prefetched, spare, monkeypatch):
-    """Experts 0, 1 and 7 are never chosen, so a prefetch may be in vain. The card holds 4 and 9."""
+@contextmanager
+def streaming(card, monkeypatch, spare=0):
+    """A buffer has room for two experts, or three of the smaller ones. The card holds experts 4 and 9."""
     monkeypatch.setattr(stream_sizes, "_BUFFER_BYTES", 2 * SLOT_BYTES)
-    random, layers = np.random.default_rng(0), ExpertTables(card, LAYERS).layers
+    layers = ExpertTables(card, LAYERS).layers
     for layer in layers.values():
         layer.host_places[[4, 9]] = 0
-    with fed(card) as feed, without_files():
+    with fed(card) as feed:
         streamer = Streamer(feed, layers)
         assert streamer.grow(card, spare) == (4 * 2 * SLOT_BYTES if spare else 0)
-        streamer.begin(prefetched)  # as if this step then failed
-        streamer.nbytes = 0
-        streamer.begin(prefetched)
-        results = []
-        for index in LAYERS:
-            ids = random.permutation(np.resize(np.int32([-1, 2, 3, 5, 6, 8, 10, 11]), 27)).reshape(9, 3)
-            inputs = normal(9, HIDDEN, seed=index), ids, normal(9, 3, seed=index)
-            on_card = (torch.from_numpy(each).to(card.device) for each in inputs)
-            results.append((streamer.run(TorchMatmul(), index, *on_card), inputs))
+        yield streamer, feed
         feed.drain()
-    for weights, (total, inputs) in zip(LAYERS.values(), results, strict=True):
-        expected = expected_sum(weights, *inputs)
-        np.testing.assert_allclose(total.cpu(), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
-    # Two buffers take the first four experts ahead of the routing, or six of the smaller ones. Six buffers take all.
-    in_vain = [0, 0, 0] if not prefetched else [3, 0, 3] if spare else [2, 3, 2]
-    assert streamer.nbytes == sum(expert_bytes(LAYERS[index]) * (7 + extra) for index, extra in enumerate(in_vain))
+
+
+def assert_streams(streamer, card, index, experts=(2, 3, 5, 6, 8, 10, 11)):
+    ids = np.random.default_rng(index).permutation(np.resize(np.int32([-1, *experts]), 27)).reshape(9, 3)
+    inputs = normal(9, HIDDEN, seed=index), ids, normal(9, 3, seed=index)
+    expected = expected_sum(LAYERS[index], *inputs)
+    with without_files():
+        total = streamer.run(TorchMatmul(), index, *(torch.from_numpy(each).to(card.device) for each in inputs))
+    np.testing.assert_allclose(total.cpu(), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("prefetched", "spare"), [([], 0), ([0, 1, 2], 0), ([0, 2], 2**30)])
+def test_a_streamed_layer_adds_up_the_experts_that_are_not_held(card, prefetched, spare, monkeypatch):
+    with streaming(card, monkeypatch, spare) as (streamer, _):
+        streamer.begin(prefetched)  # as if this step then failed
+        for _ in range(2):
+            streamer.begin(prefetched)
+            for index in LAYERS:
+                assert_streams(streamer, card, index)
+
+
+def test_the_experts_that_were_busy_in_the_last_step_are_prefetched_first(card, monkeypatch):
+    with streaming(card, monkeypatch) as (streamer, feed):
+        for num_in_vain in (4, 0):
+            streamer.nbytes = 0
+            streamer.begin([0])
+            feed.drain()
+            assert_streams(streamer, card, 0, [6, 7, 8, 10, 11])
+            assert streamer.nbytes == (5 + num_in_vain) * expert_bytes(LAYERS[0])
+
+
+def test_prefetched_experts_that_nobody_chose_are_dropped_unless_they_are_in_the_ring(monkeypatch):
+    """Attention takes no time here, so the ring has only the first four."""
+    card = StandInCard()
+    with streaming(card, monkeypatch, spare=2**30) as (streamer, feed):
+        streamer.begin([0])
+        with mock.patch.object(StandInCard, "record_event", lambda _: mock.Mock(query=lambda: True)):
+            assert_streams(streamer, card, 0, [1, 6, 11])
+        feed.drain()
+        assert (card.copies_aside, streamer.nbytes) == (6, 6 * expert_bytes(LAYERS[0]))
 
 
 @pytest.mark.parametrize(("spare_gb", "buffers"), [(-1, 2), (0.5, 2), (2, 4), (11, 8), (80, 8)])
