@@ -6,6 +6,7 @@ Tests put a stand-in for `Card` under the rest of the backend, so keep this file
 # torch leaves the constructors of streams and events untyped.
 # mypy: disable-error-code="no-untyped-call"
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -21,6 +22,9 @@ from engine.weights.formats import Bytes
 from ktcore.errors import UserError
 
 Event = torch.cuda.Event
+
+# The allocator of pinned memory cannot be told that a capture has failed, and goes on asking its graph about streams.
+_failed_graphs: list[torch.cuda.CUDAGraph] = []
 
 _CUDA_10 = 10000  # the release that brought host functions
 
@@ -45,7 +49,7 @@ class Card:
         self.device = torch.device("cuda", index)
         self._stream = torch.cuda.Stream(self.device)  # the default stream cannot be captured
         self._copy_stream = torch.cuda.Stream(self.device)
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._pool: Callable[[], _GraphPool | None] = lambda: None  # a weak reference
         self._reserved_before = 0
         self.activate()
 
@@ -109,20 +113,58 @@ class Card:
 
     def begin_capture(self) -> Callable[[], Callable[[], None]]:
         """Returns the function that ends the capture, which returns the one that replays it."""
-        # Graphs never overlap, so they share their scratch. torch refuses a pool whose graphs have all been freed.
-        graph, sharer = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
-        graph.capture_begin(pool=sharer.pool() if sharer else None, capture_error_mode="thread_local")
+        graph, pool = torch.cuda.CUDAGraph(), self._pool() or _GraphPool()
+        self._pool = weakref.ref(pool)
+        graph.capture_begin(pool=pool.handle, capture_error_mode="thread_local")
         gc.disable()  # freeing a graph or unpinning memory would spoil the capture
 
         def end() -> Callable[[], None]:
             try:
                 graph.capture_end()
+            except RuntimeError:
+                pool.recover(graph, self.device.index)
+                raise
             finally:
                 gc.enable()
-            self._graphs.add(graph)
-            return graph.replay
+            pool.graphs.append(graph)
+            return functools.partial(pool.replay, graph)
 
         return end
+
+
+class _GraphPool:
+    """Owns a card's CUDA graphs, which share their scratch since they never overlap. Each replay keeps it alive.
+
+    They are freed together. torch refuses a pool whose graphs have all been freed, and freeing one graph also frees the
+    cuBLAS workspace whose address the others hold.
+    """
+
+    def __init__(self) -> None:
+        self.handle = torch.cuda.graph_pool_handle()
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+
+    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        graph.replay()
+
+    def recover(self, graph: torch.cuda.CUDAGraph, device: int) -> None:
+        """Undoes what a failed `capture_end` leaves behind.
+
+        torch 2.11 leaves its allocators capturing, so that they neither give memory back nor accept this pool again,
+        and leaves the random generator capturing too. Before 2.14 the graph also never lets go of the pool.
+        """
+        handle, self.handle = self.handle, torch.cuda.graph_pool_handle()
+        with contextlib.suppress(RuntimeError):
+            graph.pool()  # it raises unless the capture did end, and only instantiating the graph failed
+            self.graphs.append(graph)
+            return
+        with contextlib.suppress(RuntimeError):  # a later torch has done this itself
+            torch._C._cuda_endAllocateToPool(device, handle)
+        graph.reset()
+        if torch.__version__ < "2.14.0a0":
+            torch._C._cuda_releasePool(device, handle)
+        generator = torch.cuda.default_generators[device]
+        generator.graphsafe_set_state(generator.clone_state())
+        _failed_graphs.append(graph)
 
 
 def _bindings() -> Any:

@@ -1,12 +1,15 @@
 """Short steps as CUDA graphs. A step is padded to the next bucket's number of rows."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from engine.backends.cuda.cards import Recording, Rows
+from engine.backends.cuda.driver import Card
 from engine.backends.cuda.model_runner import Drafts, ForwardResult, ModelRunner
 from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.interface import Chunk
@@ -64,30 +67,72 @@ class Graph:
 def capture_graphs(runner: ModelRunner, sizes: Sequence[int]) -> list[Graph]:
     """Captures each size, and returns those that agree with an eager step, smallest first.
 
-    The checks leave garbage in the KV cache.
+    The checks leave garbage in the KV cache. They give the expert cache no turn to move, since an expert that the card
+    computes for one side of a comparison and the workers for the other would be rounded differently.
     """
     if sizes and not runner.suits_graphs:
         logger.info("no CUDA graphs: this attention kernel would read the longest context in every step")
         return []
+    _forget_step(runner)
     graphs = []
     for rows in sorted(sizes, reverse=True):  # so that the rest fit in the scratch of the first
         notify.status(f"capturing a CUDA graph of {rows} tokens")
         notify.alive()
-        if graph := _checked_graph(runner, rows):
-            graphs.append(graph)
+        with _without_streaming(runner):
+            if graph := _checked_graph(runner, rows):
+                graphs.append(graph)
     if graphs:
         logger.info("CUDA graphs for steps of %s tokens", ", ".join(str(graph.rows) for graph in reversed(graphs)))
     return graphs[::-1]
 
 
-def _checked_graph(runner: ModelRunner, rows: int) -> Graph | None:
-    context = min(runner.description.context_length, runner.pools.pages * runner.pools.page_size)
+def measure_graphs(runner: ModelRunner, sizes: Sequence[int], context: int) -> dict[Card, int]:
+    """The VRAM that the graphs take on each card, found by capturing them all and freeing them again."""
+    free, captured = {card: card.free_bytes() for card in runner.cards}, []
+    for rows in sorted(sizes, reverse=True) if runner.suits_graphs else ():
+        notify.alive()
+        with _without_streaming(runner):
+            step = _warm_bucket(runner, rows, context)
+        with contextlib.suppress(RuntimeError):  # `capture_graphs` will report it
+            captured.append(_capture(runner, step, rows))
+    taken = {card: max(0, free[card] - card.free_bytes()) for card in runner.cards}
+    _forget_step(runner)
+    return taken
+
+
+def _forget_step(runner: ModelRunner) -> None:
+    """The last step's tensors would keep part of the graphs' memory."""
+    runner.operations.begin(StepInputs())
+    runner.decoder.final_rows = None
+
+
+@contextlib.contextmanager
+def _without_streaming(runner: ModelRunner) -> Iterator[None]:
+    """A graph never streams experts, so the eager steps that warm it up and check it must not either.
+
+    They would launch other kernels, and would not round their inputs to int8 as the workers do.
+    """
+    stream_from, runner.experts.stream_from = runner.experts.stream_from, sys.maxsize
+    try:
+        yield
+    finally:
+        runner.experts.stream_from = stream_from
+
+
+def _warm_bucket(runner: ModelRunner, rows: int, context: int) -> StepInputs:
+    """Runs it once as all padding, since kernels are compiled, and vectors loaded, on first use."""
     step = runner.bucket_step(rows, context)
     runner.refill(step, [])
-    result = runner.logits(step)  # kernels are compiled, and vectors loaded, on first use
+    result = runner.logits(step)
     if result.final_rows is not None:
         runner.drafts(step, result.final_rows)
     runner.finish()
+    return step
+
+
+def _checked_graph(runner: ModelRunner, rows: int) -> Graph | None:
+    context = min(runner.description.context_length, runner.pools.pages * runner.pools.page_size)
+    step = _warm_bucket(runner, rows, context)
     try:
         graph = _capture(runner, step, rows)
     except RuntimeError as error:

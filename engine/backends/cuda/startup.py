@@ -1,4 +1,4 @@
-"""Brings the backend up: kernels, weights, workers, measurements, the pool and experts, and last the graphs."""
+"""Brings the backend up: kernels, weights, workers, measurements, the pool and experts, graphs and a rehearsal."""
 
 import logging
 from collections.abc import Sequence
@@ -33,8 +33,11 @@ from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 
-# Kept free on each card, for the graphs' scratch, kernels compiled later and sampling.
-RESERVE_BYTES = 640 * 2**20
+# Kept free on each card beside what was measured, for kernels that are loaded later and for steps of other shapes.
+RESERVE_BYTES = 384 * 2**20
+_LEAST_LEFT_BYTES = RESERVE_BYTES // 3  # at the rehearsal's peak
+_GIVEN_BACK_BYTES = 768 * 2**20  # by each card, after each rehearsal that fails
+_RETRIES = 2
 
 
 def start_backend(
@@ -81,12 +84,39 @@ class _Start:
 
     def backend(self, counts: RoutingCounts) -> CudaBackend:
         notify.status("measuring the cards")
-        self._arenas.allocate(self._measure_budgets(), self._capacity.pages, counts)
+        budgets = self._measure_budgets()
+        for _ in range(_RETRIES):
+            if backend := self._try_to_fit(budgets, counts):
+                break
+            budgets = [budget._replace(spare=budget.spare - _GIVEN_BACK_BYTES) for budget in budgets]
+        else:
+            backend = self._rehearsed_backend(budgets, counts)
+        backend.take_profile()  # discards what start-up's own steps counted
+        self._arenas.start_adapting()
+        return backend
+
+    def _try_to_fit(self, budgets: Sequence[VramBudget], counts: RoutingCounts) -> CudaBackend | None:
+        try:
+            backend = self._rehearsed_backend(budgets, counts)
+        except torch.OutOfMemoryError:
+            problem = "ran out of memory"
+        else:
+            if all(card.free_bytes() - card.peak_bytes() >= _LEAST_LEFT_BYTES for card in self._cards):
+                return backend
+            problem = "left almost no memory"
+        less = describe_size(_GIVEN_BACK_BYTES)
+        logger.warning("a full step %s, so the KV pool and the expert cache get %s less on each card", problem, less)
+        return None
+
+    def _rehearsed_backend(self, budgets: Sequence[VramBudget], counts: RoutingCounts) -> CudaBackend:
+        self._arenas.allocate(budgets, self._capacity.pages, counts)
         captured, pools = graphs.capture_graphs(self._runner, self._buckets), self._runner.pools
         capacity = replace(self._capacity, pages=pools.pages, reserved_pages=pools.reserved_pages)
         backend = CudaBackend(self._runner, captured, capacity)
-        backend.take_profile()  # discards what start-up's own steps counted
-        self._arenas.start_adapting()
+        notify.status("rehearsing a full step")
+        for card in self._cards:
+            card.reset_peak()
+        measuring.rehearse(backend)
         return backend
 
     def _check_kernels(self, card: Card) -> Kernels:
@@ -118,21 +148,19 @@ class _Start:
                 card.reset_peak()
             measuring.profile_run(self._runner, self._capacity)
             self._choose_streaming()
-        working = {card: card.peak_bytes() for card in self._cards}
-        return [self._budget(card, working[card]) for card in self._cards]
+            working = {card: card.peak_bytes() for card in self._cards}
+            context = self._model.description.context_length
+            context = min(context, self._settings.cache_lens or context)
+            in_graphs = graphs.measure_graphs(self._runner, self._buckets, context)
+        return [self._budget(card, working[card], in_graphs[card]) for card in self._cards]
 
-    def _budget(self, card: Card, working: int) -> VramBudget:
-        description, free = self._model.description, card.free_bytes()
-        layers = self._weights.cache_cards.count(card)
-        has_output = self._weights.home(self._model.tensors["output"]) is card
-        # Each graph keeps its logits, and capping them takes two more copies of one graph's.
-        rows = sum(self._buckets) + (2 * max(self._buckets, default=0) if description.logit_cap else 0)
-        graph_logits = 4 * rows * description.vocab_size if has_output else 0
-        spare = free - working - graph_logits - RESERVE_BYTES
+    def _budget(self, card: Card, working: int, in_graphs: int) -> VramBudget:
+        free, layers = card.free_bytes(), self._weights.cache_cards.count(card)
+        spare = free - working - in_graphs - RESERVE_BYTES
         if self._experts.streamer:
             spare -= self._experts.streamer.grow(card, spare - self._arenas.asked_bytes(card, self._capacity.pages))
-        sizes = describe_size(free), describe_size(working)
-        logger.info("%s has %d layers, and %s free, of which a full step uses %s", card.name, layers, *sizes)
+        sizes = map(describe_size, (free, working, in_graphs))
+        logger.info("%s has %d layers and %s free; a full step uses %s, and CUDA graphs %s", card.name, layers, *sizes)
         return self._arenas.budget(card, spare)
 
     def _choose_streaming(self) -> None:

@@ -3,11 +3,15 @@
 import ctypes.util
 import gc
 import inspect
+import itertools
+import weakref
+from collections import Counter
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from benchmarks.stand_in import StandInCard
 from engine.backends.cuda import driver
@@ -64,28 +68,98 @@ def test_calls_into_torch_bind(specified_card):
     card.synchronize()
 
 
-def test_a_capture_shares_the_pool_of_a_graph_only_while_that_lives(specified_card, monkeypatch):
-    pools = []
+class CapturingTorch:
+    """The state that captures leave in torch's allocators and generator, in a release that cleans up this much."""
 
-    class Graph:
-        def capture_begin(self, pool, capture_error_mode):
-            pools.append(pool)
+    def __init__(self, monkeypatch, version):
+        self.recording, self.uses, self.is_generator_capturing = set(), Counter(), False
+        self.pools, self.fails, self.graphs = [], False, weakref.WeakSet()
+        state, pinned_recording = self, set()
 
-        def capture_end(self):
-            assert not gc.isenabled()
+        class Graph:
+            has_ended = False
 
-        def pool(self):
-            return "shared"
+            def capture_begin(self, pool, capture_error_mode):
+                assert pool not in state.recording | pinned_recording, "already recording to mempool_id"
+                assert state.uses[pool] or pool not in state.pools, "use_count > 0"
+                self.handle, state.is_generator_capturing = pool, version < "2.13"
+                state.recording.add(pool), pinned_recording.add(pool), state.pools.append(pool), state.graphs.add(self)
+                state.uses[pool] += 1
 
-        def replay(self):
-            pass
+            def capture_end(self):
+                assert not gc.isenabled()
+                if not state.fails or version >= "2.13":
+                    state.end_allocating(0, self.handle), pinned_recording.remove(self.handle)
+                if state.fails:
+                    raise RuntimeError("operation failed due to a previous error during capture")
+                self.has_ended, state.is_generator_capturing = True, False
 
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+            def pool(self):
+                if not self.has_ended:
+                    raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
+
+            def reset(self):
+                if self.handle and (self.has_ended or version >= "2.14"):
+                    state.uses[self.handle], self.handle = state.uses[self.handle] - 1, None
+
+            __del__ = reset
+
+        generator = mock.create_autospec(torch.Generator, instance=True)
+        generator.graphsafe_set_state.side_effect = lambda _: setattr(self, "is_generator_capturing", False)
+        torch.cuda.CUDAGraph, torch.cuda.default_generators = Graph, (generator,)
+        torch.cuda.graph_pool_handle.side_effect = itertools.count(1)
+        monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+        monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", self.end_allocating, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_releasePool", lambda _, pool: self.uses.subtract([pool]), raising=False)
+        monkeypatch.setattr(driver, "_failed_graphs", [])
+
+    def end_allocating(self, device, pool):
+        if pool not in self.recording:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        self.recording.remove(pool)
+
+
+def test_graphs_share_a_pool_and_are_freed_together(specified_card, monkeypatch):
+    state = CapturingTorch(monkeypatch, "2.13.0")
     replay = specified_card.begin_capture()()
     specified_card.begin_capture()()
+    assert state.uses[1] == 2
     del replay
     specified_card.begin_capture()()
-    assert pools == [None, "shared", None] and gc.isenabled()
+    assert state.pools == [1, 1, 2] and not any(state.uses.values()) and gc.isenabled()
+
+
+@pytest.mark.parametrize("version", ["2.11.0", "2.13.0", "2.14.1"])
+def test_a_failed_capture_leaves_the_allocator_and_the_generator_usable(specified_card, monkeypatch, version):
+    state = CapturingTorch(monkeypatch, version)
+    replays = [specified_card.begin_capture()()]
+    state.fails = True
+    with pytest.raises(RuntimeError, match="previous error"):
+        specified_card.begin_capture()()
+    assert not state.recording and not state.is_generator_capturing and gc.isenabled()
+    state.fails = False
+    replays.append(specified_card.begin_capture()())
+    replays.clear()
+    gc.collect()
+    assert not any(state.uses.values()) and len(state.graphs) == 1
+
+
+@pytest.mark.gpu
+def test_a_real_card_is_usable_after_a_failed_capture():
+    card = driver.find_cards()[0]
+    card.activate()
+    values = torch.ones(1, device=card.device) + 0
+    free, end = card.free_bytes(), card.begin_capture()
+    with pytest.raises(RuntimeError):
+        torch.ones(2**26, device=card.device)[0].item()
+    with pytest.raises(RuntimeError):
+        end()
+    torch.randn(2**26, device=card.device)
+    assert card.free_bytes() > free - 2**27
+    end = card.begin_capture()
+    values += 1
+    end()()
+    assert values.item() == 2
 
 
 @pytest.mark.slow

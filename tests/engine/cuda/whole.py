@@ -3,7 +3,8 @@
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from collections import defaultdict
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -14,7 +15,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.stand_in import StandInCard, intercepting_triton
-from engine.backends.cuda import startup
+from engine.backends.cuda import graphs, measuring, startup
 from engine.backends.cuda.attention import TorchAttention
 from engine.backends.cuda.choice import KernelSelector
 from engine.backends.cuda.fused.triton_fused import TritonFused
@@ -90,8 +91,8 @@ def workers_for(path, count=1, **flags):
 
 
 @contextmanager
-def started(settings, cards=None, *, kernels=torch_kernels, load=(), **flags):
-    """With `kernels=None` the backend chooses and checks its own."""
+def started(settings, cards=None, *, kernels=torch_kernels, load=(), rehearses=False, **flags):
+    """With `kernels=None` the backend chooses and checks its own. Otherwise it saves the time of some trial steps."""
     settings = Settings(**settings.model_dump() | flags)
     model = open_model(settings, locate_model(settings))
     capacity = RigCapacity(pages=6, tokens=32, outputs=8)
@@ -101,7 +102,12 @@ def started(settings, cards=None, *, kernels=torch_kernels, load=(), **flags):
         workers = None
         if settings.expert_workers:
             workers = stack.enter_context(closing(ExpertWorkers(settings, model, capacity.tokens)))
-        with mock.patch.object(startup, "checked_kernels", kernels) if kernels else nullcontext():
+        with ExitStack() as patches:
+            if kernels:
+                patches.enter_context(mock.patch.object(startup, "checked_kernels", kernels))
+            if kernels and not rehearses:
+                patches.enter_context(mock.patch.object(graphs, "measure_graphs", lambda *_: defaultdict(int)))
+                patches.enter_context(mock.patch.object(measuring, "rehearse"))
             backend = startup.start_backend(cards or [StandInCard()], model, capacity, settings, workers, counts)
         yield poisoned(backend)
 
