@@ -17,7 +17,6 @@ from engine.backends.cuda.driver import Card, Event
 from engine.experts.staging import MAX_OPEN_REQUESTS, MAX_REQUEST_EXPERTS, Request, StagingRing
 from engine.placement.stream_sizes import matrix_offsets, slot_bytes
 from engine.weights.gated import GatedWeights
-from ktcore.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -97,15 +96,20 @@ class Feed:
     def is_idle(self) -> bool:
         return not (self._waiting or self._filling or self._copying)
 
-    def check(self) -> None:
-        """Fetches an expert in each of the model's formats, and compares it with the file. Call it once, at start."""
+    def check(self) -> bool:
+        """Fetches an expert in each of the model's formats, and compares it with the file. Call it once, at start.
+
+        If one is wrong, the workers read the files from then on. Returns False if that does not help either.
+        """
         layers = {tuple((each.format, each.shape) for each in weights): i for i, weights in self._layers.items()}
         if all(map(self._matches_file, layers.values())):
-            return
-        logger.warning("experts reach the card from the model's files: those from the workers' memory were wrong")
+            return True
         self._reads_files = True
-        if not all(map(self._matches_file, layers.values())):
-            raise UserError("experts do not reach the card intact; --gpu-experts 0 --stream-experts off copies none")
+        if all(map(self._matches_file, layers.values())):
+            logger.warning("experts reach the card from the model's files: those from the workers' memory were wrong")
+            return True
+        logger.warning("experts are not streamed, and the expert cache is fixed: the workers' copies arrived wrong")
+        return False
 
     def fetch(
         self,

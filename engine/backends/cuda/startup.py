@@ -137,8 +137,8 @@ class _Start:
             self._experts.feed = feed = Feed(ring, weights, cards[0])
             self._experts.streamer = streaming.Streamer(feed, self._served) if is_streaming else None
         workers.connect()
-        if self._experts.feed:
-            self._experts.feed.check()
+        if self._experts.feed and not self._experts.feed.check():
+            self._experts.feed = self._experts.streamer = None
         if self._settings.hand_off == "signals":
             self._experts.hand_off.try_signals(self._cards, self._served)
 

@@ -24,7 +24,6 @@ from engine.placement import stream_sizes
 from engine.weights.gated import GatedBiases, GatedWeights
 from engine.weights.native import NativeWeights
 from engine.weights.tensor import from_array
-from ktcore.errors import UserError
 from tests.cpp_ext.harness import normal
 
 COUNT, HIDDEN, INNER, WORKERS = 12, 96, 64, 2
@@ -83,7 +82,7 @@ def assert_fetches(feed, card, num_transfers):
 def test_transfers_of_any_size_share_the_ring_and_read_no_file(card, pieces_per_ring, monkeypatch, caplog):
     monkeypatch.setattr("engine.backends.cuda.feed._PIECES_PER_RING", pieces_per_ring)
     with fed(card, in_files={}) as feed:
-        feed.check()
+        assert feed.check()
         assert_fetches(feed, card, 25)
     assert caplog.messages == []
 
@@ -91,12 +90,12 @@ def test_transfers_of_any_size_share_the_ring_and_read_no_file(card, pieces_per_
 def test_wrong_bytes_from_the_workers_memory_make_them_read_the_files(caplog):
     card, wrong = StandInCard(), LAYERS | {1: random_layer("MXFP4", 9)}
     with fed(card, in_memory=wrong) as feed:
-        feed.check()
+        assert feed.check()
         assert_fetches(feed, card, 4)
     (warning,) = caplog.messages
     assert "from the model's files" in warning
-    with fed(card, wrong, wrong) as feed, pytest.raises(UserError, match="--stream-experts off"):
-        feed.check()
+    with fed(card, wrong, wrong) as feed:
+        assert not feed.check()
 
 
 def test_a_silent_worker_blocks_nobody_and_a_dead_one_is_reported():

@@ -138,3 +138,10 @@ def test_a_failed_check_at_start_streams_from_the_files(served, monkeypatch, cap
     assert copied(logged_step(served, 28, range(28), stream_from=24)[0])
     (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert "from the model's files" in warning
+
+
+def test_if_the_files_arrive_wrong_too_the_workers_compute_every_step(served, monkeypatch, caplog):
+    monkeypatch.setattr(Feed, "_matches_file", lambda *_: False)
+    assert not copied(logged_step(served, 28, range(28), stream_from=24)[0])
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "not streamed" in warning
