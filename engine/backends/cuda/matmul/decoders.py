@@ -1,6 +1,6 @@
 """Dequantising each format's blocks, written once for both torch and Triton.
 
-A block is made of groups of 16 weights, and a group of four quads. A decoder returns a quad's four codes, as the signed
+A block is made of groups of 16 weights, and a group of four quads. A decoder returns a quad's four codes, as the
 bytes of a word, and its group's scale and offset: a weight is `scale * code + offset`. The scale and the offset
 never depend on the quad. Working on whole words decodes four weights with each instruction.
 
@@ -15,6 +15,7 @@ from engine.backends.cuda.matmul.torch_fields import (
     Offset,
     Values,
     aside,
+    at_least,
     byte,
     choose,
     float_from_bits,
@@ -27,6 +28,13 @@ from engine.backends.cuda.matmul.torch_fields import (
 )
 
 Decoded = tuple[Values, Values, Values | float]
+
+# What a code's byte holds, where that is not an "unsigned" integer below 128. These formats have no offset.
+CODES = {
+    **dict.fromkeys(("Q8_0", "IQ4_NL", "IQ4_XS"), "signed"),
+    **dict.fromkeys(("F8_32", "F8_128", "MXFP8"), "e4m3"),
+    **dict.fromkeys(("MXFP4", "NVFP4"), "e2m1"),
+}
 
 
 def _even_word(block: Block, at: Offset) -> Values:
@@ -96,9 +104,7 @@ def f8_128(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
 
 
 def mxfp8(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
-    exponent = byte(aside(block), group >> 1)
-    scale = float_from_bits(choose(exponent == 0, exponent + 1 << 22, exponent << 23))  # the lowest is subnormal
-    return quad_word(block, 16 * group, quad), scale * 256, 0.0
+    return quad_word(block, 16 * group, quad), _power_of_two(byte(aside(block), group >> 1)) * 256, 0.0
 
 
 def float8_values(codes: Values) -> Values:
@@ -129,11 +135,12 @@ def q3_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
 
 def _six_bit_scales(block: Block, group: Values) -> tuple[Values, Values]:
     """The first four runs have a byte for each figure. The rest have a nibble, and those bytes' top bits."""
-    at = group >> 1 & 3
-    first, second, third = byte(block, 4 + at), byte(block, 8 + at), byte(block, 12 + at)
-    scale = choose(group < 8, first & 63, third & 15 | first >> 6 << 4)
-    minimum = choose(group < 8, second & 63, third >> 4 | second >> 6 << 4)
-    return half(block, 0) * scale, -half(block, 2) * minimum
+    both, first = quad_word(block, 0, 0), quad_word(block, 0, 1)
+    second, third = quad_word(block, 0, 2), quad_word(block, 0, 3)
+    scales = choose(group < 8, first, third & 0x0F0F0F0F | first >> 2 & 0x30303030)
+    minimums = choose(group < 8, second, third >> 4 & 0x0F0F0F0F | second >> 2 & 0x30303030)
+    shift = 8 * (group >> 1 & 3)
+    return half_from_bits(both) * (scales >> shift & 63), -half_from_bits(both >> 16) * (minimums >> shift & 63)
 
 
 def q4_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
@@ -156,23 +163,38 @@ def q6_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     return low | high << 4, scale, -32 * scale
 
 
-def _levels(nibbles: Values, table: Values) -> Values:
-    pairs = nibbles | nibbles >> 4
-    return look_up(table, pairs & 255) | look_up(table, pairs >> 16 & 255) << 16
+def float4_bits(codes: Values, at: Offset) -> Values:
+    """2 ** -126 of the e2m1 code at bit 0 or 16. The other of those two places may hold a code too, and no more.
+
+    The multiplication makes two copies of the code: one has the sign on top, and the other has the rest where a
+    float32's exponent ends.
+    """
+    return float_from_bits(codes * (0x10400000 >> at) & ~0x7E3FFFFF)
+
+
+def float4_values(codes: Values) -> Values:
+    return float4_bits(codes & 15, 0) * 2.0**126
+
+
+def _power_of_two(exponent: Values) -> Values:
+    """Of an E8M0 scale, of which the lowest is subnormal."""
+    return float_from_bits(at_least(exponent << 23, 1 << 22))
 
 
 def mxfp4(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
-    packed, exponent = quad_word(block, 0, quad), byte(aside(block), 0)
-    # The levels are doubled, so the scale is halved, which makes the lowest two subnormal.
-    scale = float_from_bits(choose(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
-    return _levels(_nibbles(packed, group), table), scale, 0.0
+    return _nibbles(quad_word(block, 0, quad), group), _power_of_two(byte(aside(block), 0)), 0.0
 
 
 def nvfp4(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
     """The row's own scale is left to the caller. As in llama.cpp, a scale has no sign, and its NaN code is zero."""
     code = byte(block, group)
-    scale = float8_values(choose(code == 127, code - 127, code & 127)) * 128  # halved, as the levels are doubled
-    return _levels(_nibbles(word(block, 4 + 8 * group + 4 * (quad & 1)), quad >> 1), table), scale, 0.0
+    scale = float8_values(choose(code == 127, code - 127, code & 127)) * 256
+    return _nibbles(word(block, 4 + 8 * group + 4 * (quad & 1)), quad >> 1), scale, 0.0
+
+
+def _levels(nibbles: Values, table: Values) -> Values:
+    pairs = nibbles | nibbles >> 4
+    return look_up(table, pairs & 255) | look_up(table, pairs >> 16 & 255) << 16
 
 
 def iq4_nl(block: Block, group: Values, quad: Values, table: Values) -> Decoded:

@@ -55,8 +55,10 @@ class Matmul(Protocol):
         ids: torch.Tensor,
         topk_weights: torch.Tensor,
         extras: ExpertExtras = NO_EXTRAS,
+        loads: Sequence[int] | None = None,
     ) -> torch.Tensor:
         """The weighted sum of each token's experts. The routing is [tokens, top k].
 
         An id indexes the matrices' places and the biases. An id of -1 adds nothing, nor does an absent expert.
+        If no expert is absent and the host knows how many tokens chose each, those `loads` allow a product for each.
         """

@@ -14,12 +14,12 @@ import triton.language as tl
 
 from engine.backends.cuda.matmul.triton_fields import DECODERS
 
-float8_values = DECODERS.float8_values
+float4_values, float8_values = DECODERS.float4_values, DECODERS.float8_values
 _OPTIONS = ("has_bias", "is_gated", "pairs_per_input", "is_routed")
 
 
 @triton.jit
-def side_by_side(a, b, c, d):
+def _side_by_side(a, b, c, d):
     """Stacks four tensors. `tl.join` keeps values in their thread's registers, where a broadcast would spread them."""
     return tl.join(tl.join(a, c), tl.join(b, d))
 
@@ -66,13 +66,15 @@ def _load_tile(
         b, _, _ = DECODE(block, group, quad + 1, table)
         c, _, _ = DECODE(block, group, quad + 2, table)
         d, _, _ = DECODE(block, group, quad + 3, table)
-        words = side_by_side(a, b, c, d)
+        words = _side_by_side(a, b, c, d)
         if FORMAT.codes == "e4m3":
-            codes = float8_values(side_by_side(words << 24 >> 24, words << 16 >> 24, words << 8 >> 24, words >> 24))
+            codes = float8_values(_side_by_side(words << 24 >> 24, words << 16 >> 24, words << 8 >> 24, words >> 24))
+        elif FORMAT.codes == "e2m1":
+            codes = float4_values(_side_by_side(words, words >> 8, words >> 16, words >> 24))
         else:
             words ^= ~0x7F7F7F7F  # raises each signed byte by 128
             high = words >> 16
-            codes = side_by_side(_low_byte(words), _second_byte(words), _low_byte(high), _second_byte(high))
+            codes = _side_by_side(_low_byte(words), _second_byte(words), _low_byte(high), _second_byte(high))
         codes = tl.reshape(codes, (ROWS, GROUPS, 16))
     return codes, scale, offset
 
@@ -96,7 +98,7 @@ def _load_groups(row, first, columns, GROUPS: tl.constexpr):
     b = tl.load(row + column + 4, column + 4 < columns, other=0)
     c = tl.load(row + column + 8, column + 8 < columns, other=0)
     d = tl.load(row + column + 12, column + 12 < columns, other=0)
-    return tl.reshape(tl.permute(side_by_side(a, b, c, d), (0, 2, 3, 1)), (1, GROUPS, 16))
+    return tl.reshape(tl.permute(_side_by_side(a, b, c, d), (0, 2, 3, 1)), (1, GROUPS, 16))
 
 
 @triton.jit
@@ -257,6 +259,23 @@ def gemm(
     sums += tl.load(bias + matrix * rows + row, (row < rows) & (has_bias != 0), other=0)[:, None]
     target = out + pair[None, :].to(tl.int64) * out_stride + (row - first_row)[:, None]
     _store(target, sums, (row[:, None] < rows) & (item[None, :] < stop), is_gated, limit, sharpness, cubic, shift)
+
+
+@triton.jit(do_not_specialize=["places", "tokens", "has_bias", "is_gated"])
+def finish(
+    out, out_stride, products, tokens, width, x_scales, arena, places, rows, columns, first_row, bias, has_bias,
+    is_gated, limit, sharpness, cubic, shift, FORMAT: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """What `gemm` does after its sums, for the products that cuBLAS made with `width` rows of one matrix."""
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS).to(tl.int64)[:, None]
+    at = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    row, mask = first_row + at, (token < tokens) & (at[None, :] < width)
+    sums = tl.load(products + token * width + at[None, :], mask, other=0)
+    if FORMAT.row_scale:
+        sums *= row_scales(row_starts(arena + tl.load(places), row, rows, columns, FORMAT), columns, FORMAT)[None, :]
+    sums *= tl.load(x_scales + token, token < tokens, other=0)
+    sums += tl.load(bias + row, (at < width) & (has_bias != 0), other=0)[None, :]
+    _store(out + token * out_stride + row[None, :], sums, mask, is_gated, limit, sharpness, cubic, shift)
 
 
 @triton.jit(do_not_specialize=["count"])

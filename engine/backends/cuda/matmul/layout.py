@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from engine.weights.formats import block_of, row_scale_bytes
+from engine.weights.formats import FLOAT_FORMATS, block_of, row_scale_bytes
 
 ALIGNMENT = 16  # of the start of every matrix
 
@@ -20,6 +20,13 @@ _SET_ASIDE = {
     **dict.fromkeys(("Q4_0", "INT4", "Q8_0", "IQ4_NL"), 2),
     **dict.fromkeys(("Q2_K", "F8_32", "F8_128", "MXFP8"), -4),
     **{"MXFP4": 1, "Q4_1": 4, "Q5_0": 6, "Q5_1": 8, "IQ4_XS": 8, "Q3_K": -14, "Q6_K": -2},
+}
+
+# A run is the groups of 16 weights whose codes share 16-byte loads: how many they are, and how many groups apart.
+_RUNS = {
+    **dict.fromkeys(("Q8_0", "F8_32", "F8_128", "MXFP8", *FLOAT_FORMATS), (1, 1)),
+    **dict.fromkeys(("Q4_K", "Q5_K"), (2, 2)),
+    **dict.fromkeys(("Q2_K", "Q3_K", "Q6_K"), (4, 2)),
 }
 
 
@@ -39,6 +46,10 @@ class Layout(NamedTuple):
 def layout_of(format: str) -> Layout:
     (size, nbytes), aside = block_of(format), abs(_SET_ASIDE.get(format, 0))
     return Layout(size, nbytes - aside, aside, row_scale_bytes(format))
+
+
+def run_of(format: str) -> tuple[int, int]:
+    return _RUNS.get(format, (2, 1))
 
 
 def split_planes(blocks: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,25 +7,22 @@ import torch
 from gguf import quants
 from numpy.typing import NDArray
 
-_LEVELS = {
-    **dict.fromkeys(("MXFP4", "NVFP4"), quants.MXFP4.kvalues),
-    **dict.fromkeys(("IQ4_NL", "IQ4_XS"), quants.IQ4_NL.kvalues),
-}
+_LEVELS = ("IQ4_NL", "IQ4_XS")
 _GRIDS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 
 
 @functools.cache
 def table_on(format: str, device: torch.device) -> torch.Tensor | None:
     if format in _LEVELS:
-        return torch.from_numpy(_level_pairs(format)).to(device)
+        return torch.from_numpy(_level_pairs()).to(device)
     if format in _GRIDS:
         return torch.from_numpy(_grid_words(format)).to(device)
     return None
 
 
-def _level_pairs(format: str) -> NDArray[np.int32]:
+def _level_pairs() -> NDArray[np.int32]:
     """For each two nibbles, their levels as two signed bytes."""
-    levels, pairs = np.array(_LEVELS[format], np.int32) & 0xFF, np.arange(256)
+    levels, pairs = np.array(quants.IQ4_NL.kvalues, np.int32) & 0xFF, np.arange(256)
     return np.asarray(levels[pairs & 15] | levels[pairs >> 4] << 8, np.int32)
 
 

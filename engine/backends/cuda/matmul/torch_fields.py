@@ -28,7 +28,7 @@ def word(block: Block, at: Offset) -> Values:
     return _pick(block[0].view(torch.int32), at >> 2)
 
 
-def quad_word(block: Block, at: Offset, quad: Values) -> Values:
+def quad_word(block: Block, at: Offset, quad: Offset) -> Values:
     """One of the four words at a multiple of 16 bytes. The matvec loads all four at once."""
     return word(block, at + 4 * quad)
 
@@ -51,6 +51,10 @@ def look_up(table: Values, index: Values) -> Values:
 
 def choose(condition: Values, if_true: Values, if_false: Values) -> Values:
     return torch.where(condition, if_true, if_false)
+
+
+def at_least(values: Values, floor: int) -> Values:
+    return values.clamp(min=floor)
 
 
 def _pick(fields: Values, index: Offset) -> Values:

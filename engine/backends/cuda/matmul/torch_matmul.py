@@ -9,9 +9,9 @@ from engine.backends.cuda.matmul import decoders
 from engine.backends.cuda.matmul.interface import SYNC_FREE_TOKENS, Projection
 from engine.backends.cuda.matmul.layout import ALIGNMENT, layout_of
 from engine.backends.cuda.matmul.weights import NO_EXTRAS, DeviceMatrices, ExpertExtras
-from engine.weights.formats import FLOAT8_FORMATS
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOAT_CODES = {"e4m3": decoders.float8_values, "e2m1": decoders.float4_values}
 
 
 def planes_of(matrices: DeviceMatrices) -> list[torch.Tensor]:
@@ -32,8 +32,8 @@ def dequantise(matrices: DeviceMatrices, planes: Sequence[torch.Tensor]) -> torc
     block = rows[..., :end].reshape(-1, layout.body), *(plane.reshape(-1, layout.aside) for plane in planes[1:])
     words, scale, offset = decode(block, groups[:, None], quads[None], matrices.table)
     codes = words.contiguous().view(torch.int8)
-    if matrices.format in FLOAT8_FORMATS:
-        codes = decoders.float8_values(codes.short())
+    if as_floats := _FLOAT_CODES.get(decoders.CODES.get(matrices.format, "")):
+        codes = as_floats(codes.int())
     values = torch.addcmul(offset, codes, scale) if isinstance(offset, torch.Tensor) else codes * scale
     values = values.reshape(*rows.shape[:-1], matrices.columns)
     return values.mul_(rows[..., end:].view(torch.float32)) if layout.row_scale else values
@@ -96,6 +96,7 @@ class TorchMatmul:
         ids: torch.Tensor,
         topk_weights: torch.Tensor,
         extras: ExpertExtras = NO_EXTRAS,
+        loads: Sequence[int] | None = None,
     ) -> torch.Tensor:
         """Dequantising costs far more than multiplying, so a short step takes the way that reads fewest matrices."""
         x, ids = x.float(), present(ids, gate)

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from engine.backends.cuda.matmul import decoders
-from engine.backends.cuda.matmul.layout import layout_of
-from engine.weights.formats import FLOAT8_FORMATS, FLOAT_FORMATS
+from engine.backends.cuda.matmul.layout import layout_of, run_of
+from engine.weights.formats import FLOAT_FORMATS
 
 
 @triton.jit
@@ -67,35 +67,61 @@ def choose(condition, if_true, if_false):
     return tl.where(condition, if_true, if_false)
 
 
-def _compile_decoders() -> SimpleNamespace:
+@triton.jit
+def at_least(values, floor):
+    return tl.maximum(values, floor)
+
+
+@triton.jit
+def unstack(quads):
+    """The four columns of a matrix. Each thread keeps its own values."""
+    even, odd = tl.split(tl.reshape(quads, (quads.shape[0], 2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    return a, b, c, d
+
+
+@triton.jit
+def wide_quad_word(block, at, quad):
+    """For a flat list of blocks and one quad. The compilers merge the equal loads of a run's quads and groups."""
+    words = (block[0] + at).to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, 4)[None, :]
+    a, b, c, d = unstack(tl.load(tl.multiple_of(words, (16, 16))))
+    return tl.where(quad < 2, tl.where(quad == 0, a, b), tl.where(quad == 2, c, d))
+
+
+def _compile_decoders(**other_readers: object) -> SimpleNamespace:
     """Copies each function of `decoders` into a namespace where the readers, and its fellows, are Triton's."""
     # Triton evaluates annotations too, and accepts only its own types there.
     namespace = {**vars(decoders), "tl": tl, **dict.fromkeys(("Block", "Values", "Offset", "Decoded"), tl.tensor)}
+    readers = globals() | other_readers
     for name, function in vars(decoders).items():
         if isinstance(function, FunctionType):
             is_reader = function.__module__ != decoders.__name__
-            namespace[name] = globals()[name] if is_reader else triton.jit(FunctionType(function.__code__, namespace))
+            namespace[name] = readers[name] if is_reader else triton.jit(FunctionType(function.__code__, namespace))
     return SimpleNamespace(**namespace)
 
 
 DECODERS = _compile_decoders()
+_WIDE_DECODERS = _compile_decoders(quad_word=wide_quad_word)
 
 
 @dataclass(frozen=True)
 class KernelFormat:
-    """A format's `Layout`, and what kind of number a code is. Triton would take a tuple apart, so this is not one."""
+    """A format's `Layout`, its run, and its kind of code. Triton would take a tuple apart, so this is not one."""
 
     size: int
     body: int
     aside: int
     row_scale: int
+    groups: int
+    step: int
     codes: str
 
 
 @functools.cache
-def format_constants(name: str) -> tuple[object, KernelFormat]:
+def format_constants(name: str, *, is_wide: bool = False) -> tuple[object, KernelFormat]:
     """The kernels' DECODE and FORMAT. They are separate arguments so that Triton's cache sees the decoder's source."""
     if name in FLOAT_FORMATS:
-        return None, KernelFormat(*layout_of(name), name)
-    codes = "e4m3" if name in FLOAT8_FORMATS else "integer"
-    return getattr(DECODERS, name.lower()), KernelFormat(*layout_of(name), codes)
+        return None, KernelFormat(*layout_of(name), *run_of(name), name)
+    decode = getattr(_WIDE_DECODERS if is_wide else DECODERS, name.lower())
+    return decode, KernelFormat(*layout_of(name), *run_of(name), decoders.CODES.get(name, "unsigned"))

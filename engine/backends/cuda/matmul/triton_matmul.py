@@ -26,7 +26,7 @@ _DEQUANTISE_ROWS, _DEQUANTISE_GROUPS = 32, 8
 _PASS_ROWS, _PASS_WIDTH = 8, 256  # a program of the kernels that only pass over activations
 
 
-class _Activation(NamedTuple):
+class Glu(NamedTuple):
     """g * sigmoid(sharpness * g + cubic * g^3) * (u + shift), with gate g at most the limit and up u within it."""
 
     limit: float
@@ -35,24 +35,29 @@ class _Activation(NamedTuple):
     shift: float
 
     @classmethod
-    def of(cls, extras: ExpertExtras) -> "_Activation":
+    def of(cls, extras: ExpertExtras) -> "Glu":
         if clamp := extras.clamp:
             return cls(float(clamp.limit), float(clamp.sharpness), 0.0, float(clamp.up_offset))
         return _GELU if extras.activation == "gelu" else _SILU
 
 
-_SILU = _Activation(torch.inf, 1.0, 0.0, 0.0)
+_SILU = Glu(torch.inf, 1.0, 0.0, 0.0)
 # GELU's tanh approximation has this form too, because (1 + tanh(z)) / 2 is sigmoid(2 z).
-_GELU = _Activation(torch.inf, math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), 0.0)
+_GELU = Glu(torch.inf, math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), 0.0)
 
 
-class _Inputs:
+class Inputs:
     """A matmul's input rows in float32, and a scaled float16 copy that is made once, when a GEMM first needs it."""
 
     def __init__(self, rows: torch.Tensor, columns: int, pairs_per_row: int = 1) -> None:
         self.rows = rows.float().contiguous()
         self.pairs_per_row = pairs_per_row
         self._columns = columns
+
+    @classmethod
+    def of(cls, x: torch.Tensor, matrices: DeviceMatrices) -> "Inputs":
+        """A row for each head of each token."""
+        return cls(x.reshape(len(x) * matrices.count, x.shape[1] // matrices.count), matrices.columns)
 
     @functools.cached_property
     def narrowed(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,7 +68,7 @@ class _Inputs:
         return out, scales
 
 
-class _Pairs:
+class Pairs:
     """Which matrix each row of a matmul's output comes from: its head's, or the one that `ids` names."""
 
     def __init__(self, tokens: int, heads: int = 1, ids: torch.Tensor | None = None) -> None:
@@ -79,7 +84,24 @@ class _Pairs:
         return self._groups[size]
 
 
+def dequantise_rows(matrices: DeviceMatrices, rows: range, dtype: torch.dtype, *, is_row_scaled: bool) -> torch.Tensor:
+    """These rows of each matrix, as [count, rows, columns]."""
+    out = matrices.arena.new_empty(matrices.count, len(rows), matrices.columns, dtype=dtype)
+    source = (matrices.arena, matrices.places, matrices.table, matrices.rows, matrices.columns)
+    grid = (cdiv(len(rows), _DEQUANTISE_ROWS), cdiv(matrices.columns, 16 * _DEQUANTISE_GROUPS), matrices.count)
+    constants = (*format_constants(matrices.format), _DEQUANTISE_ROWS, _DEQUANTISE_GROUPS)
+    kernels.dequantise[grid](out, *source, rows.start, rows.stop, int(is_row_scaled), *constants)
+    return out
+
+
+def epilogue(stand_in: torch.Tensor, bias: torch.Tensor | None, glu: Glu | None) -> tuple[torch.Tensor | float, ...]:
+    """The kernels' arguments for what follows the sums. They are flags at run time, so one variant serves them all."""
+    return stand_in if bias is None else bias, int(bias is not None), int(glu is not None), *(glu or _SILU)
+
+
 class TritonMatmul:
+    """The general kernels, which assume nothing of a card. Each matrix is a launch."""
+
     def __init__(self, dtype: torch.dtype = torch.float32, scratch: int = 1 << 25) -> None:
         """GEMMs round their operands to `dtype`; float16 puts them on tensor cores. GEMVs are always float32."""
         self._dtype = dtype
@@ -93,13 +115,7 @@ class TritonMatmul:
         return out
 
     def dequantise(self, matrices: DeviceMatrices, dtype: torch.dtype) -> torch.Tensor:
-        count, rows, columns = matrices.count, matrices.rows, matrices.columns
-        out = matrices.arena.new_empty(count, rows, columns, dtype=dtype)
-        source = (matrices.arena, matrices.places, matrices.table, rows, columns)
-        grid = (cdiv(rows, _DEQUANTISE_ROWS), cdiv(columns, 16 * _DEQUANTISE_GROUPS), count)
-        constants = (*format_constants(matrices.format), _DEQUANTISE_ROWS, _DEQUANTISE_GROUPS)
-        kernels.dequantise[grid](out, *source, 0, rows, 1, *constants)
-        return out
+        return dequantise_rows(matrices, range(matrices.rows), dtype, is_row_scaled=True)
 
     def linear(
         self,
@@ -108,17 +124,16 @@ class TritonMatmul:
         bias: torch.Tensor | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> torch.Tensor:
-        tokens, heads, rows, columns = len(x), matrices.count, matrices.rows, matrices.columns
-        inputs = _Inputs(x.reshape(tokens * heads, x.shape[1] // heads), columns)
-        passed = inputs.rows[:, columns:]
-        out = passed.new_empty(tokens * heads, rows + passed.shape[1], dtype=dtype)
-        self._matmul(out, inputs, matrices, _Pairs(tokens, heads), bias)
-        if passed.shape[1]:
-            out[:, rows:] = saturated(passed, dtype)
-        return out.view(tokens, heads * out.shape[1])
+        return self._linear(Inputs.of(x, matrices), len(x), matrices, bias, dtype)
 
     def linears(self, x: torch.Tensor, projections: Sequence[Projection]) -> list[torch.Tensor]:
-        return [self.linear(x, *projection) for projection in projections]
+        inputs: dict[tuple[int, int], Inputs] = {}  # shared, so that x is narrowed once
+        outs = []
+        for matrices, bias in projections:
+            if (shape := (matrices.count, matrices.columns)) not in inputs:
+                inputs[shape] = Inputs.of(x, matrices)
+            outs.append(self._linear(inputs[shape], len(x), matrices, bias, torch.float32))
+        return outs
 
     def feed_forward(
         self,
@@ -128,7 +143,7 @@ class TritonMatmul:
         down: DeviceMatrices,
         extras: ExpertExtras = NO_EXTRAS,
     ) -> torch.Tensor:
-        return self.linear(self._inner(_Inputs(x, gate.columns), gate, up, _Pairs(len(x)), extras), down)
+        return self.linear(self._inner(Inputs(x, gate.columns), gate, up, Pairs(len(x)), extras), down)
 
     def experts(
         self,
@@ -139,10 +154,11 @@ class TritonMatmul:
         ids: torch.Tensor,
         topk_weights: torch.Tensor,
         extras: ExpertExtras = NO_EXTRAS,
+        loads: Sequence[int] | None = None,
     ) -> torch.Tensor:
         (tokens, choices), ids, topk_weights = ids.shape, ids.int().contiguous(), topk_weights.float().contiguous()
-        pairs = _Pairs(tokens, ids=ids)
-        inner = _Inputs(self._inner(_Inputs(x, gate.columns, choices), gate, up, pairs, extras), down.columns)
+        pairs = Pairs(tokens, ids=ids)
+        inner = Inputs(self._inner(Inputs(x, gate.columns, choices), gate, up, pairs, extras), down.columns)
         out = topk_weights.new_empty(tokens, down.rows)
         step = max(1, self._scratch // max(1, pairs.items) // _PASS_WIDTH) * _PASS_WIDTH
         for row in range(0, down.rows, step):
@@ -154,34 +170,37 @@ class TritonMatmul:
             )
         return out
 
+    def _linear(
+        self, inputs: Inputs, tokens: int, matrices: DeviceMatrices, bias: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
+        heads, rows, passed = matrices.count, matrices.rows, inputs.rows[:, matrices.columns :]
+        out = passed.new_empty(tokens * heads, rows + passed.shape[1], dtype=dtype)
+        self._matmul(out, inputs, matrices, Pairs(tokens, heads), bias)
+        if passed.shape[1]:
+            out[:, rows:] = saturated(passed, dtype)
+        return out.view(tokens, heads * out.shape[1])
+
     def _inner(
-        self, inputs: _Inputs, gate: DeviceMatrices, up: DeviceMatrices, pairs: _Pairs, extras: ExpertExtras
+        self, inputs: Inputs, gate: DeviceMatrices, up: DeviceMatrices, pairs: Pairs, extras: ExpertExtras
     ) -> torch.Tensor:
         inner = inputs.rows.new_empty(pairs.items, gate.rows)
         self._matmul(inner, inputs, gate, pairs, extras.gate_bias)
-        self._matmul(inner, inputs, up, pairs, extras.up_bias, _Activation.of(extras))
+        self._matmul(inner, inputs, up, pairs, extras.up_bias, Glu.of(extras))
         return inner
 
     def _matmul(
         self,
         out: torch.Tensor,
-        inputs: _Inputs,
+        inputs: Inputs,
         matrices: DeviceMatrices,
-        pairs: _Pairs,
+        pairs: Pairs,
         bias: torch.Tensor | None = None,
-        activation: _Activation | None = None,
+        activation: Glu | None = None,
         first_row: int = 0,
     ) -> None:
-        # Options are flags at run time, and absent tensors have a stand-in, so that one variant serves them all.
         format = format_constants(matrices.format)
         weights = (matrices.arena, matrices.places, matrices.table, matrices.rows, matrices.columns, first_row)
-        options = (
-            inputs.rows if bias is None else bias,
-            int(bias is not None),
-            int(activation is not None),
-            *(activation or _SILU),
-        )
-        shared = (*weights, *options, inputs.pairs_per_row, int(pairs.is_routed))
+        shared = (*weights, *epilogue(inputs.rows, bias, activation), inputs.pairs_per_row, int(pairs.is_routed))
         x, scales, unused = inputs.rows, None, inputs.rows.view(torch.int32)
         own: tuple[torch.Tensor | int | None, ...]
         if pairs.tokens <= (ROUTED_GEMV_TOKENS if pairs.is_routed else GEMV_TOKENS):

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from benchmarks.random_weights import random_tensor
+from engine.backends.cuda.matmul.cublas import CublasMatmul
+from engine.backends.cuda.matmul.matvec import MatvecMatmul
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
 from engine.weights.formats import ALL_FORMATS, FLOAT_FORMATS, block_of
@@ -18,6 +20,8 @@ MATMULS = {
     "torch": TorchMatmul(tile=6000),
     "triton-float32": TritonMatmul(torch.float32, scratch=1),
     "triton-float16": TritonMatmul(torch.float16, scratch=1),
+    "matvec": MatvecMatmul(torch.float32),
+    "cublas": CublasMatmul(torch.float32, tile_bytes=1),
 }
 
 
@@ -27,7 +31,7 @@ def rounding(kind):
     Float16 rounds both factors of a term, each by up to 2 ** -11. The errors are independent, and this is six of their
     standard deviations. In float32 the sums' own rounding counts, and is largest where a format has a large offset.
     """
-    return 2**-9 if kind == "triton-float16" else 2**-16
+    return 2**-9 if kind in ("triton-float16", "cublas") else 2**-16
 
 
 def normal(*shape, seed=0):

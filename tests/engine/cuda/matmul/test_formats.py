@@ -64,7 +64,8 @@ def test_every_scale_of_one_byte_is_decoded(device, format, kind):
     ("kind", "tokens", "rows", "columns"),
     [
         ("torch", 3, 37, 700),
-        ("triton-float32", 1, 3, 1100),
+        ("matvec", 1, 3, 700),
+        slow("triton-float32", 1, 3, 1100),
         slow("triton-float16", 3, 35, 200),
         slow("triton-float32", 9, 61, 80),
         slow("triton-float16", 9, 29, 200),
