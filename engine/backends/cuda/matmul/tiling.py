@@ -16,14 +16,15 @@ _OLDEST_WITH_CUBLAS_TENSOR_CORES = (7, 0)
 GEMV_TOKENS = 8  # a dense matmul of more tokens takes the GEMM kernel
 ROUTED_GEMV_TOKENS = 16  # so few tokens seldom share an expert, so a GEMM's tiles would be nearly empty
 _TOKENS_TO_FILL_TILES = 128
-_ROUTED_TOKENS_TO_FILL_TILES = 1024
+_PAIRS_TO_FILL_TILES = 64  # of the average expert
 
 _WARP, _MOST_LANES = 32, 256
 _THREADS_TO_FILL_A_CARD = 1 << 15  # with 128 bytes each, 4 MB in flight: more than an H100 reads in its latency
 _MATVEC_ROWS = {"F32": 2, **dict.fromkeys(("F16", "BF16", "Q2_K", "Q3_K", "Q6_K"), 4)}  # a thread's, if not 8
 
-# A matmul of each of these numbers of tokens compiles every variant of the kernels that a step can need.
-WARM_UP_TOKENS = (1, 2, ROUTED_GEMV_TOKENS + 1, _TOKENS_TO_FILL_TILES, _ROUTED_TOKENS_TO_FILL_TILES)
+# A matmul of each of these numbers of tokens compiles every variant of the kernels that a step can need. The last is
+# for routed experts, of which it takes 16 at most.
+WARM_UP_TOKENS = (1, 2, ROUTED_GEMV_TOKENS + 1, _TOKENS_TO_FILL_TILES, 16 * _PAIRS_TO_FILL_TILES)
 
 
 class Tiling(NamedTuple):
@@ -60,7 +61,8 @@ class MatvecTiling(NamedTuple):
     @property
     def arguments(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "LANES": self.lanes, "THREADS": self.threads, "TOKENS": self.tokens}
-        return {**sizes, "num_warps": self.threads // _WARP, "num_stages": 1}
+        # Left to itself, ptxas spills a few words to stay within 128 registers. Loads in flight matter more than warps.
+        return {**sizes, "num_warps": self.threads // _WARP, "num_stages": 1, "maxnreg": 168 if self.tokens == 1 else 255}
 
 
 def operand_type(capability: tuple[int, int]) -> torch.dtype:
@@ -106,10 +108,10 @@ def gemv_tiling(columns: int, tokens: int) -> Tiling:
     return Tiling(rows, groups, 1 if tokens == 1 else 4, warps=2)
 
 
-def gemm_tiling(dtype: torch.dtype, tokens: int, is_routed: bool) -> Tiling:
+def gemm_tiling(dtype: torch.dtype, inputs_per_matrix: int, is_routed: bool) -> Tiling:
     if dtype == torch.float32:
         return Tiling(64, 2, 64, warps=4)  # without tensor cores every multiplication is unrolled
-    if tokens < (_ROUTED_TOKENS_TO_FILL_TILES if is_routed else _TOKENS_TO_FILL_TILES):
+    if inputs_per_matrix < (_PAIRS_TO_FILL_TILES if is_routed else _TOKENS_TO_FILL_TILES):
         return Tiling(32, 8, 32, warps=4, stages=2)
     return Tiling(128, 4, 128, warps=8, stages=2)
 

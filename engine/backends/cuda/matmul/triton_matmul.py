@@ -211,7 +211,7 @@ class TritonMatmul:
             # Float32 weights are never rounded: they are routers, where rounding changes the choice of experts.
             if self._dtype == torch.float16 and matrices.format != "F32":
                 x, scales = inputs.narrowed
-            tiling = gemm_tiling(x.dtype, pairs.tokens, pairs.is_routed)
+            tiling = gemm_tiling(x.dtype, pairs.items * pairs.heads // matrices.count, pairs.is_routed)
             order, spans = pairs.grouped(matrices.count, tiling.tokens) if pairs.is_routed else (unused, unused)
             kernel, tiles = kernels.gemm, len(spans) if pairs.is_routed else cdiv(pairs.items, tiling.tokens)
             own = (scales, order, spans, tiles)
