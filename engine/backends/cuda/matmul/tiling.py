@@ -62,7 +62,12 @@ class MatvecTiling(NamedTuple):
     def arguments(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "LANES": self.lanes, "THREADS": self.threads, "TOKENS": self.tokens}
         # Left to itself, ptxas spills a few words to stay within 128 registers. Loads in flight matter more than warps.
-        return {**sizes, "num_warps": self.threads // _WARP, "num_stages": 1, "maxnreg": 168 if self.tokens == 1 else 255}
+        return {
+            **sizes,
+            "num_warps": self.threads // _WARP,
+            "num_stages": 1,
+            "maxnreg": 168 if self.tokens == 1 else 255,
+        }
 
 
 def operand_type(capability: tuple[int, int]) -> torch.dtype:

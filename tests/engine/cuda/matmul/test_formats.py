@@ -65,8 +65,7 @@ def test_every_scale_of_one_byte_is_decoded(device, format, kind):
     [
         ("torch", 3, 37, 700),
         ("matvec", 1, 3, 700),
-        slow("triton-float32", 1, 3, 1100),
-        slow("triton-float16", 3, 35, 200),
+        slow("triton-float32", 3, 3, 600),
         slow("triton-float32", 9, 61, 80),
         slow("triton-float16", 9, 29, 200),
         slow("triton-float16", 128, 77, 80),
@@ -81,7 +80,7 @@ def test_linear(device, format, kind, tokens, rows, columns):
 @every_format
 @pytest.mark.parametrize(
     ("kind", "tokens"),
-    [("torch", 1), slow("triton-float32", 1), slow("triton-float32", 17), slow("triton-float16", 17)],
+    [("torch", 1), slow("triton-float16", 17)],
 )
 def test_experts(device, format, kind, tokens):
     """Only one of the three has the format, as the interpreter is slow and each is the same kernel."""

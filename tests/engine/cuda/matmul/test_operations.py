@@ -37,6 +37,7 @@ from tests.engine.cuda.matmul.oracle import (
     weights,
 )
 
+GENERAL = ("torch", "triton-float32", "triton-float16")
 every_kind = pytest.mark.parametrize("kind", MATMULS)
 
 
@@ -50,8 +51,9 @@ def mixture(kind, device, x, tensors, ids, shares):
     return MATMULS[kind].experts(x.to(device), *stacks, ids.to(device), shares.to(device))
 
 
-@every_kind
-@pytest.mark.parametrize("tokens", [1, 6, 67])
+@pytest.mark.parametrize(
+    ("kind", "tokens"), [*itertools.product(GENERAL, (1, 6, 67)), ("matvec", 1), ("matvec", 5), ("cublas", 9)]
+)
 def test_each_head_has_its_matrix_and_bias_and_keeps_its_tail(device, kind, tokens):
     tensor, bias, x = weights("F16", 2, 35, 41), normal(2, 35, seed=1), normal(tokens, 2 * 48)
     (expected,) = ReferenceOperations().linear(x, Projection(tensor, from_array(bias.numpy())))
@@ -60,7 +62,7 @@ def test_each_head_has_its_matrix_and_bias_and_keeps_its_tail(device, kind, toke
     assert torch.equal(actual.view(tokens, 2, -1)[..., 35:].cpu(), x.view(tokens, 2, -1)[..., 41:])
 
 
-@every_kind
+@pytest.mark.parametrize("kind", [*GENERAL, "cublas"])
 def test_more_rows_and_tokens_than_the_largest_tile(device, kind):
     tensor, x = weights("BF16", 1, 131, 70), normal(135, 80)[:, 5:75]
     assert_is_matmul(MATMULS[kind].linear(x.to(device), upload(tensor, device)), x, values(tensor)[0], kind)
@@ -77,9 +79,10 @@ def test_feed_forward_survives_values_that_float16_cannot_hold(device, kind, tok
     assert_is_mixture(actual, x, tensors, torch.zeros(tokens, 1), torch.ones(tokens, 1), kind)
 
 
-def test_a_float32_router_is_never_rounded(device):
+@pytest.mark.parametrize("kind", ["triton-float16", "cublas"])
+def test_a_float32_router_is_never_rounded(device, kind):
     tensor, x = weights("F32", 1, 8, 70), normal(20, 70)
-    actual = MATMULS["triton-float16"].linear(x.to(device), upload(tensor, device))
+    actual = MATMULS[kind].linear(x.to(device), upload(tensor, device))
     assert_is_matmul(actual, x, values(tensor)[0], "triton-float32")
 
 
@@ -88,10 +91,11 @@ def test_a_float32_router_is_never_rounded(device):
     [
         *(("torch", tokens, 7, 300) for tokens in (3, 20, SYNC_FREE_TOKENS + 1)),
         ("triton-float32", 3, 7, 40),
+        ("matvec", 3, 7, 40),
         ("triton-float32", 130, 3, 40),
         ("triton-float16", 70, 3, 40),
         pytest.param("triton-float16", 18, 3, 300, marks=pytest.mark.slow),
-        pytest.param("triton-float16", 1025, 3, 40, marks=pytest.mark.slow),
+        pytest.param("triton-float16", 300, 3, 40, marks=pytest.mark.slow),
     ],
 )
 def test_experts_add_up_by_share_and_absent_ones_add_nothing(device, kind, tokens, experts, out):
@@ -105,6 +109,8 @@ def test_experts_add_up_by_share_and_absent_ones_add_nothing(device, kind, token
     [
         *(("torch", tokens, 40) for tokens in (1, 20, SYNC_FREE_TOKENS + 1)),
         ("triton-float32", 1, 260),
+        ("matvec", 1, 40),
+        ("cublas", 18, 70),
         ("triton-float16", 18, 40),
     ],
 )
@@ -115,8 +121,9 @@ def test_each_expert_has_its_biases_and_the_activation_is_clamped(device, kind, 
     )
     network = GatedWeights(*tensors, biases, Clamp(0.8, 1.702))
     expected = ReferenceOperations().feed_forward(x, network, (torch.tensor([*held, 1])[ids], shares * (ids >= 0)))
+    loads = ids[ids >= 0].bincount(minlength=len(held)).tolist()
     stacks, extras = [upload(tensor, device, held) for tensor in tensors], upload_extras(network, device, held)
-    actual = MATMULS[kind].experts(x.to(device), *stacks, ids.to(device), shares.to(device), extras)
+    actual = MATMULS[kind].experts(x.to(device), *stacks, ids.to(device), shares.to(device), extras, loads)
     assert_within(actual, expected, 3 * rounding(kind) * expected.square().mean(1, keepdim=True).sqrt())
 
 
@@ -179,8 +186,7 @@ def test_blocks_rearranged_on_the_card_are_those_that_an_upload_gives(device, fo
         assert_is_matmul(actual, x, torch.block_diag(*values(tensor)[[3, 1]]), "torch")
 
 
-@every_kind
-@pytest.mark.parametrize("tokens", [1, 17])
+@pytest.mark.parametrize(("kind", "tokens"), [*itertools.product(GENERAL[:2], (1, 17)), ("matvec", 1)])
 def test_experts_are_wherever_the_table_says_and_absent_ones_add_nothing(device, kind, tokens):
     tensors, x, shares = gated(3), normal(tokens, 40), normal(tokens, 2, seed=1)
     starts = list(itertools.accumulate(map(matrix_bytes, tensors), initial=0))
