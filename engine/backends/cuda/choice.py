@@ -12,11 +12,14 @@ import torch
 
 from engine.backends.cuda.attention import Heads, KvDtype, flashinfer_jit
 from engine.backends.cuda.attention.mla import MlaShape
-from engine.backends.cuda.matmul.tiling import OLDEST_CAPABILITY, operand_type
+from engine.backends.cuda.matmul.tiling import OLDEST_CAPABILITY, cublas_tokens, operand_type
 from ktcore.errors import UserError
 
-# Plain "FlashInfer" is its fa2 backend. MLA is "absorbed" if no library can expand it.
-Library = Literal["FlashInfer fa3", "FlashInfer", "flash-linear-attention", "Triton", "torch", "absorbed"]
+# Plain "FlashInfer" is its fa2 backend. MLA is "absorbed" if no library can expand it. For matmuls, plain "Triton" has
+# the matvec kernels, and "general Triton" does without them.
+Library = Literal[
+    "FlashInfer fa3", "FlashInfer", "flash-linear-attention", "cuBLAS", "Triton", "general Triton", "torch", "absorbed"
+]
 Capability = tuple[int, int]
 
 _OLDEST_FOR_FLASHINFER_MLA = (8, 0)
@@ -66,6 +69,7 @@ class KernelSelector:
     packages: frozenset[str]  # which of "flashinfer", "fla" and "triton" there are
     no_flash_attn: bool = False
     kv_dtype: KvDtype = "f16"
+    has_cublas: bool = False
 
     @classmethod
     def of(cls, device: torch.device, *, no_flash_attn: bool = False, kv_dtype: KvDtype = "f16") -> "KernelSelector":
@@ -73,9 +77,8 @@ class KernelSelector:
             usable = ["flashinfer", "fla", "triton"]
         else:
             usable = ["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else []
-        return cls(
-            CardProperties.of(device), frozenset(filter(importlib.util.find_spec, usable)), no_flash_attn, kv_dtype
-        )
+        packages = frozenset(filter(importlib.util.find_spec, usable))
+        return cls(CardProperties.of(device), packages, no_flash_attn, kv_dtype, has_cublas=device.type == "cuda")
 
     def for_attention(self, heads: Heads) -> list[Option]:
         too_large = f"heads are larger than {_LARGEST_HEAD}" if heads.cache.value_size > _LARGEST_HEAD else None
@@ -101,8 +104,17 @@ class KernelSelector:
         obstacle = self._obstacle("fla", _OLDEST_FOR_CHUNKED_DELTA_RULE) or self._obstacle("triton", OLDEST_CAPABILITY)
         return [Option("flash-linear-attention", obstacle), *self.for_others()]
 
+    def for_matmul(self) -> list[Option]:
+        obstacle = self._obstacle("triton", OLDEST_CAPABILITY)
+        return [Option("Triton", obstacle), *([] if obstacle else [Option("general Triton")]), Option("torch")]
+
+    def for_long_matmul(self) -> list[Option]:
+        """Empty where cuBLAS has nothing to add. Triton's kernels dequantise for it."""
+        suits = self.has_cublas and "triton" in self.packages and cublas_tokens(self.card.capability)
+        return [Option("cuBLAS"), Option("Triton")] if suits else []
+
     def for_others(self) -> list[Option]:
-        """For matmuls, row operations and sparse attention."""
+        """For row operations and sparse attention."""
         return [Option("Triton", self._obstacle("triton", OLDEST_CAPABILITY)), Option("torch")]
 
     def _flashinfer_options(self, obstacle: str | None) -> list[Option]:

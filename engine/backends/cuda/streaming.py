@@ -58,6 +58,7 @@ class _Work(NamedTuple):
     tokens: torch.Tensor
     slots: torch.Tensor  # [pairs, 1]: the places of the pairs' experts in the group
     weights: torch.Tensor  # [pairs, 1]
+    loads: list[int]  # each expert's number of pairs
 
 
 def _divide_work(
@@ -74,11 +75,12 @@ def _divide_work(
     tokens, slots, weights = order // ids.shape[1], slots[ids.flatten()[order]], topk_weights.flatten()[order]
     start = 0
     for group, first in zip(groups, firsts, strict=False):
-        span = slice(start, start + sum(load[expert] for expert in group))
+        loads = [load[expert] for expert in group]
+        span = slice(start, start + sum(loads))
         start = span.stop
         # Triton wants aligned pointers, so the slices that go to it are copied.
         routing = slots[span, None].clone(), weights[span, None].clone()
-        yield _Work(experts[first : first + len(group)], tokens[span], *routing)
+        yield _Work(experts[first : first + len(group)], tokens[span], *routing, loads)
 
 
 def _extras_of(extras: ExpertExtras, experts: torch.Tensor) -> ExpertExtras:
@@ -172,7 +174,7 @@ class Streamer:
             stacks.append(in_arena(tensor, memory[start:], places))
         gate, up, down = stacks
         extras = _extras_of(layer.extras, work.experts)
-        return matmul.experts(x[work.tokens], gate, up, down, work.slots, work.weights, extras)
+        return matmul.experts(x[work.tokens], gate, up, down, work.slots, work.weights, extras, work.loads)
 
     def _fetch_next(self, index: int, missing: deque[list[int]]) -> None:
         self._fetch(index, missing)

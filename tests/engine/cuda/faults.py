@@ -20,7 +20,7 @@ from ktcore.description import Clamp
 class WithFault(Libraries):
     """The given libraries' kernels are torch's with a fault, and the others' are torch's own."""
 
-    def __init__(self, faulty, libraries=("FlashInfer", "Triton")):
+    def __init__(self, faulty, libraries=("FlashInfer", "Triton", "general Triton")):
         self._faulty, self._libraries = faulty, libraries
 
     def _build(self, library, sound, *arguments):

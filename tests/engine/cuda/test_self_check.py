@@ -10,6 +10,7 @@ import torch
 
 from engine.backends.cuda.attention import Heads, TorchAttention
 from engine.backends.cuda.choice import CardProperties, KernelSelector
+from engine.backends.cuda.matmul.by_length import MatmulByLength
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.self_check import Shapes, checked_kernels, checks, comparison, select_kernels, selection
 from engine.backends.cuda.self_check.random_weights import RandomWeights
@@ -114,6 +115,21 @@ def test_only_the_faulty_operation_moves_and_only_one_step_down():
     expected = dict.fromkeys(SHAPES, "Triton") | {"attention": "FlashInfer", "linear": "torch"}
     assert {report.operation: report.library for report in reports} == expected
     assert select(WithFault(DoesNotCompile, ["FlashInfer"]), "attention").reports[0].library == "Triton"
+
+
+def test_a_faulty_matvec_leaves_the_general_kernels_and_not_torch():
+    (report,) = select(WithFault(ForgetsTheBias, ["Triton"]), "linear").reports
+    assert (report.library, len(report.dropped)) == ("general Triton", 1)
+
+
+@pytest.mark.parametrize(("faulty", "library"), [(["cuBLAS"], "Triton"), ([], "cuBLAS")])
+def test_cublas_serves_long_steps_only_if_it_passes(caplog, faulty, library):
+    shapes = Shapes(**{name: SHAPES[name] for name in ("linear", "feed_forward", "experts")})
+    selector = replace(SELECTOR, card=replace(SELECTOR.card, capability=(7, 5)), has_cublas=True)
+    kernels = select_kernels(shapes, CPU, selector, WithFault(ForgetsTheBias, faulty))
+    assert [report.library for report in kernels.reports] == ["Triton"] * 3 + [library]
+    assert isinstance(kernels.matmul, MatmulByLength) == (library == "cuBLAS")
+    assert ("long_matmul: cuBLAS failed its check" in caplog.text) == bool(faulty)
 
 
 def test_nothing_serves_if_even_torch_is_wrong():

@@ -1,5 +1,7 @@
 """For each matmul and row operation: runs a kernel at one shape, and raises unless it agrees with the reference."""
 
+from collections.abc import Sequence
+
 import torch
 
 from engine.backends.cuda.matmul.interface import Matmul
@@ -48,7 +50,7 @@ def embed(matmul: Matmul, stack: Stack, device: torch.device) -> None:
     compare(actual, table.distinct_rows[table.picks[0, tokens]])
 
 
-def linear(matmul: Matmul, shape: Linear, device: torch.device) -> None:
+def linear(matmul: Matmul, shape: Linear, device: torch.device, token_counts: Sequence[int] = ()) -> None:
     shapes, stack = (shape, *shape.beside), shape.stack
     parts = [RandomWeights(each.stack, seed) for seed, each in enumerate(shapes)]
     reference, theirs, ours = RandomWeightsReference(parts), [], []
@@ -56,7 +58,7 @@ def linear(matmul: Matmul, shape: Linear, device: torch.device) -> None:
         bias = random_rows(each.stack.count, each.stack.rows, seed) if each.has_bias else None
         theirs.append(Projection(part.tensor, None if bias is None else from_array(bias.numpy())))
         ours.append((upload(part.tensor, device), None if bias is None else bias.flatten().to(device)))
-    for tokens in _token_counts(device):
+    for tokens in token_counts or _token_counts(device):
         x = random_rows(tokens, stack.count * (stack.columns + shape.passed), tokens)
         expected = reference.linear(x, *theirs)
         for pair in zip(matmul.linears(x.to(device), ours), expected, strict=True):
@@ -69,17 +71,17 @@ def linear(matmul: Matmul, shape: Linear, device: torch.device) -> None:
         compare(whole.flatten(0, 1), parts[0].distinct_rows[parts[0].picks.flatten()])
 
 
-def feed_forward(matmul: Matmul, mlp: Mlp, device: torch.device) -> None:
-    reference, weights = _random_mlp(mlp)
+def feed_forward(matmul: Matmul, mlp: Mlp, device: torch.device, token_counts: Sequence[int] = ()) -> None:
+    reference, weights = random_mlp(mlp)
     gate, up, down = (upload(tensor, device) for tensor in weights)
     extras = upload_extras(weights, device, [0])
-    for tokens in _token_counts(device):
+    for tokens in token_counts or _token_counts(device):
         x = random_rows(tokens, gate.columns, tokens)
         compare(matmul.feed_forward(x.to(device), gate, up, down, extras), reference.feed_forward(x, weights))
 
 
 def experts(matmul: Matmul, mlp: Mlp, device: torch.device) -> None:
-    reference, weights = _random_mlp(mlp)
+    reference, weights = random_mlp(mlp)
     # The experts lie in reverse order, and one in four is absent, as in a cache.
     gate, up, down = (upload(tensor, device, range(tensor.count)[::-1]) for tensor in weights)
     is_held = torch.arange(gate.count) % 4 != 3
@@ -97,8 +99,8 @@ def experts(matmul: Matmul, mlp: Mlp, device: torch.device) -> None:
         compare(matmul.experts(x.to(device), gate, up, down, *routing, extras), expected)
 
 
-def _random_mlp(mlp: Mlp) -> tuple[ReferenceOperations, GatedWeights]:
-    count = min(mlp.gate.count, max(_MOST_EXPERTS, mlp.choices))
+def random_mlp(mlp: Mlp, most_experts: int = _MOST_EXPERTS) -> tuple[ReferenceOperations, GatedWeights]:
+    count = min(mlp.gate.count, max(most_experts, mlp.choices))
     parts = [RandomWeights(stack._replace(count=count), seed) for seed, stack in enumerate(mlp[:3])]
     gate, up, down = (part.tensor for part in parts)
     biases = None

@@ -33,7 +33,7 @@ def check_cublas(cublas: Matmul | None, shape: Linear | Mlp, device: torch.devic
 
 
 def _check_experts(cublas: Matmul, mlp: Mlp, device: torch.device) -> None:
-    reference, weights = checks.random_mlp(mlp, _EXPERTS)
+    reference, weights = checks.random_mlp(mlp._replace(choices=1), _EXPERTS)
     gate, up, down = (upload(tensor, device) for tensor in weights)
     x, shares = random_rows(_TOKENS, gate.columns), random_rows(_TOKENS, 1, 1).sigmoid()
     ids = torch.arange(_TOKENS)[:, None] % gate.count

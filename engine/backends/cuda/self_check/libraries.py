@@ -83,9 +83,12 @@ class Libraries:
         if library == "torch":
             return TorchMatmul()
 
+        from engine.backends.cuda.matmul.cublas import CublasMatmul
+        from engine.backends.cuda.matmul.matvec import MatvecMatmul
         from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
 
-        return TritonMatmul(self._selector.card.dtype)
+        kinds = {"cuBLAS": CublasMatmul, "Triton": MatvecMatmul, "general Triton": TritonMatmul}
+        return kinds[library](self._selector.card.dtype)
 
     def fused(self, library: Library) -> Fused | None:
         """torch has none, and leaves the work to the separate operations."""

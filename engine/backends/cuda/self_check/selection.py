@@ -14,6 +14,7 @@ from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, 
 from engine.backends.cuda.attention.mla import ExpandedMla
 from engine.backends.cuda.choice import KernelSelector, Library, Option, require_code_for
 from engine.backends.cuda.fused import Fused
+from engine.backends.cuda.matmul.by_length import MatmulByLength
 from engine.backends.cuda.matmul.interface import Matmul
 from engine.backends.cuda.recurrence import Recurrence
 from engine.backends.cuda.rowwise.interface import Rowwise
@@ -21,6 +22,7 @@ from engine.backends.cuda.sampling import Picker, TorchPicker
 from engine.backends.cuda.self_check import checks
 from engine.backends.cuda.self_check.attention_check import check_attention
 from engine.backends.cuda.self_check.comparison import Disagreement
+from engine.backends.cuda.self_check.cublas_check import check_cublas, cublas_shapes
 from engine.backends.cuda.self_check.fused_check import check_fused
 from engine.backends.cuda.self_check.libraries import Libraries
 from engine.backends.cuda.self_check.mla_check import check_expanded_mla
@@ -99,10 +101,10 @@ def select_kernels(
         require_code_for(selector.card, torch.cuda.get_arch_list())
     libraries, selection = libraries or Libraries(selector, device), _Selection(device)
 
-    def mix(operations: Sequence[str], build: Callable[[Library], Any]) -> SimpleNamespace:
+    def mix(operations: Sequence[str], options: Sequence[Option], build: Callable[[Library], Any]) -> SimpleNamespace:
         mixed = SimpleNamespace()
         for name in operations:
-            kernels = selection.pick(name, selector.for_others(), build, getattr(checks, name), getattr(shapes, name))
+            kernels = selection.pick(name, options, build, getattr(checks, name), getattr(shapes, name))
             for method in (name, *_CHECKED_WITH.get(name, ())):
                 setattr(mixed, method, getattr(kernels, method))
         return mixed
@@ -119,14 +121,27 @@ def select_kernels(
         partial(check_sparse, kv_dtype=selector.kv_dtype),
         shapes.sparse_attention,
     )
-    matmul = cast(Matmul, mix(_MATMULS, libraries.matmul))
-    rowwise = cast(Rowwise, mix(_ROWWISE, libraries.rowwise))
+    matmul = cast(Matmul, mix(_MATMULS, selector.for_matmul(), libraries.matmul))
+    matmul = _add_cublas(matmul, selection, shapes, selector, libraries)
+    rowwise = cast(Rowwise, mix(_ROWWISE, selector.for_others(), libraries.rowwise))
     fused = selection.pick("fused", selector.for_others(), libraries.fused, check_fused, shapes.fused)
     picker = selection.pick("sampling", selector.for_others(), libraries.picker, check_picker, shapes.sampling)
     dtype, reports = selector.card.dtype, selection.reports
     return Kernels(
         dtype, matmul, rowwise, attention, recurrence, sparse, reports, fused, picker, expanded_mla=expanded_mla
     )
+
+
+def _add_cublas(
+    matmul: Matmul, selection: "_Selection", shapes: Shapes, selector: KernelSelector, libraries: Libraries
+) -> Matmul:
+    def build(library: Library) -> Matmul | None:
+        return libraries.matmul(library) if library == "cuBLAS" else None
+
+    if not (options := selector.for_long_matmul()):
+        return matmul
+    cublas = selection.pick("long_matmul", options, build, check_cublas, cublas_shapes(shapes, selector.card))
+    return MatmulByLength(matmul, cublas, selector.card.capability) if cublas else matmul
 
 
 def _pick_attention(
