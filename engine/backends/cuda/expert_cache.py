@@ -87,9 +87,9 @@ class ExpertCache:
 
     def overlap(self) -> None:
         """Follows a step's launch. While the card works, it learns from the step before and starts refills."""
-        self._read_load()
         if not self._is_adapting:
             return
+        self._read_load()
         has_landed, slots = self._land_refills(), self.policy.choose()
         if has_landed or slots:
             self._publish()

@@ -78,3 +78,9 @@ def device(request):
 def small_slots(monkeypatch):
     """Two of a tiny model's experts, so that a layer goes through each buffer more than once."""
     monkeypatch.setattr("engine.placement.stream_sizes._BUFFER_BYTES", 2 * 3 * 64 * 64 * 4)
+
+
+@pytest.fixture
+def eager_refills(monkeypatch):
+    """Any gain is worth a refill, so that a few random tokens keep the expert cache evicting."""
+    monkeypatch.setattr("engine.placement.cache_policy.CachePolicy.margin", 0.0)

@@ -18,6 +18,7 @@ from tests.engine.cuda.whole import (
     PAGES,
     assert_no_value_is_read,
     assert_within_card_rounding,
+    churning_logits,
     logits_of,
     prompt_logits,
     settings_for,
@@ -47,37 +48,36 @@ UNUSUAL = [
     "gemma4_text",
     "deepseek_v4",
 ]  # in mixers or experts
+DENSE = ["llama", "qwen2", "qwen3", "qwen3_5_text"]
 SHARED_OUT = {"gpu_experts": 3, "stream_experts": 24}
 
 pytestmark = pytest.mark.usefixtures("small_slots")
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES))
+@pytest.mark.parametrize("family", [*DENSE, "deepseek_v3", "gpt_oss", "gemma4_text"])
 def test_with_everything_on_the_card(tiny, family):
     model = tiny(family)
     with started(settings_for(model.folder, max_batch_size=1)) as backend:
+        assert all(layer.is_whole for layer in backend.runner.experts.layers.values())
         assert_close(prompt_logits(backend), model.expected, FLOAT16_CACHE_ERROR)
 
 
-@pytest.mark.parametrize("family", UNUSUAL)
-def test_on_two_cards_with_experts_held_streamed_and_left_to_workers(tiny, family):
-    model, cards = tiny(family), two_cards()
-    with workers_for(model.folder, 2) as (settings, _), started(settings, cards, **SHARED_OUT) as backend:
-        assert [graph.rows for graph in backend.graphs] == [1, 2, 4]
-        copies = cards[1].copies_aside
-        assert_close(prompt_logits(backend), model.expected, FLOAT16_CACHE_ERROR)
-        assert cards[1].copies_aside > copies + 1
-        assert_no_value_is_read(backend)
-
-
-@pytest.mark.parametrize("family", [name for name in SPARSE_FAMILIES if name not in UNUSUAL] + ["mistral4"])
-def test_streams_lookups_and_shared_selections_cross_from_card_to_card(tiny, family):
-    model, cards = tiny(family), two_cards()
-    with started(settings_for(model.folder), cards) as backend:
-        assert [graph.rows for graph in backend.graphs] == [1, 2, 4]
-        assert_close(prompt_logits(backend), model.expected, FLOAT16_CACHE_ERROR)
-        assert all(card.graphs_replayed for card in cards)
-        assert_no_value_is_read(backend)
+@pytest.mark.usefixtures("eager_refills")
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - DENSE))
+def test_on_two_cards_with_the_cache_evicting_and_experts_streamed(tiny, family):
+    """Families with unusual layers also get graphs of several rows, some of them padding."""
+    model, cards, is_unusual = tiny(family), two_cards(), family in {*UNUSUAL, *SPARSE_FAMILIES, "mistral4"}
+    with (
+        workers_for(model.folder, 2 if family in UNUSUAL else 1) as (settings, _),
+        started(settings, cards, max_batch_size=4 if is_unusual else 1, **SHARED_OUT) as backend,
+    ):
+        assert [graph.rows for graph in backend.graphs] == ([1, 2, 4] if is_unusual else [1])
+        replays = [card.graphs_replayed for card in cards]
+        assert_close(churning_logits(backend)[0], model.expected, FLOAT16_CACHE_ERROR)
+        assert backend.runner.experts.streamer.nbytes > 0
+        assert all(card.graphs_replayed > before for card, before in zip(cards, replays, strict=True))
+        if is_unusual:
+            assert_no_value_is_read(backend)
 
 
 @pytest.mark.parametrize("family", ["qwen4_exp_text", "deepseek_v4"])
@@ -147,6 +147,7 @@ def test_sparse_attention_through_the_interpreter_in_a_graph_past_the_budget(tin
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("eager_refills")
 @pytest.mark.parametrize("family", sorted({*UNUSUAL, *SPARSE_FAMILIES}))
 def test_on_real_cards(tiny, family, caplog):
     caplog.set_level(logging.WARNING)
@@ -157,7 +158,7 @@ def test_on_real_cards(tiny, family, caplog):
         started(settings, driver.find_cards(), kernels=None, **SHARED_OUT) as backend,
     ):
         assert len(backend.graphs) == 3 * backend.runner.suits_graphs
-        assert_within_card_rounding(prompt_logits(backend), model.expected)
+        assert_within_card_rounding(churning_logits(backend)[0], model.expected)
     assert caplog.messages == []
 
 

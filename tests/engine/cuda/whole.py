@@ -1,5 +1,6 @@
 """Starts the whole cuda backend in this process, with real expert workers."""
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -91,11 +92,11 @@ def workers_for(path, count=1, **flags):
 
 
 @contextmanager
-def started(settings, cards=None, *, kernels=torch_kernels, load=(), rehearses=False, **flags):
+def started(settings, cards=None, *, kernels=torch_kernels, load=(), pages=6, rehearses=False, **flags):
     """With `kernels=None` the backend chooses and checks its own. Otherwise it saves the time of some trial steps."""
     settings = Settings(**settings.model_dump() | flags)
     model = open_model(settings, locate_model(settings))
-    capacity = RigCapacity(pages=6, tokens=32, outputs=8)
+    capacity = RigCapacity(pages=pages, tokens=32, outputs=8)
     counts = RoutingCounts(model.description)
     counts.add(load)
     with ExitStack() as stack:
@@ -121,6 +122,26 @@ def prompt_logits(backend, starts=STARTS, end=None):
     spans = zip(starts, [*starts[1:], end or len(PROMPT)], strict=True)
     chunks = [chunk_of(PROMPT[start:end], start, PAGES, 1, PROMPT[:start]) for start, end in spans]
     return np.concatenate([logits_of(backend, [chunk]) for chunk in chunks])
+
+
+def churning_logits(backend):
+    """PROMPT's logits and the cache's hits, checking that experts were evicted and that their successors were used.
+
+    The workers finish each step's refills before the next, except before the long step, which so has some in flight.
+    """
+    experts, logits, hits, refilled_hits = backend.runner.experts, [], 0, 0
+    first = {index: layer.held for index, layer in experts.layers.items()}
+    for start, end in itertools.pairwise([0, 12, 17, 19, 21, 49, 52, 55, 56]):
+        before = {index: (layer.held, layer.load.cpu().clone()) for index, layer in experts.layers.items()}
+        logits.append(logits_of(backend, [chunk_of(PROMPT[start:end], start, PAGES, 1, PROMPT[:start])]))
+        for index, (held, load) in before.items():
+            tokens = (experts.layers[index].load.cpu() - load).tolist()
+            hits += sum(tokens[expert] for expert in held)
+            refilled_hits += sum(tokens[expert] for expert in held if expert not in first[index])
+        if end != 21:
+            experts.feed.drain()
+    assert refilled_hits and sum(cache.policy.num_evictions for cache in experts.caches)
+    return np.concatenate(logits), hits
 
 
 def two_cards():
