@@ -137,7 +137,7 @@ class ExpertCache:
     def _read_load(self) -> None:
         """Starts a new reading. The last one was queued before the step in flight, so the wait for it is short."""
         self._add_reading()
-        load = self._tables.load.to("cpu", non_blocking=True, copy=True)
+        load = self._tables.load.to("cpu", non_blocking=True, copy=True)  # torch makes the copy in pinned memory
         self._reading = _Reading(load, self._tables.host_places >= 0, self._tables.card.record_event())
 
     def _add_reading(self) -> None:

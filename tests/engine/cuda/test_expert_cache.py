@@ -9,6 +9,7 @@ import pytest
 from benchmarks.stand_in import StandInCard
 from engine.backends.cuda import driver, graphs
 from engine.backends.cuda.arenas import Arenas
+from engine.backends.cuda.expert_layer import ExpertLayer
 from engine.placement import vram_arena
 from tests.engine.cuda.whole import (
     EXPERT_BYTES,
@@ -122,11 +123,9 @@ def test_quantised_refills_get_the_cards_layout_and_the_profile_counts_them(tiny
 @pytest.mark.usefixtures("tight_card")
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_the_set_stays_fixed_if_asked_or_if_a_refill_is_wrong(tiny, monkeypatch, caplog, is_faulty):
-    model, copy = tiny("qwen2_moe"), StandInCard.copy_on_side_stream
+    model = tiny("qwen2_moe")
     if is_faulty:
-        monkeypatch.setattr(
-            StandInCard, "copy_on_side_stream", lambda card, to, source, after: copy(card, to, source.roll(4), after)
-        )
+        monkeypatch.setattr(ExpertLayer, "rearrange", lambda _, slot: slot[-1:].add_(1))
     caplog.clear()
     with sharing(model.folder, expert_cache="adaptive" if is_faulty else "fixed") as backend:
         before = held(backend)
