@@ -13,6 +13,7 @@ from ktcore.messages import EngineReady, Sampling, Submit
 from ktcore.settings import Settings
 from ktcore.vocabulary.load import load_vocabulary
 from kvpool.disk import DiskTier
+from kvpool.page_copies import PageCopies
 from kvpool.snapshot_store import SnapshotStore
 from kvpool.tiers import Tiers
 from scheduler.policy import Scheduler
@@ -43,6 +44,7 @@ class Stepper:
     def start(self, backend, speculate, snapshots, tiers=None):
         self.backend, self.snapshots, self.tiers = backend, snapshots, tiers
         self.runner = StepRunner(backend, self.guides, speculate, snapshots)
+        self._copies = PageCopies(PagedMemory(backend), backend.capacity.pages, backend.reserve_pages, tiers)
         ready = EngineReady(
             backend.capacity.pages,
             page_size_for(backend.pools),
@@ -55,6 +57,7 @@ class Stepper:
             num_snapshots=snapshots.num_slots,
             has_tiers=tiers is not None,
             has_disk=tiers is not None and tiers.has_disk,
+            num_reserved_pages=backend.capacity.reserved_pages,
         )
         self.scheduler = Scheduler(ready)
         self.replies = defaultdict(Reply)
@@ -72,7 +75,7 @@ class Stepper:
         while reply.finish_reason is None and len(reply.tokens) < num_tokens:
             self._in_flight += iter(self.scheduler.next_step, None)
             step = self._in_flight.popleft()
-            for fetched in self.tiers.start(step) if self.tiers else ():
+            for fetched in self._copies.start(step):
                 self.scheduler.complete_fetch(fetched.result())
             self.outcomes.append(self.runner.run(step))
             for update in self.scheduler.complete(self.outcomes[-1]):

@@ -160,8 +160,9 @@ def _trial_chunks(runner: ModelRunner, rows: int, context: int) -> list[Chunk]:
     A graph that baked in a token, a length or a page will disagree on them. Neither overwrites the recurrent state that
     it starts from, since each is run twice.
     """
-    random, end = np.random.default_rng(rows), min(context, _CHECKED_CONTEXT)
-    pools, vocab_size, pages = runner.pools, runner.description.vocab_size, range(-(-end // PAGE_SIZE))
+    random, pools = np.random.default_rng(rows), runner.pools
+    end = min(context, _CHECKED_CONTEXT, pools.reserved_pages * pools.page_size)  # higher pages hold experts
+    vocab_size, pages = runner.description.vocab_size, range(-(-end // PAGE_SIZE))
 
     def tables(slot: int) -> list[list[int]]:
         return [

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from benchmarks.stand_in import StandInCard
-from engine.backends.cuda import driver, graphs
+from engine.backends.cuda import driver
 from engine.backends.cuda.arenas import Arenas
 from engine.backends.cuda.expert_layer import ExpertLayer
 from engine.placement import vram_arena
+from tests.engine import stepping
 from tests.engine.cuda.whole import (
     EXPERT_BYTES,
     assert_within_card_rounding,
@@ -20,7 +21,16 @@ from tests.engine.cuda.whole import (
     torch_kernels,
     workers_for,
 )
-from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, chunk_of, load, logits_in_chunks, pages_of
+from tests.engine.rig import (
+    FLOAT16_CACHE_ERROR,
+    PROMPT,
+    assert_close,
+    chunk_of,
+    load,
+    logits_in_chunks,
+    pages_of,
+    random_tokens,
+)
 
 POOL_PAGES, RESERVED_PAGES = 64, 4
 LOW, HIGH = [0, 1, 2, 3], [0, 63, 25, 45]
@@ -47,7 +57,6 @@ def tight_card(monkeypatch):
 
     monkeypatch.setattr(Arenas, "budget", tight)
     monkeypatch.setattr(vram_arena, "RESERVED_TOKENS", 16 * RESERVED_PAGES)
-    monkeypatch.setattr(graphs, "_CHECKED_CONTEXT", 16 * RESERVED_PAGES)
 
 
 @contextmanager
@@ -98,6 +107,22 @@ def test_a_context_grows_over_slots_and_shrinks_back(tiny, family, machine):
             most = max(most, np.count_nonzero(cache.policy.owners >= 0))
         compare(np.concatenate(logits), model.expected)
         assert most == slots and len(held(backend)) >= slots - len(backend.runner.experts.layers)
+
+
+@pytest.mark.usefixtures("tight_card")
+def test_under_the_real_scheduler_a_long_request_borrows_slots_and_returns_them(tiny, monkeypatch):
+    monkeypatch.setattr("kvpool.elastic.LEASE_STEPS", 4)
+    folder, prompts = tiny("qwen2_moe").folder, [random_tokens(600), PROMPT[:9], PROMPT[9:30]]
+    stepper = stepping.Stepper(folder)
+    expected = [stepper.generate(prompt, 12, stop_tokens=()).tokens for prompt in prompts]
+    with sharing(folder) as backend:
+        stepper.start(backend, "off", *stepping.stores_for(backend, 1))
+        (cache,) = backend.runner.experts.caches
+        replies, slots = [], [cache.policy.num_open]
+        for prompt in prompts:
+            replies.append(stepper.generate(prompt, 12, stop_tokens=()).tokens)
+            slots.append(len(cache.policy.owners[cache.policy.owners >= 0]))
+    assert replies == expected and slots[1] < slots[0] == slots[-1]
 
 
 def test_quantised_refills_get_the_cards_layout_and_the_profile_counts_them(tiny, tmp_path, machine):
