@@ -2,6 +2,12 @@
 PYTHON = python3
 MODEL = ibm-granite/granite-3.1-1b-a400m-instruct
 FLAGS = --quantize q8_0
+# For `make trial`: a folder of wheels to use instead of the network, and the flags of `python -m benchmarks.trial`.
+WHEELS =
+TRIAL_FLAGS =
+# For `make trial-wheels`: the Python of the machine with the card, and any further packages that it lacks.
+WHEELS_PYTHON = 3.12
+WHEELS_ALSO =
 
 BIN = .venv/bin
 PIP_INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
@@ -9,7 +15,7 @@ INSTALLED = .venv/installed
 # Folders are listed too, so that deleting a file counts as a change.
 NATIVE_SOURCES := cpp_ext/CMakeLists.txt $(wildcard cpp_ext/*.cmake) $(shell find cpp_ext/src)
 
-.PHONY: install serve test test-slow lint check-native check-tools
+.PHONY: install serve test test-slow lint check-native check-tools trial trial-wheels
 
 install: $(INSTALLED)
 
@@ -32,6 +38,16 @@ lint: install
 
 check-native: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/native/run
+
+# It builds in a temporary folder, so it does not depend on `install`.
+trial:
+	$(CHECKED_PYTHON) -m benchmarks.trial $(if $(WHEELS),--wheels '$(WHEELS)') $(TRIAL_FLAGS)
+
+trial-wheels:
+	@test -n '$(WHEELS)' || { echo "name a folder: make trial-wheels WHEELS=wheels" >&2; exit 1; }
+	$(CHECKED_PYTHON) -m pip download --quiet --disable-pip-version-check --dest '$(WHEELS)' --no-deps --only-binary :all: \
+	  --python-version $(WHEELS_PYTHON) $(foreach glibc,2014 _2_17 _2_26 _2_28 _2_31,--platform manylinux$(glibc)_x86_64) \
+	  --constraint constraints.txt --requirement benchmarks/trial/wheels.txt $(WHEELS_ALSO)
 
 # The build tools live in the environment, where the constraints reach them and a rebuild is incremental.
 $(INSTALLED): pyproject.toml constraints.txt $(NATIVE_SOURCES)

@@ -2,15 +2,18 @@
 
 python -m benchmarks.gpu [--card N] [--no-flash-attn]
 
-Whole steps leave out the routed experts, which are the workers'. `ktserve bench MODEL` measures the two together.
+Whole steps leave out the routed experts, which are the workers'. `make trial` measures the two together, and runs the
+main kernels from here.
 """
 
 import argparse
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 
@@ -27,16 +30,31 @@ from engine.backends.cuda.self_check.libraries import Libraries
 from engine.backends.cuda.self_check.random_weights import RandomWeights
 from engine.backends.cuda.self_check.recurrence_check import check_recurrence, state_chunk
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model, start_sample
-from engine.backends.cuda.self_check.shapes import Linear
+from engine.backends.cuda.self_check.shapes import Linear, Stack
 from engine.backends.interface import Chunk
 from engine.placement.capacity import PAGE_SIZE
-from engine.sampling.sampler import Draw
+from engine.sampling.sampler import Draw, RowQuery
 from ktcore.description import GatedDeltaNet, ModelDescription
 from ktcore.errors import UserError
 from ktcore.messages import Sampling
 from ktcore.settings import Settings
 
-Lines = Iterator[str]
+_SAMPLINGS = {"greedy": Sampling(), "temperature": Sampling(1), "top-p": Sampling(1, 0.95)}
+
+
+class Timing(NamedTuple):
+    name: str
+    seconds: float
+    rates: Mapping[str, float] = {}  # by unit
+
+    def __str__(self) -> str:
+        rates = ", ".join(
+            f"{rate:.3g} {unit}" if rate < 100 else f"{rate:.0f} {unit}" for unit, rate in self.rates.items()
+        )
+        return f"{self.name:<48}{self.seconds * 1e6:12.1f} µs  {rates}".rstrip()
+
+
+Timings = Iterator[Timing | str]  # a string says how a kernel failed
 
 
 @dataclass(frozen=True)
@@ -51,28 +69,68 @@ class Sizes:
 
 
 class Benchmark:
-    def __init__(self, card: driver.Card, sizes: Sizes, *, no_flash_attn: bool) -> None:
-        self._card, self._sizes = card, sizes
+    """With `times_fallbacks` it also times torch's kernels where a better library suits the card."""
+
+    def __init__(
+        self, card: driver.Card, sizes: Sizes, *, no_flash_attn: bool = False, times_fallbacks: bool = True
+    ) -> None:
+        self._card, self._sizes, self._times_fallbacks = card, sizes, times_fallbacks
         self._selector = KernelSelector.of(card.device, no_flash_attn=no_flash_attn)
         self._libraries = Libraries(self._selector, card.device)
 
-    def run(self, samples: dict[str, ModelDescription]) -> Lines:
+    def run(self, samples: dict[str, ModelDescription]) -> Iterator[str]:
         yield f"{self._selector.card}, torch {torch.__version__}"
+        for title, timings in self._sections(samples):
+            yield f"\n{title}"
+            yield from (f"  {timing}" for timing in timings)
+
+    def _sections(self, samples: dict[str, ModelDescription]) -> Iterator[tuple[str, Timings]]:
+        yield "VRAM", self.copy()
         for name, description in samples.items():
             shapes = Shapes.of(random_model(description))
             for heads in shapes.attention:
-                yield f"\n{name}: {'sliding' if heads.cache.window else 'full'} attention, one layer"
-                yield from _each(self._selector.for_attention(heads), partial(self._attention, heads))
+                kind = "sliding" if heads.cache.window else "full"
+                yield f"{name}: {kind} attention, one layer", self.attention(heads)
             for net in description.recurrent_layers.values():
-                yield f"\n{name}: delta net, one layer"
-                yield from _each(self._selector.for_others(), partial(self._delta_net, net))
+                yield f"{name}: delta net, one layer", self.delta_net(net)
             largest = max(shapes.linear, key=lambda linear: linear.stack.rows * linear.stack.columns)
-            yield f"\n{name}: matmul with {largest.stack}"
-            yield from _each(self._selector.for_others(), partial(self._matmul, largest))
-            yield f"\n{name}: whole steps, for each of {self._sizes.layers} layers"
-            yield from self._steps(description)
-        yield "\nsampling, one row"
-        yield from self._sampling()
+            yield f"{name}: matmul with {largest.stack}", self.matmul(largest)
+            yield f"{name}: whole steps, for each of {self._sizes.layers} layers", self._steps(description)
+        yield "sampling", self.sampling()
+
+    def copy(self) -> Timings:
+        seconds = 2 * self._sizes.bytes_beyond_cache / self._copy_rate
+        yield Timing("copy", seconds, {"GB/s read and written": self._copy_rate / 1e9})
+
+    def attention(self, heads: Heads) -> Timings:
+        return self._each(self._selector.for_attention(heads), partial(self._attention, heads))
+
+    def delta_net(self, net: GatedDeltaNet) -> Timings:
+        return self._each(self._selector.for_delta_net(), partial(self._delta_net, net))
+
+    def matmul(self, linear: Linear) -> Timings:
+        return self._each(self._selector.for_others(), partial(self._matmul, linear))
+
+    def sampling(self) -> Timings:
+        return self._each(self._selector.for_others(), self._sampling)
+
+    def _each(self, options: list[Option], measure: Callable[[Option], Timings]) -> Timings:
+        """A kernel that is wrong gets no figure."""
+        usable = [option for option in options if not option.obstacle]
+        for option in usable if self._times_fallbacks else usable[:-1] or usable:
+            try:
+                yield from measure(option)
+            except Exception as error:
+                yield f"{option.library} failed: {type(error).__name__}: {error}"
+
+    @cached_property
+    def _copy_rate(self) -> float:
+        """Bytes a second, read and written. A kernel that only reads can at best match it."""
+        source, target = torch.ones(2, self._sizes.bytes_beyond_cache, dtype=torch.uint8, device=self._card.device)
+        return 2 * len(source) / self._replayed([partial(target.copy_, source)] * 4)
+
+    def _reading(self, nbytes: int, seconds: float) -> dict[str, float]:
+        return {"GB/s": nbytes / seconds / 1e9, "times the copy rate": nbytes / seconds / self._copy_rate}
 
     def _workloads(self) -> Iterator[tuple[str, list[Chunk]]]:
         sizes = self._sizes
@@ -86,7 +144,7 @@ class Benchmark:
                 ]
                 yield f"{requests} x {tokens} tokens, context {context}", chunks
 
-    def _attention(self, heads: Heads, option: Option) -> Lines:
+    def _attention(self, heads: Heads, option: Option) -> Timings:
         device, attention = self._card.device, self._libraries.attention(option.library, heads)
         check_attention(attention, heads, device)
         for name, chunks in self._workloads():
@@ -103,10 +161,11 @@ class Benchmark:
             inputs = [torch.randn(metadata.rows, width * heads.cache.key_size, device=device) for width in widths]
             sinks = torch.randn(heads.count, device=device) if heads.has_sinks else None
             attention.plan(metadata)
-            seconds = self._replayed([partial(_attend, attention, metadata, cache, inputs, sinks) for cache in caches])
-            yield _line(f"{option.library}, {name}", seconds, f"{nbytes / seconds / 1e9:.0f} GB/s of context")
+            calls = [partial(_attend, attention, metadata, cache, inputs, sinks) for cache in caches]
+            seconds = self._seconds(calls, metadata.rows)
+            yield Timing(f"{option.library}, {name}", seconds, self._reading(nbytes, seconds))
 
-    def _delta_net(self, net: GatedDeltaNet, option: Option) -> Lines:
+    def _delta_net(self, net: GatedDeltaNet, option: Option) -> Timings:
         device, kernel = self._card.device, self._libraries.recurrence(option.library)
         check_recurrence(kernel, net, device)
         widths = net.channels, net.value_heads, net.value_heads
@@ -126,21 +185,29 @@ class Benchmark:
             copies = self._copies(4 * sum(spec.size for spec in specs), metadata.rows)
             pools = [[new_states(spec, requests, device) for spec in specs] for _ in range(copies)]
             inputs = [torch.randn(metadata.rows, width, device=device) for width in widths]
-            seconds = self._replayed([partial(step, metadata, pool, *inputs) for pool in pools])
-            yield _line(f"{option.library}, {requests} x {tokens} tokens", seconds)
+            seconds = self._seconds([partial(step, metadata, pool, *inputs) for pool in pools], metadata.rows)
+            yield Timing(f"{option.library}, {requests} x {tokens} tokens", seconds)
 
-    def _matmul(self, linear: Linear, option: Option) -> Lines:
+    def _matmul(self, linear: Linear, option: Option) -> Timings:
         device, matmul = self._card.device, self._libraries.matmul(option.library)
         checks.linear(matmul, linear, device)
         tensor = RandomWeights(linear.stack).tensor
         for tokens in (1, self._sizes.batch, self._sizes.chunk):
             copies = [upload(tensor, device) for _ in range(self._copies(tensor.nbytes, tokens))]
             x = torch.randn(tokens, tensor.count * tensor.columns, device=device)
-            seconds = self._replayed([partial(matmul.linear, x, matrices) for matrices in copies])
-            rates = f"{tensor.nbytes / seconds / 1e9:.0f} GB/s, {2 * tokens * tensor.size / seconds / 1e12:.1f} TFLOP/s"
-            yield _line(f"{option.library}, {tokens} tokens", seconds, rates)
+            seconds = self._seconds([partial(matmul.linear, x, matrices) for matrices in copies], tokens)
+            del copies
+            rates = self._reading(tensor.nbytes, seconds) | {"TFLOP/s": 2 * tokens * tensor.size / seconds / 1e12}
+            rates["times cuBLAS on float16"] = self._cublas_seconds(linear.stack, tokens) / seconds
+            yield Timing(f"{option.library}, {tokens} tokens", seconds, rates)
 
-    def _steps(self, description: ModelDescription) -> Lines:
+    def _cublas_seconds(self, stack: Stack, tokens: int) -> float:
+        """For the same product, of weights and inputs that are float16 already."""
+        random = partial(torch.randn, dtype=torch.float16, device=self._card.device)
+        x, copies = random(stack.count, tokens, stack.columns), self._copies(2 * math.prod(stack[1:]), tokens)
+        return self._seconds([partial(torch.matmul, x, random(stack[1:]).mT) for _ in range(copies)], tokens)
+
+    def _steps(self, description: ModelDescription) -> Timings:
         sizes = self._sizes
         settings = Settings(
             cache_lens=sizes.batch * max(sizes.contexts),
@@ -154,22 +221,25 @@ class Benchmark:
             is_captured = any(graph.rows >= len(chunks) * len(chunks[0].tokens) for graph in backend.graphs)
             for kind, stepping in [("graph", backend)] * is_captured + [("eager", eager)]:
                 seconds = self._median(partial(_step, stepping, [_in_pools(backend, chunk) for chunk in chunks]))
-                yield _line(f"{kind}, {name}", seconds / sizes.layers)
+                yield Timing(f"{kind}, {name}", seconds / sizes.layers)
 
-    def _sampling(self) -> Lines:
-        sampler, logits = DeviceSampler(), 3 * torch.randn(1, self._sizes.vocabulary, device=self._card.device)
-
-        def pick(sampling: Sampling) -> None:
-            sampler.pick(sampler.rows(logits)[0], Draw(sampling, 0.5))
-
-        for name, sampling in {"greedy": Sampling(), "temperature": Sampling(1), "top-p": Sampling(1, 0.95)}.items():
-            yield _line(name, self._median(partial(pick, sampling)))
+    def _sampling(self, option: Option) -> Timings:
+        sampler = DeviceSampler(self._libraries.picker(option.library))
+        for rows in (1, self._sizes.batch):
+            logits = 3 * torch.randn(rows, self._sizes.vocabulary, device=self._card.device)
+            for name, sampling in _SAMPLINGS.items():
+                seconds = self._median(partial(sampler.queue, logits, [RowQuery(Draw(sampling, 0.5))] * rows))
+                yield Timing(f"{option.library}, {name}, {rows} rows", seconds)
 
     def _copies(self, nbytes: int, tokens: int) -> int:
         """A long step is bound by arithmetic, and needs only one."""
         return 1 if tokens > self._sizes.batch else min(32, -(-self._sizes.bytes_beyond_cache // nbytes))
 
-    def _replayed(self, calls: list[Callable[[], object]]) -> float:
+    def _seconds(self, calls: Sequence[Callable[[], object]], tokens: int) -> float:
+        """A long step is eager in the backend too, and its kernels need not suit a capture."""
+        return self._median(calls[0]) if tokens > self._sizes.batch else self._replayed(calls)
+
+    def _replayed(self, calls: Sequence[Callable[[], object]]) -> float:
         """Seconds for each, in a graph, so that Python's time to launch them is left out."""
         calls[0]()
         self._card.synchronize()
@@ -212,19 +282,6 @@ def _in_pools(backend: CudaBackend, chunk: Chunk) -> Chunk:
 
 def _step(backend: CudaBackend, chunks: list[Chunk]) -> None:
     next(backend.run(chunks, [0]))
-
-
-def _each(options: list[Option], measure: Callable[[Option], Lines]) -> Lines:
-    """A kernel that is wrong gets no figure."""
-    for option in options:
-        try:
-            yield from [f"  not {option.library}, because {option.obstacle}"] if option.obstacle else measure(option)
-        except Exception as error:
-            yield f"  {option.library} failed: {type(error).__name__}: {error}"
-
-
-def _line(name: str, seconds: float, rates: str = "") -> str:
-    return f"  {name:<48}{seconds * 1e6:12.1f} µs  {rates}".rstrip()
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import signal
 import statistics
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 
 from benchmarks.expert_layer import alternate
-from engine.backends.interface import Chunk
+from engine.backends.interface import Backend, Chunk
 from engine.model import open_model
 from engine.model.lookups import MAX_PRECEDING
 from engine.placement.capacity import PAGE_SIZE, Capacity, page_size_for
@@ -44,9 +44,16 @@ def peer_parser(description: str | None, *, needs_peer: bool = True) -> argparse
 
 
 def write_header(
-    path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    path: Path,
+    architecture: str,
+    metadata: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    aliases: Collection[str] = (),
 ) -> gguf.GGUFWriter:
-    """Keys lack the architecture's prefix, and names lack ".weight". The file stays open for the tensors' data."""
+    """Keys lack the architecture's prefix, and names lack ".weight". The file stays open for the tensors' data.
+
+    A tensor in `aliases` takes no room, and so has the bytes of the next one. llama.cpp refuses such a file.
+    """
     writer, types = gguf.GGUFWriter(path, architecture), gguf.GGUFValueType
     for key, value in {"attention.layer_norm_rms_epsilon": 1e-6, **metadata}.items():
         if isinstance(value, np.ndarray):
@@ -58,20 +65,39 @@ def write_header(
     for name, tensor in tensors.items():
         shape = (tensor.count, tensor.rows, tensor.nbytes // (tensor.count * tensor.rows))
         stored = name if name.endswith((".bias", ".ssm_a")) else f"{name}.weight"
-        writer.add_tensor_info(
-            stored, shape, np.dtype(np.uint8), tensor.nbytes, gguf.GGMLQuantizationType[tensor.format]
-        )
+        room = 0 if name in aliases else tensor.nbytes
+        writer.add_tensor_info(stored, shape, np.dtype(np.uint8), room, gguf.GGMLQuantizationType[tensor.format])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     return writer
 
 
-def write_model(path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    writer = write_header(path, architecture, metadata, tensors)
-    for tensor in tensors.values():
-        writer.write_tensor_data(np.stack([tensor.read(matrix) for matrix in range(tensor.count)]))
+def write_model(
+    path: Path,
+    architecture: str,
+    metadata: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    aliases: Collection[str] = (),
+) -> None:
+    writer = write_header(path, architecture, metadata, tensors, aliases)
+    for name, tensor in tensors.items():
+        matrices = [] if name in aliases else [tensor.read(matrix) for matrix in range(tensor.count)]
+        writer.write_tensor_data(np.array(matrices, np.uint8))
     writer.close()
+
+
+def chunk_of(backend: Backend[Any], text: list[int], start: int, count: int, slots: tuple[int, int]) -> Chunk:
+    """Of a backend's only sequence. It reads the states in the first slot, and writes them to the second."""
+    end = start + count
+
+    def pages(spec: CacheSpec) -> list[int]:
+        page_size = PAGE_SIZE if spec.kind == "window" else page_size_for(backend.pools)
+        pool_size = backend.capacity.pool_size(spec)
+        return [index % pool_size for index in range(-(-end // page_size))]
+
+    tables = [[slots[0]] if spec.kind == "state" else pages(spec) for spec in backend.pools]
+    return Chunk(text[start:end], start, tables, [(count, slots[1])], text[max(start - MAX_PRECEDING, 0) : start])
 
 
 class OurBackend:
@@ -92,9 +118,9 @@ class OurBackend:
     ) -> None:
         settings = Settings(gguf_path=str(path), cpu_infer=options.threads, cpu_isa=options.isa)
         model = open_model(settings, locate_model(settings))
-        self._page_size = page_size_for(model.description.cache_groups)
+        page_size = page_size_for(model.description.cache_groups)
         tokens = max(prompt_tokens, DECODE_TOKENS)
-        capacity = Capacity(-(-(max_depth + tokens) // self._page_size), tokens, tokens if scores_every_row else 1)
+        capacity = Capacity(-(-(max_depth + tokens) // page_size), tokens, tokens if scores_every_row else 1)
         self.backend = load_backend(settings, model, capacity, None)
         self._random, self._vocabulary = random.Random(0), range(model.description.vocab_size)
         self._tokens: list[int] = []
@@ -108,12 +134,13 @@ class OurBackend:
         while count := min(depth - self.depth, self.backend.capacity.tokens):
             start = self.depth
             self._tokens += self._random.choices(self._vocabulary, k=count)
-            next(self.backend.run([self._chunk(self._tokens, start, count, slots=(0, 0))], [count - 1]))
+            next(self.backend.run([chunk_of(self.backend, self._tokens, start, count, slots=(0, 0))], [count - 1]))
 
     def run(self, steps: int, step_size: int) -> float:
         """Tokens per second."""
         text, depth = self._tokens + self._random.choices(self._vocabulary, k=steps * step_size), self.depth
-        chunks = [self._chunk(text, depth + step * step_size, step_size, (min(step, 1), 1)) for step in range(steps)]
+        starts = range(depth, len(text), step_size)
+        chunks = [chunk_of(self.backend, text, start, step_size, (int(start > depth), 1)) for start in starts]
         outputs = list(range(step_size))[-self.backend.capacity.outputs :]
         start = time.perf_counter()
         for chunk in chunks:
@@ -125,17 +152,6 @@ class OurBackend:
 
     def speed(self, steps: int, step_size: int) -> float:
         return max(self.run(steps, step_size) for _ in range(_REPEATS))
-
-    def _chunk(self, text: list[int], start: int, count: int, slots: tuple[int, int]) -> Chunk:
-        """It reads the states in the first slot, and writes them to the second."""
-        end = start + count
-        tables = [[slots[0]] if spec.kind == "state" else self._pages(spec, end) for spec in self.backend.pools]
-        return Chunk(text[start:end], start, tables, [(count, slots[1])], text[max(start - MAX_PRECEDING, 0) : start])
-
-    def _pages(self, spec: CacheSpec, end: int) -> list[int]:
-        page_size = PAGE_SIZE if spec.kind == "window" else self._page_size
-        pool_size = self.backend.capacity.pool_size(spec)
-        return [index % pool_size for index in range(-(-end // page_size))]
 
 
 class LlamaBench:

@@ -1,4 +1,4 @@
-"""The GGUF metadata and tensor shapes of three large models with sparse attention, whole or cut down.
+"""The GGUF metadata and tensor shapes of DeepSeek-R1 and three large models with sparse attention, whole or cut down.
 
 Keys and names are those that llama.cpp's converter writes and its `src/models/` reads. DeepSeek-V4-Flash and
 GLM-5.3-Flash have the sizes of transformers' default configs. V4's compression ratios and YaRN, GLM's pools of 4
@@ -27,6 +27,47 @@ class ModelShapes:
     architecture: str
     metadata: dict[str, Any]  # the keys lack the architecture's prefix
     tensors: Shapes
+
+
+def deepseek2(
+    layers: range = range(61),
+    experts: int = 256,
+    vocabulary: int = 129280,
+    *,
+    hidden: int = 7168,
+    heads: int = 128,
+    inner: int = 2048,
+    context: int = 163840,
+) -> ModelShapes:
+    """DeepSeek-R1. The first three layers have no experts."""
+    rank, latent, content, rotated = 12 * heads, 512, 128, 64
+    dense = [index for index in layers if index < 3]
+    metadata = {
+        **_common(layers, vocabulary, hidden, context, experts, active=8, inner=inner),
+        **{"expert_gating_func": 2, "expert_weights_scale": 2.5, "expert_weights_norm": True},
+        **{"expert_group_count": 8, "expert_group_used_count": 4, "expert_shared_count": 1},
+        **{"feed_forward_length": 9 * inner, "leading_dense_block_count": len(dense)},
+        **{"attention.head_count": heads, "attention.head_count_kv": 1},
+        **{"attention.q_lora_rank": rank, "attention.kv_lora_rank": latent},
+        **{"attention.key_length": latent + rotated, "attention.value_length": latent},
+        **{"attention.key_length_mla": content + rotated, "attention.value_length_mla": content},
+        **{"rope.dimension_count": rotated, "rope.freq_base": 10000.0, "rope.scaling.type": "yarn"},
+        **{"rope.scaling.factor": 40.0, "rope.scaling.original_context_length": context // 40},
+        "rope.scaling.yarn_log_multiplier": 0.1,
+    }
+    every_layer: Shapes = {
+        **{"attn_q_a": (rank, hidden), "attn_q_a_norm": (rank,), "attn_q_b": (heads * (content + rotated), rank)},
+        **{"attn_kv_a_mqa": (latent + rotated, hidden), "attn_kv_a_norm": (latent,)},
+        **{"attn_k_b": (heads, latent, content), "attn_v_b": (heads, content, latent)},
+        **{"attn_output": (hidden, heads * content), "attn_norm": (hidden,), "ffn_norm": (hidden,)},
+    }
+    routed = _experts(experts, inner, hidden) | {"exp_probs_b.bias": (experts,)}
+    tensors: Shapes = {
+        **dict.fromkeys(("token_embd", "output"), (vocabulary, hidden)),
+        **_blocks(every_layer | (_gated("", 9 * inner, hidden) if index in dense else routed) for index in layers),
+        "output_norm": (hidden,),
+    }
+    return ModelShapes("deepseek2", metadata, tensors)
 
 
 def qwen4exp(

@@ -60,11 +60,11 @@ def _tensor(model: ModelShapes, name: str, seed: int) -> Tensor:
     if len(shape) == 1:
         value = 1 if "norm" in name else -0.1 if name.endswith("ssm_a") else 0.1 if name.endswith("scale") else 0
         return from_array(np.full(shape, value, np.float32))
-    return random_tensor(_format(model.architecture, name, shape[-1]), *stack_shape(shape), seed)
+    return random_tensor(format_of(model.architecture, name, shape[-1]), *stack_shape(shape), seed)
 
 
-def _format(architecture: str, name: str, columns: int) -> str:
-    for part, format in (_EXCEPTIONS | _OWN_EXCEPTIONS[architecture]).items():
+def format_of(architecture: str, name: str, columns: int) -> str:
+    for part, format in (_EXCEPTIONS | _OWN_EXCEPTIONS.get(architecture, {})).items():
         if part in name:
             return format
     is_odd_layer = name.startswith("blk.") and int(name.split(".")[1]) % 2

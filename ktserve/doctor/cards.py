@@ -20,7 +20,7 @@ from ktcore.settings import Settings
 from ktcore.sizes import describe_size
 from ktserve.doctor.findings import Finding, Findings, Status, gigabytes_per_second, guarded
 
-_COPIED_BYTES = 256 << 20
+COPIED_BYTES = 256 << 20
 _COPIES = 8
 _GRAPH_SETTINGS = {
     "cache_lens": 2048,
@@ -53,12 +53,7 @@ def examine(settings: Settings) -> Findings:
 
 
 def examine_card(card: driver.Card, settings: Settings) -> Findings:
-    card.activate()
-    facts = CardProperties.of(card.device)
-    yield Finding(card.name, f"{facts}, {facts.processors} processors, {describe_size(card.free_bytes())} free")
-    require_code_for(facts, torch.cuda.get_arch_list())
-    yield from guarded("bandwidth", partial(bandwidth, card))
-    yield from guarded("driver", partial(driver_features, card))
+    yield from examine_driver(card, COPIED_BYTES)
     if settings.model or settings.gguf_path or settings.model_path:
         yield from guarded(
             "MODEL", lambda: kernels(card, "MODEL", open_model(settings, fetch_model(settings)), settings)
@@ -70,30 +65,41 @@ def examine_card(card: driver.Card, settings: Settings) -> Findings:
         yield from guarded("graphs", partial(captured_steps, card, name, settings))
 
 
-def driver_features(card: driver.Card) -> Findings:
-    probe = DriverProbe(card, _COPIED_BYTES)
+def examine_driver(card: driver.Card, nbytes: int) -> Findings:
+    """Rates are measured with copies of `nbytes`."""
+    card.activate()
+    facts = CardProperties.of(card.device)
+    yield Finding(card.name, f"{facts}, {facts.processors} processors, {describe_size(card.free_bytes())} free")
+    if card.device.type == "cuda":
+        require_code_for(facts, torch.cuda.get_arch_list())
+    yield from guarded("bandwidth", partial(bandwidth, card, nbytes))
+    yield from guarded("driver", partial(driver_features, card, nbytes))
+
+
+def driver_features(card: driver.Card, nbytes: int) -> Findings:
+    probe = DriverProbe(card, nbytes)
     yield Finding("from RAM", f"{gigabytes_per_second(probe.copy_rate())}, which bounds the streaming of experts")
     probe.check_graph()
     yield Finding("host functions", "run in every replay of a graph, as the hand-off to expert workers needs")
 
 
-def bandwidth(card: driver.Card) -> Findings:
-    source, target = torch.zeros(2, _COPIED_BYTES, dtype=torch.uint8, device=card.device)
+def bandwidth(card: driver.Card, nbytes: int) -> Findings:
+    source, target = torch.zeros(2, nbytes, dtype=torch.uint8, device=card.device)
     target.copy_(source)
     card.synchronize()
     started = time.perf_counter()
     for _ in range(_COPIES):
         target.copy_(source)
     card.synchronize()
-    rate = 2 * _COPIES * _COPIED_BYTES / (time.perf_counter() - started)
+    rate = 2 * _COPIES * nbytes / (time.perf_counter() - started)
     yield Finding("its memory", f"{gigabytes_per_second(rate)} read and written")
 
 
 def kernels(card: driver.Card, name: str, model: Model, settings: Settings) -> Findings:
     yield Finding(name, "checking kernels at its shapes; compiling them can take minutes")
-    selector = KernelSelector.of(card.device, no_flash_attn=settings.no_flash_attn)
+    selector = KernelSelector.of(card.device, no_flash_attn=settings.no_flash_attn, kv_dtype=settings.kv_dtype)
     for report in select_kernels(Shapes.of(model), card.device, selector).reports:
-        status: Status = "FAIL" if report.dropped else "slow" if report.library == "torch" else ""
+        status: Status = "FAIL" if report.dropped else "slow" if report.library in ("torch", "absorbed") else ""
         yield Finding(f"  {report.operation}", report.explanation, status)
 
 

@@ -36,7 +36,7 @@ TINY = ModelDescription(
 def card(monkeypatch):
     torch.set_num_threads(1)
     monkeypatch.setattr(cards, "SAMPLES", {"tiny": TINY})
-    monkeypatch.setattr(cards, "_COPIED_BYTES", 1 << 16)
+    monkeypatch.setattr(cards, "COPIED_BYTES", 1 << 16)
     card = StandInCard()
     card.activate()
     return card
@@ -49,7 +49,6 @@ def test_a_card_is_examined_and_a_dropped_kernel_fails(card, monkeypatch):
             return 2 * super().linear(*arguments)
 
     monkeypatch.setattr(Libraries, "matmul", lambda _, library: Wrong() if library == "Triton" else TorchMatmul())
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_80"])
     findings = list(cards.examine_card(card, Settings()))
     assert [finding.subject.strip() for finding in findings if finding.status] == ["linear"], findings
     assert {"from RAM", "host functions", "  attention", "  delta_net", "  experts"} <= {
