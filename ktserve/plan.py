@@ -115,7 +115,7 @@ def _cache_note(plan: Plan, cache: ExpertCachePlan) -> str:
 
     def describe(sizes: Mapping[str, CacheSize]) -> str:
         nbytes, count = (sum(values) for values in zip(*sizes.values(), strict=True))
-        return f"{count} in {nbytes / vram:.0%} of the VRAM"
+        return f"{count} in {nbytes / vram:.0%} of the VRAM" if count else "none"
 
     if cache.reserved_tokens == plan.pool_tokens:
         return f"Of the {cache.num_experts} experts, the cache holds {describe(cache.largest)}."

@@ -240,7 +240,8 @@ class _Planner:
         description = self._model.description
         if name != CPU:
             has_output = self._placement.tensors["output"] == name
-            settings = self._settings.model_copy(update={"max_batch_size": step.requests})
+            resolved = {"max_batch_size": step.requests, "expert_workers": self._served.num_workers}
+            settings = self._settings.model_copy(update=resolved)
             spare_page = sum(self._page_bytes(name))  # which a CUDA graph's padded rows write to
             return working_memory.on_card(description, settings, step.tokens, has_output=has_output) + spare_page
         if len(self._free) > 1:

@@ -12,12 +12,17 @@ from ktcore.description import (
 from ktcore.settings import Settings
 
 PROCESS_BYTES = 512 * 2**20  # the daemons' interpreters, or a card's driver context
-RESERVE_BYTES = 640 * 2**20  # kept free on each card, for the graphs' scratch, kernels compiled later and sampling
+# Kept free on each card beside what was measured, for kernels that are loaded later and for steps of other shapes.
+RESERVE_BYTES = 384 * 2**20
 
 # The most that one kernel takes at any length: a piece of expanded MLA, cuBLAS's tiles, or the experts' outputs.
 _WORKSPACE_BYTES = 256 * 2**20
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # none above the matmuls' SYNC_FREE_TOKENS
 _ROWS_PER_SPECULATING_REQUEST = 8
+# With more rows, the workers take far longer over a layer than Python takes to launch it. A graph would gain nothing,
+# and each keeps its logits in VRAM.
+_MOST_ROWS_BESIDE_WORKERS = 64
+_BYTES_PER_GRAPH, _SCRATCH_BYTES_PER_ROW = 8 * 2**20, 2**20  # the graphs share the scratch of the largest
 
 
 def on_cpu(description: ModelDescription, tokens: int, requests: int) -> int:
@@ -34,8 +39,8 @@ def beside_cards(description: ModelDescription, tokens: int, workers: int) -> in
 
 
 def on_card(description: ModelDescription, settings: Settings, tokens: int, *, has_output: bool) -> int:
-    logits = graph_logit_bytes(description, bucket_sizes(settings, tokens)) if has_output else 0
-    return PROCESS_BYTES + RESERVE_BYTES + logits + card_activation_bytes(description, tokens)
+    graphs = _graph_bytes(description, bucket_sizes(settings, tokens), has_output=has_output)
+    return PROCESS_BYTES + RESERVE_BYTES + graphs + card_activation_bytes(description, tokens)
 
 
 def card_activation_bytes(description: ModelDescription, tokens: int) -> int:
@@ -53,14 +58,17 @@ def bucket_sizes(settings: Settings, chunk_size: int) -> list[int]:
     if not settings.use_cuda_graph:
         return []
     rows = (settings.max_batch_size or 1) * (1 if settings.speculate == "off" else _ROWS_PER_SPECULATING_REQUEST)
+    if settings.expert_workers:
+        rows = min(rows, max(settings.max_batch_size or 1, _MOST_ROWS_BESIDE_WORKERS))
     largest = min(rows, chunk_size, _BUCKETS[-1])
     return [*(size for size in _BUCKETS if size < largest), largest]
 
 
-def graph_logit_bytes(description: ModelDescription, buckets: list[int]) -> int:
+def _graph_bytes(description: ModelDescription, buckets: list[int], *, has_output: bool) -> int:
     """Each graph keeps its logits, and capping them takes two more copies of one graph's."""
-    rows = sum(buckets) + (2 * max(buckets, default=0) if description.logit_cap else 0)
-    return 4 * rows * description.vocab_size
+    largest = max(buckets, default=0)
+    logit_rows = sum(buckets) + (2 * largest if description.logit_cap else 0) if has_output else 0
+    return _BYTES_PER_GRAPH * len(buckets) + _SCRATCH_BYTES_PER_ROW * largest + 4 * logit_rows * description.vocab_size
 
 
 def _cpu_width(layer: Layer) -> int:
@@ -73,11 +81,12 @@ def _cpu_width(layer: Layer) -> int:
 def _mixer_width(mixer: Mixer) -> float:
     """A matmul's input also has a float16 copy, which is the halves here."""
     if isinstance(mixer, LatentAttention) and not mixer.cache.is_sparse:  # a long chunk takes the expanded form
-        return 1.5 * mixer.heads * (mixer.content_size + mixer.rope.size + mixer.value_size)
+        queries = mixer.heads * (mixer.content_size + mixer.rope.size)
+        return queries + max(queries, 1.5 * mixer.heads * mixer.value_size)
     if isinstance(mixer, GroupedQueryAttention):
         keys_and_values = 2 * mixer.kv_heads * mixer.head_size
         return (3.5 + 2 * mixer.is_gated) * mixer.channels + keys_and_values + _indexer_width(mixer)
-    return 3.5 * mixer.channels + _indexer_width(mixer)
+    return mixer.channels + max(2.5 * mixer.channels, _indexer_width(mixer))
 
 
 def _indexer_width(mixer: Mixer) -> int:

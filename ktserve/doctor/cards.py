@@ -8,12 +8,13 @@ from functools import partial
 
 import torch
 
-from engine.backends.cuda import driver, graphs
+from engine.backends.cuda import driver
 from engine.backends.cuda.choice import CardProperties, KernelSelector, require_code_for, require_cuda_build
 from engine.backends.cuda.probe import DriverProbe
 from engine.backends.cuda.self_check import Shapes, select_kernels
 from engine.backends.cuda.self_check.samples import SAMPLES, random_model, start_sample
 from engine.model import Model, fetch_model, open_model
+from engine.placement.working_memory import bucket_sizes
 from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.settings import Settings
@@ -110,7 +111,7 @@ def captured_steps(card: driver.Card, name: str, settings: Settings) -> Findings
     kept = [graph.rows for graph in backend.graphs]
     if not backend.runner.suits_graphs:
         yield Finding("graphs", f"{name}: none, with torch's attention", "slow")
-    elif lost := [rows for rows in graphs.bucket_sizes(settings, backend.capacity.tokens) if rows not in kept]:
+    elif lost := [rows for rows in bucket_sizes(settings, backend.capacity.tokens) if rows not in kept]:
         yield Finding("graphs", f"{name}: those for {lost} tokens failed, or disagree with an eager step", "FAIL")
     else:
         yield Finding("graphs", f"{name}: those for {kept} tokens agree with an eager step")

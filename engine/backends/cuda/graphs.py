@@ -15,24 +15,13 @@ from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.interface import Chunk
 from engine.placement.capacity import PAGE_SIZE
 from ktcore import notify
-from ktcore.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # none above the matmuls' SYNC_FREE_TOKENS
-_ROWS_PER_SPECULATING_REQUEST = 8
 _CHECKED_CONTEXT = 2048  # long enough for attention kernels to split it
 # How far a replay may be from an eager step, as a fraction of the largest logit. The kernels are the same, so only the
 # order of their atomic sums may differ.
 _TOLERANCE = 2.0**-7
-
-
-def bucket_sizes(settings: Settings, chunk_size: int) -> list[int]:
-    if not settings.use_cuda_graph:
-        return []
-    rows = (settings.max_batch_size or 1) * (1 if settings.speculate == "off" else _ROWS_PER_SPECULATING_REQUEST)
-    largest = min(rows, chunk_size, _BUCKETS[-1])
-    return [*(size for size in _BUCKETS if size < largest), largest]
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from engine.placement.plan import place_on_cards
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
 from engine.placement.vram_arena import VramBudget
+from engine.placement.working_memory import RESERVE_BYTES, bucket_sizes
 from ktcore import notify
 from ktcore.errors import UserError
 from ktcore.settings import Settings
@@ -33,8 +34,6 @@ from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 
-# Kept free on each card beside what was measured, for kernels that are loaded later and for steps of other shapes.
-RESERVE_BYTES = 384 * 2**20
 _LEAST_LEFT_BYTES = RESERVE_BYTES // 3  # at the rehearsal's peak
 _GIVEN_BACK_BYTES = 768 * 2**20  # by each card, after each rehearsal that fails
 _RETRIES = 2
@@ -77,7 +76,7 @@ class _Start:
         self._served = {index: layer for index, layer in self._weights.expert_layers.items() if not layer.is_whole}
         self._experts = RoutedExperts(self._cards, self._weights.expert_layers)
         self._runner = ModelRunner(model, self._cards, self._weights, self._experts, capacity, settings.kv_dtype)
-        self._buckets = graphs.bucket_sizes(settings, capacity.tokens)
+        self._buckets = bucket_sizes(settings, capacity.tokens)
         if workers and self._served:
             self._attach(workers)
         self._arenas = Arenas(self._runner, self._weights.expert_tables, self._served, settings)
@@ -112,6 +111,9 @@ class _Start:
         self._arenas.allocate(budgets, self._capacity.pages, counts)
         captured, pools = graphs.capture_graphs(self._runner, self._buckets), self._runner.pools
         capacity = replace(self._capacity, pages=pools.pages, reserved_pages=pools.reserved_pages)
+        if self._experts.streamer:  # a step that fits a graph is never streamed
+            fewest = max([self._experts.stream_from, *(graph.rows + 1 for graph in captured)])
+            capacity = replace(capacity, min_streamed_tokens=fewest)
         backend = CudaBackend(self._runner, captured, capacity)
         notify.status("rehearsing a full step")
         for card in self._cards:

@@ -10,6 +10,7 @@ from engine.backends.cuda import driver, graphs, startup
 from engine.backends.cuda.pools import Pools
 from engine.backends.cuda.sparse.triton_sparse import TritonSparse
 from engine.model.lookups import is_lookup_table
+from engine.placement import working_memory
 from engine.placement.capacity import Capacity
 from engine.placement.routing_counts import RoutingCounts
 from ktcore.errors import UserError
@@ -119,7 +120,7 @@ def test_full_attention_beside_larger_pages_is_refused(tiny):
 )
 def test_every_kind_of_layer_through_the_interpreter(tiny, family, changes, monkeypatch):
     """A streamed step, and then a graph with a padded row."""
-    monkeypatch.setattr(graphs, "_BUCKETS", (2,))
+    monkeypatch.setattr(working_memory, "_BUCKETS", (2,))
     monkeypatch.setattr(graphs, "_trial_chunks", lambda *_: [])  # four more steps; transformers checks the graph here
     model = tiny(family, **changes)
     with (
@@ -137,7 +138,7 @@ def test_sparse_attention_through_the_interpreter_in_a_graph_past_the_budget(tin
         """The interpreter would spend most of its time on the others."""
         return replace(torch_kernels(model, device, **options), sparse=TritonSparse(99 << 10, 2))
 
-    monkeypatch.setattr(graphs, "_BUCKETS", (2,))
+    monkeypatch.setattr(working_memory, "_BUCKETS", (2,))
     monkeypatch.setattr(graphs, "_trial_chunks", lambda *_: [])
     model = tiny("deepseek_v4")
     with started(settings_for(model.folder, max_batch_size=2), kernels=kernels) as backend:

@@ -63,6 +63,15 @@ def write_v4_flash_header(path):
     return _write_shapes(path, real_shapes.deepseek4(), type_of)
 
 
+def write_q8_header(path, model):
+    """Any of `real_shapes`, in Q8_0."""
+
+    def type_of(name, columns):
+        return "I32" if name.endswith("tid2eid") else "F32" if name.endswith("_ape") or columns % 32 else "Q8_0"
+
+    return _write_shapes(path, model, type_of)
+
+
 def _write_shapes(path, model, type_of):
     def stored_type(name, shape):
         is_exact = len(shape) == 1 or name.endswith(("conv1d", "ffn_gate_inp"))

@@ -159,7 +159,7 @@ def test_cards_get_consecutive_layers_in_proportion_to_their_memory(r1, gpus):
     ("gpus", "flags", "chunk_size"),
     [
         ([], {}, 512),
-        ([25], {}, 4096),
+        ([24], {}, 4096),
         ([80], {}, 8192),
         ([80], {"stream_experts": "off"}, 1024),
         ([80], {"chunk_size": 100}, 100),
