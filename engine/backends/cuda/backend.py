@@ -53,6 +53,7 @@ class CudaBackend:
         self.sampler = DeviceSampler(runner.cards.kernels[runner.output_card].picker)
         self.weight_bytes = runner.count_weight_bytes()
         self.pools = runner.pools.as_bytes()
+        self.prepares = self.predictor is None  # the MTP layer runs after a step, on the inputs that step had
         self._last: _LastStep | None = None
         self._queued: list[QueuedRows] = []
         self._prepared: dict[int, _Prepared] = {}  # by the bucket's rows
@@ -97,8 +98,7 @@ class CudaBackend:
         self.runner.experts.overlap()
 
     def can_prepare(self, num_tokens: int) -> bool:
-        """The MTP layer runs after the step, on the inputs that `prepare` would overwrite."""
-        return self.predictor is None and self._graph_for(num_tokens) is not None
+        return self.prepares and self._graph_for(num_tokens) is not None
 
     def prepare(self, guesses: Sequence[Sequence[Chunk]]) -> None:
         for event in self._uploaded:

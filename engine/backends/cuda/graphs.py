@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from engine.backends.cuda.cards import Recording, Rows
 from engine.backends.cuda.driver import Card
@@ -178,5 +179,8 @@ def _agrees(runner: ModelRunner, graph: Graph, chunk: Chunk) -> bool:
 
 def _are_close(runner: ModelRunner, replayed_rows: Rows, eager_rows: Rows, count: int) -> bool:
     runner.finish()
-    replayed, eager = replayed_rows.values[:count], eager_rows.values[:count]
-    return bool((replayed - eager).abs().max() <= _TOLERANCE * eager.abs().max())
+    return are_close(replayed_rows.values[:count], eager_rows.values[:count])
+
+
+def are_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    return bool((actual - expected).abs().max() <= _TOLERANCE * expected.abs().max())

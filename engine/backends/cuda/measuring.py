@@ -1,16 +1,21 @@
 """The trial steps of start-up: the profile run that sizes the pool, and the rehearsal that proves the result."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from engine.backends.cuda.backend import CudaBackend
+from engine.backends.cuda.graphs import are_close
 from engine.backends.cuda.model_runner import ModelRunner
 from engine.backends.cuda.sampler import MOST_ROWS
 from engine.backends.interface import Chunk
 from engine.placement.capacity import PAGE_SIZE, Capacity
 from engine.sampling.sampler import Draw, Offsets, RowQuery
 from ktcore.messages import Sampling
+
+logger = logging.getLogger(__name__)
 
 # A whole chunk at the end of a long context could take minutes. So it sits this deep, and a few tokens go to the end.
 _CHUNK_DEPTH = 8192
@@ -30,11 +35,28 @@ def profile_run(runner: ModelRunner, capacity: Capacity) -> None:
 
 
 def rehearse(backend: CudaBackend) -> None:
-    """Runs the largest step, and samples from the largest graph, with all the VRAM given out as it will be."""
+    """With all the VRAM given out, runs a prepared step, the longest step and the largest graph."""
     runner = backend.runner
+    if backend.can_prepare(1) and not are_close(
+        _two_steps(backend, prepares=True), _two_steps(backend, prepares=False)
+    ):
+        logger.warning("steps are not prepared ahead of time, as that changed a result; please report this")
+        backend.prepares = False
     _run_full_step(backend, min(runner.description.context_length, runner.pools.pages * runner.pools.page_size))
     for graph in backend.graphs[-1:]:
         _run(backend, [_dummy_chunk(runner, 1, 1)] * graph.rows, range(graph.rows))
+
+
+def _two_steps(backend: CudaBackend, *, prepares: bool) -> torch.Tensor:
+    """The logits of a request's first two tokens. The second step may be prepared while the first is in flight."""
+    tables, logits = [[0] for _ in backend.pools], []
+    for position in range(2):
+        backend.launch([Chunk([1 + position], position, tables, [(1, 0)])], [0])
+        logits.append(backend.graphs[0].result.rows.values[0].clone())
+        if prepares and position == 0:
+            backend.prepare([[Chunk([0], 1, tables, [(1, 0)])]])
+        backend.wait()
+    return torch.stack(logits)
 
 
 def _run_full_step(backend: CudaBackend, context: int) -> None:

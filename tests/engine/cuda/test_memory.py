@@ -64,7 +64,7 @@ def test_a_full_chunk_is_rehearsed_deep_in_the_final_pool_and_sampled(model, mon
     monkeypatch.setattr(CudaBackend, "launch", noting_launch)
     monkeypatch.setattr(CudaBackend, "sample", lambda self, rows: steps[-1].append(len(rows)) or sample(self, rows))
     with started(settings_for(model.folder, max_batch_size=2), rehearses=True):
-        assert steps[1:] == [[6, [(56, 16), (80, 16)], 32], [6, [(0, 1), (0, 1)], 2]]
+        assert steps[-2:] == [[6, [(56, 16), (80, 16)], 32], [6, [(0, 1), (0, 1)], 2]]
 
 
 def run_out_of_memory(monkeypatch, is_full):
