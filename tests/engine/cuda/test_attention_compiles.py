@@ -33,6 +33,7 @@ def attend(capability, names, kv_dtype="f16"):
             widths = heads.count, heads.cache.heads, heads.cache.heads
             attention.plan(metadata)
             queries, *stored = (torch.empty(metadata.rows, n * heads.cache.key_size) for n in widths)
+            queries = queries.half() if heads.cache.latent else queries  # as `attn_k_b` writes them
             attention.store(metadata, cache, *stored)
             attention.attend(metadata, cache, queries, torch.empty(heads.count) if heads.has_sinks else None)
 

@@ -92,15 +92,10 @@ def load_part(starts, is_real, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def _dequantise_part(codes, scales, exists, FIRST: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     """Values from FIRST on of the heads that start at `codes` and `scales`, in float16."""
-    part = load_part(codes + FIRST, exists, SIZE, BLOCK).to(tl.float16)
-    if FIRST // _GROUP * _GROUP == FIRST and BLOCK >= _GROUP:
-        factors = load_part(scales + FIRST // _GROUP, exists, (SIZE + _GROUP - 1) // _GROUP, BLOCK // _GROUP)
-        groups = tl.reshape(part, [part.shape[0], BLOCK // _GROUP, _GROUP])
-        scaled = tl.reshape(groups * factors[:, :, None], part.shape)
-    else:
-        at = tl.arange(0, BLOCK)[None, :]
-        scaled = part * tl.load(scales[:, None] + (FIRST + at) // _GROUP, exists[:, None] & (at < SIZE), 0.0)
-    return scaled
+    at = tl.arange(0, BLOCK)[None, :]
+    # The compiler sees that neighbours share a scale, and loads it once for each vector of codes.
+    factors = tl.load(scales[:, None] + (FIRST + at) // _GROUP, exists[:, None] & (at < SIZE), 0.0)
+    return load_part(codes + FIRST, exists, SIZE, BLOCK).to(tl.float16) * factors
 
 
 @triton.jit

@@ -37,6 +37,7 @@ class _Launch:
 def choose_tiling(heads: Heads, shared_memory: int, *, decode: bool, is_int8: bool = False) -> AttentionTiling:
     """The largest tiling whose sums fit the registers, and whose queries and keys fit a block's shared memory."""
     size, is_roomy = heads.cache.value_size, shared_memory >= 160 << 10
+    warps = 8 if is_int8 else 4  # dequantised keys and values pass through the registers
     if shared_memory < AMPERE_SHARED_MEMORY:
         # Triton leaves older cards' tensor cores unused, and then holds its operands as float32, in registers.
         rows = 16 if size <= 256 else 8 if shared_memory >= 64 << 10 else 4
@@ -46,9 +47,9 @@ def choose_tiling(heads: Heads, shared_memory: int, *, decode: bool, is_int8: bo
     elif size > 256:
         tiling = AttentionTiling(32, 32, 8, 2)
     elif size > 128:
-        tiling = AttentionTiling(32, 32, 4, 2)
+        tiling = AttentionTiling(32, 32, warps, 2)
     else:
-        tiling = AttentionTiling(64, 64 if is_roomy else 32, 4, 3)
+        tiling = AttentionTiling(64, 64 if is_roomy else 32, warps, 3)
     return tiling._replace(rows=min(tiling.rows, block_for(heads.group))) if decode else tiling
 
 

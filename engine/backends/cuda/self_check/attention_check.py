@@ -105,12 +105,13 @@ class AttentionTrial:
 
 def check_attention(attention: Attention, heads: Heads, device: torch.device, kv_dtype: KvDtype = "f16") -> None:
     trial = AttentionTrial(heads, device, _HISTORIES, _CONTEXT, kv_dtype=kv_dtype)
+    eager_dtype = torch.float16 if heads.cache.latent else torch.float32  # of the queries; `attn_k_b` writes float16
     # Prompts beside decodes, a few tokens on a long context, and decodes alone.
     for counts in ((21, 18, 1, 1), (0, 0, 0, 3), (0, 0, 1, 1)):
         chunks = trial.advance(counts)
-        compare(*trial.step(attention, chunks, trial.metadata(chunks)))
+        compare(*trial.step(attention, chunks, trial.metadata(chunks), eager_dtype))
     bucket = trial.bucket(_BUCKET_ROWS)
     for counts in ((1, 0, 0, 2), (0, 1, 0, 0)):
         chunks = trial.advance(counts)
         bucket.fill(chunks)
-        compare(*trial.step(attention, chunks, bucket))
+        compare(*trial.step(attention, chunks, bucket, torch.float16))
