@@ -132,8 +132,9 @@ class Temperature:
 class LatentAttention:
     """Multi-head latent attention (MLA), as in DeepSeek.
 
-    The KV cache holds one compressed vector for each token, which all heads read. We compute the absorbed form, where
-    each head's key and value projections are applied to its query and its output, and not to the cache.
+    The KV cache holds one compressed vector for each token, which all heads read. In the absorbed form, each head's
+    key and value projections are applied to its query and its output, and not to the cache. Only the cuda backend also
+    has the expanded form, for long chunks.
     """
 
     heads: int
