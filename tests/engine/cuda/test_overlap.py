@@ -15,6 +15,7 @@ from benchmarks import step_overhead
 from benchmarks.stand_in import Event, StandInCard
 from cpp_ext import WorkerLost
 from engine import daemon
+from engine.backends.cuda import driver
 from engine.backends.cuda.attention import AttentionMetadata
 from engine.backends.cuda.graphs import Graph
 from engine.placement.capacity import Capacity
@@ -92,7 +93,7 @@ class OnTheHost:
         return getattr(self._backend, name)
 
     def run(self, chunks, outputs):
-        return (row.logits.numpy() for row in self._backend.run(chunks, outputs))
+        return (row.logits.cpu().numpy() for row in self._backend.run(chunks, outputs))
 
 
 @pytest.fixture(autouse=True)
@@ -105,12 +106,12 @@ def nothing_depends_on_the_clock(monkeypatch):
 
 
 @contextmanager
-def harness_for(folder, speculate="ngram", max_batch_size=1):
-    settings = whole.settings_for(folder, speculate=speculate, max_batch_size=max_batch_size, cache_lens=256)
+def harness_for(folder, speculate="ngram", **options):
+    settings = whole.settings_for(folder, speculate=speculate, max_batch_size=1, cache_lens=256)
     with (
         mock.patch.object(whole, "RigCapacity", lambda **_: Capacity(16, 32, 8, BATCH)),
         mock.patch("engine.backends.cuda.graphs._agrees", lambda *_: True),
-        whole.started(settings) as backend,
+        whole.started(settings, **options) as backend,
     ):
         yield Harness(backend, settings)
 
@@ -141,6 +142,16 @@ def test_replies_are_those_of_the_plain_runner_and_the_hosts_sampler(tiny, famil
     for each in (each for outcome in harness.outcomes for each in outcome.results):
         longest[each.request_id] = max(longest[each.request_id], len(each.tokens))
     assert sorted(longest.values())[1] > 1, "both long replies had drafts accepted"
+
+
+@pytest.mark.gpu
+def test_on_a_real_card_replies_are_those_of_the_plain_runner(tiny, caplog):
+    with harness_for(tiny("deepseek_v3").folder, cards=driver.find_cards()[:1], kernels=None) as harness:
+        replies = submit_a_mix(harness)
+        harness.serve()
+        plain = Harness(OnTheHost(harness.backend), harness.settings)
+        assert [reply.tokens for reply in replies] == [plain.finish(reply).tokens for reply in submit_a_mix(plain)]
+    assert "not prepared ahead" not in caplog.text
 
 
 def note_calls(monkeypatch, log, **methods):
