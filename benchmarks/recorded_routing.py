@@ -51,7 +51,7 @@ def record(name: str) -> Routing:
     tokenizer, model, subjects = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name), _subjects()
     chosen: list[torch.Tensor] = []
 
-    def keep(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    def keep(_module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         _, ids, weights = inputs
         chosen.append(ids.gather(1, weights.argsort(dim=1, descending=True, stable=True)))
 
@@ -62,6 +62,6 @@ def record(name: str) -> Routing:
     for number in range(CONVERSATIONS):
         with torch.inference_mode():
             model(torch.tensor([_conversation(number, subjects, tokenizer)]), use_cache=False)
-        conversations.append(torch.stack(chosen, 1).unflatten(0, (len(subjects), TURN_TOKENS)).numpy())
+        conversations.append(np.split(torch.stack(chosen, 1).numpy(), len(subjects)))
         chosen.clear()
     return np.array(conversations, np.int16)

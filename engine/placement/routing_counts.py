@@ -22,7 +22,7 @@ _MAX_COUNT = 2**62
 
 
 class RoutingCounts:
-    """Owns the counts and their file. The cuda backend keeps the busiest experts on the card by them."""
+    """Owns the counts and their file. They choose the experts that a card's cache starts with."""
 
     def __init__(self, description: ModelDescription, path: Path | None = None) -> None:
         self.layers = {layer: np.zeros(experts.count, np.int64) for layer, experts in description.expert_layers.items()}
