@@ -48,7 +48,7 @@ def test_rope_and_cache(device, spec, pairs, of_queries, of_keys, interleaved):
     expected_cache.store(metadata, *(rows.to(device) for rows in stored))
     frequencies = torch.tensor(rope.frequencies, device=device)
     actual = TritonFused().rope_and_cache(*ours, values, rope, frequencies, positions, metadata, cache)
-    assert_close(actual.cpu(), expected)
+    assert_close(actual.cpu(), expected if spec.latent else expected.half())
     assert_close(cache.data, expected_cache.data)
 
 

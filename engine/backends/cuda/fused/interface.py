@@ -85,7 +85,10 @@ class Fused(Protocol):
         metadata: Placed,
         cache: LayerCache,
     ) -> torch.Tensor:
-        """`Operations.rope_and_cache`, for a float16 cache."""
+        """`Operations.rope_and_cache`, for a float16 cache.
+
+        Queries for dense GQA come out as float16, to which its kernels would round them with launches of their own.
+        """
 
     def add_and_norm(self, total: Sum, norm: Norm | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """Waits for the job, if any. Returns the sum, and its norm over whole rows or, with no norm, the sum again."""

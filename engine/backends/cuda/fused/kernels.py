@@ -42,7 +42,7 @@ def rope_and_cache(
     token, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if tile < query_tiles:
         query, at, mask = _load_heads(queries, angles, token, tile, INTERLEAVED, QUERY_HEADS, QUERY_BLOCK)
-        tl.store(out + token * queries[1] * queries[2] + at, query, mask)
+        tl.store(out + token * queries[1] * queries[2] + at, saturate(query, out.dtype.element_ty), mask)
     else:
         key, place, is_key = _load_heads(keys, angles, token, tile - query_tiles, INTERLEAVED, KEY_HEADS, KEY_BLOCK)
         page = cache + tl.load(row_pages + token).to(tl.int64) * page_stride

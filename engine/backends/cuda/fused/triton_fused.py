@@ -27,7 +27,8 @@ class TritonFused:
         metadata: Placed,
         cache: LayerCache,
     ) -> torch.Tensor:
-        out = torch.empty_like(queries.values, dtype=torch.float32, memory_format=torch.contiguous_format)
+        is_dense_gqa = not (cache.shape.latent or cache.shape.is_sparse)
+        out = queries.values.new_empty(queries.values.shape, dtype=torch.float16 if is_dense_gqa else torch.float32)
         (query_tiles, *query_tile), (key_tiles, *key_tile) = _tiling(queries), _tiling(keys)
         angles = positions.contiguous(), rope.lag, frequencies if rope.size else None, float(rope.magnitude)
         tables = metadata.device
