@@ -46,7 +46,7 @@ def on_card(description: ModelDescription, settings: Settings, tokens: int, *, h
 def card_activation_bytes(description: ModelDescription, tokens: int) -> int:
     """On a card a value is freed after its last use, so a step needs only what the widest part of a layer does."""
     hidden, streams = description.hidden_size, description.residual.streams if description.residual else 0
-    widths = [3 * streams * hidden]
+    widths: list[float] = [3 * streams * hidden]
     for layer in description.all_layers:
         widths += [_mixer_width(layer.mixer), _feed_forward_width(layer, hidden)]
         widths += [6 * layer.ngrams.channels] if layer.ngrams else []
