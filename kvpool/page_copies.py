@@ -2,9 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from typing import Protocol
 
 from ktcore.messages import Fetched, Step
-from kvpool.tiers import PoolMemory, Tiers
+from kvpool.tiers import Tiers
+
+
+class MovablePages(Protocol):
+    def move(self, source: int, target: int) -> None:
+        """Copies one page to another, and returns when that is done."""
 
 
 class PageCopies:
@@ -14,7 +20,7 @@ class PageCopies:
     """
 
     def __init__(
-        self, pool: PoolMemory, num_pages: int, reserve_pages: Callable[[int], None], tiers: Tiers | None
+        self, pool: MovablePages, num_pages: int, reserve_pages: Callable[[int], None], tiers: Tiers | None
     ) -> None:
         self._pool = pool
         self._num_pages = num_pages
@@ -31,7 +37,7 @@ class PageCopies:
         fetches = self._tiers.start(step) if self._tiers else []
         for move in step.moves:
             self._wait_for_saves([move.target])
-            self._pool.write(move.target, self._pool.read(move.source))
+            self._pool.move(move.source, move.target)
         return fetches
 
     def _wait_for_saves(self, pages: Iterable[int]) -> None:

@@ -51,6 +51,9 @@ class Pages(Protocol):
     def write(self, page: int, source: NDArray[np.uint8]) -> None:
         """Any step that starts after this returns sees the page."""
 
+    def move(self, source: int, target: int) -> None:
+        """`write` of what `read` gives, without leaving the device."""
+
 
 class MtpPredictor(Protocol):
     """The multi-token-prediction (MTP) layer. It keeps its own keys and values, in the step's pages."""

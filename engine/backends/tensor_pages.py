@@ -25,6 +25,12 @@ class TensorPages:
         for in_pool, on_host in self._parts(page, writable):
             in_pool.copy_(on_host)
 
+    def move(self, source: int, target: int) -> None:
+        for layer in self._layers:
+            layer[target] = layer[source]
+        for layer in {layer.device: layer for layer in self._layers}.values():
+            layer[target, 0].item()  # which waits for that device
+
     def _parts(self, page: int, buffer: NDArray[np.uint8]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if buffer.shape != (self.nbytes,):
             raise ValueError("the buffer is not the size of a page")

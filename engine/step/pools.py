@@ -42,6 +42,10 @@ class PagedMemory:
     def write(self, page: int, contents: memoryview) -> None:
         _write([(pool, page) for pool in self._pools], contents)
 
+    def move(self, source: int, target: int) -> None:
+        for pool in self._pools:
+            pool.move(source, target)
+
     def written_pages(self, chunk: ScheduledChunk) -> list[int]:
         """A first chunk's new pages begin with those of its prefix hit, which are only read."""
         count = (chunk.count + chunk.num_lookahead_slots) // self._page_size + 1

@@ -3,11 +3,19 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+from engine.backends.tensor_pages import TensorPages
 from engine.placement.capacity import page_size_for
 from kvpool.page_copies import PageCopies
 from tests.engine.rig import random_tokens
 from tests.engine.stepping import Stepper, stores_for
+
+
+def test_a_page_of_tensors_moves_in_every_layer():
+    layers = [torch.arange(12.0).view(3, 4), torch.arange(6.0).half().view(3, 2)]
+    TensorPages(layers, 3, "").move(2, 0)
+    assert [layer[:, 0].tolist() for layer in layers] == [[8, 4, 8], [4, 2, 4]]
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])

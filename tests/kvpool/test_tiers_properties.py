@@ -42,6 +42,9 @@ class TieredEngine(ModelEngine):
     def write(self, page, contents):
         self._slots[self._span(page)] = array("i", bytes(contents))
 
+    def move(self, source, target):
+        self.write(target, self.read(source))
+
     def written_pages(self, chunk):
         return chunk.new_pages[0]
 

@@ -147,3 +147,7 @@ class CpuPages:
 
     def write(self, page: int, source: NDArray[np.uint8]) -> None:
         self._pages.write(page, source)
+
+    def move(self, source: int, target: int) -> None:
+        self.read(source, contents := np.empty(self.nbytes, np.uint8))
+        self.write(target, contents)

@@ -10,7 +10,7 @@ from engine.backends.cuda.driver import Card
 from engine.backends.cuda.expert_cache import ExpertCache, check_refills
 from engine.backends.cuda.expert_layer import ExpertLayer, ExpertTables
 from engine.backends.cuda.model_runner import ModelRunner
-from engine.backends.cuda.pools import PagedMemory
+from engine.backends.cuda.pools import PoolPlace
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.vram_arena import Arena, LayerExperts, VramBudget, count_useful_pages, divide_memory, wanted_bytes
 from engine.weights.progress import LoadProgress
@@ -96,6 +96,8 @@ class Arenas:
             logger.info("the expert cache has %s with up to %d tokens in the pool, and %s with a full pool", *sizes)
 
     def _drop_experts(self) -> None:
+        if feed := self._runner.experts.feed:
+            feed.drain()  # a transfer keeps its arena alive
         self._runner.experts.caches = []
         for layer in self._served.values():
             layer.use_arena(None)
@@ -113,6 +115,6 @@ def _hold_zeros(layers: Sequence[ExpertLayer]) -> None:
         layer.host_places[0] = 0
 
 
-def _allocate(card: Card, layout: Arena) -> PagedMemory:
+def _allocate(card: Card, layout: Arena) -> PoolPlace:
     card.free_bytes()  # which gives torch's cached blocks back to the driver, since the arena is one piece
-    return PagedMemory(torch.zeros(layout.nbytes, dtype=torch.uint8, device=card.device), layout.pool_offsets)
+    return PoolPlace(torch.zeros(layout.nbytes, dtype=torch.uint8, device=card.device), layout.pool_offsets)

@@ -36,6 +36,8 @@ def measure_break_even(runner: ModelRunner, index: int, tokens: int) -> int:
             hand_off.check()
         return time.perf_counter() - started
 
+    # First the most that one matmul can be given, every token on the same experts, so that its scratch is measured.
+    streamer.run(matmul, index, x, ids[:1].expand_as(ids).int(), topk_weights)
     nbytes = streamer.nbytes
     stream_seconds = seconds_for(lambda: streamer.run(matmul, index, x, ids.int(), topk_weights))
     cpu_seconds = seconds_for(lambda: hand_off.submit(layer.card, index, x, ids.int(), topk_weights)())

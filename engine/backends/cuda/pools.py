@@ -17,7 +17,7 @@ from ktcore.errors import UserError
 _LAYOUT_VERSION = 1
 
 
-class PagedMemory(NamedTuple):
+class PoolPlace(NamedTuple):
     """Where a card's paged tensors lie, in the order of `Pools.page_bytes`."""
 
     arena: torch.Tensor  # uint8
@@ -65,7 +65,7 @@ class Pools:
         for spec in self._paged:
             self._allocate(spec)
 
-    def place_paged(self, pages: int, reserved_pages: int, memory: Mapping[Card, PagedMemory]) -> None:
+    def place_paged(self, pages: int, reserved_pages: int, memory: Mapping[Card, PoolPlace]) -> None:
         """Replaces the paged tensors by views of the cards' arenas."""
         self.pages, self.reserved_pages = pages, reserved_pages
         for card, (arena, offsets) in memory.items():

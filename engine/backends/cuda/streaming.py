@@ -52,35 +52,52 @@ class _Group(NamedTuple):
 
 
 class _Work(NamedTuple):
-    """What the card needs to multiply by one group. Each of its (token, expert) pairs is a row with one choice."""
+    """One matmul by some of a group's experts. Each of its (token, expert) pairs is a row with one choice."""
 
-    experts: torch.Tensor
+    experts: torch.Tensor  # all of the group's
     tokens: torch.Tensor
     slots: torch.Tensor  # [pairs, 1]: the places of the pairs' experts in the group
     weights: torch.Tensor  # [pairs, 1]
-    loads: list[int]  # each expert's number of pairs
+    loads: list[int]  # each expert's number of pairs in this matmul
 
 
 def _divide_work(
     ids: torch.Tensor, topk_weights: torch.Tensor, load: Sequence[int], groups: Sequence[Sequence[int]]
-) -> Iterator[_Work]:
+) -> Iterator[list[_Work]]:
     """Sorts a layer's pairs by group. `load` has each expert's number of pairs, so nothing waits for the card."""
-    # By expert, its group and its slot there; then the groups' experts in turn. The last column is for an id of -1.
-    table = np.full((3, len(load) + 1), len(groups), np.int32)
-    firsts = list(itertools.accumulate(map(len, groups), initial=0))
-    for rank, (group, first) in enumerate(zip(groups, firsts, strict=False)):
-        table[0, group], table[1, group], table[2, first : first + len(group)] = rank, range(len(group)), group
-    ranks, slots, experts = torch.from_numpy(table).to(ids.device, non_blocking=True)
-    order = ranks[ids.flatten()].argsort(stable=True)
+    # By expert, its turn and its slot in its group; then the experts in turn. The last column is for an id of -1.
+    table, in_turn = np.full((3, len(load) + 1), len(load), np.int32), list(itertools.chain(*groups))
+    table[0, in_turn], table[2, : len(in_turn)] = range(len(in_turn)), in_turn
+    table[1, in_turn] = [slot for group in groups for slot in range(len(group))]
+    turns, slots, experts = torch.from_numpy(table).to(ids.device, non_blocking=True)
+    order = turns[ids.flatten()].argsort(stable=True)
     tokens, slots, weights = order // ids.shape[1], slots[ids.flatten()[order]], topk_weights.flatten()[order]
     start = 0
-    for group, first in zip(groups, firsts, strict=False):
-        loads = [load[expert] for expert in group]
-        span = slice(start, start + sum(loads))
-        start = span.stop
-        # Triton wants aligned pointers, so the slices that go to it are copied.
-        routing = slots[span, None].clone(), weights[span, None].clone()
-        yield _Work(experts[first : first + len(group)], tokens[span], *routing, loads)
+    for group, first in zip(groups, itertools.accumulate(map(len, groups), initial=0), strict=False):
+        work = []
+        for loads in _split_loads([load[expert] for expert in group], len(ids)):
+            span = slice(start, start := start + sum(loads))
+            # Triton wants aligned pointers, so the slices that go to it are copied.
+            routing = slots[span, None].clone(), weights[span, None].clone()
+            work.append(_Work(experts[first : first + len(group)], tokens[span], *routing, loads))
+        yield work
+
+
+def _split_loads(loads: list[int], most: int) -> list[list[int]]:
+    """Deals a group's experts, in order, to matmuls of at most so many pairs.
+
+    A pair takes several rows of scratch. In a repetitive prompt every token may choose the same few experts, and one
+    matmul by them all would then need many times the VRAM that start-up measured.
+    """
+    parts: list[list[int]] = []
+    total = most
+    for slot, pairs in enumerate(loads):
+        if pairs and total + pairs > most:
+            parts.append([0] * len(loads))
+            total = 0
+        if pairs:
+            parts[-1][slot], total = pairs, total + pairs
+    return parts
 
 
 def _extras_of(extras: ExpertExtras, experts: torch.Tensor) -> ExpertExtras:
@@ -125,7 +142,7 @@ class Streamer:
         for index, groups in self._groups.items():  # left by a step that failed
             while groups:
                 self._free[self._layers[index].card].append(groups.popleft().buffer)
-        self._upcoming = deque(index for index in layers if index in self._layers)
+        self._upcoming = deque(index for index in layers if index in self._layers and not self._layers[index].is_whole)
         self._list_unfetched()
         self._prefetch()
 
@@ -145,8 +162,8 @@ class Streamer:
         order = [*prefetched, *missing]
         self._fetch_next(index, missing)
         for work in _divide_work(ids, topk_weights, load, order):
-            if len(work.tokens):
-                total.index_add_(0, work.tokens, self._multiply(matmul, layer, groups[0], x, work))
+            if work:
+                self._multiply(matmul, layer, groups[0], x, work, total)
             self._free[layer.card].append(_Buffer(groups.popleft().buffer.memory, layer.card.record_event()))
             self._fetch_next(index, missing)
         self.seconds += time.perf_counter() - started
@@ -161,8 +178,8 @@ class Streamer:
         return load[1:].tolist()
 
     def _multiply(
-        self, matmul: Matmul, layer: ExpertLayer, group: _Group, x: torch.Tensor, work: _Work
-    ) -> torch.Tensor:
+        self, matmul: Matmul, layer: ExpertLayer, group: _Group, x: torch.Tensor, work: list[_Work], total: torch.Tensor
+    ) -> None:
         self._feed.wait_until(lambda: group.transfer.copied is not None)
         assert group.transfer.copied
         layer.card.wait_for(group.transfer.copied)
@@ -173,8 +190,9 @@ class Streamer:
             rearrange(slots[:, start : start + tensor.nbytes // tensor.count], tensor.format)
             stacks.append(in_arena(tensor, memory[start:], places))
         gate, up, down = stacks
-        extras = _extras_of(layer.extras, work.experts)
-        return matmul.experts(x[work.tokens], gate, up, down, work.slots, work.weights, extras, work.loads)
+        extras = _extras_of(layer.extras, work[0].experts)
+        for _, tokens, choices, weights, loads in work:
+            total.index_add_(0, tokens, matmul.experts(x[tokens], gate, up, down, choices, weights, extras, loads))
 
     def _fetch_next(self, index: int, missing: deque[list[int]]) -> None:
         self._fetch(index, missing)

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -130,6 +131,27 @@ def test_a_short_step_copies_only_the_experts_that_it_chose(served):
     log, held = logged_step(served, 2, range(2), stream_from=1)
     chosen = {(layer, expert) for layer, ids in enumerate(served[2]) for expert in ids[:2].flatten().tolist()}
     assert sorted(copied(log)) == sorted(chosen - held) != []
+
+
+def test_a_prompt_of_one_token_repeated_takes_no_more_scratch(served):
+    """All its tokens choose the same experts, so two of those would give one buffer twice as many pairs as tokens."""
+    rows, multiply = [], TorchMatmul.experts
+    flags = {"gpu_experts": 0, "stream_experts": 24, "use_cuda_graph": False}
+    with started(served[0], **flags) as backend:
+        expected = np.concatenate([logits_of(backend, [chunk_of([7] * 14, start, PAGES)]) for start in (0, 14)])
+        with mock.patch.object(TorchMatmul, "experts", lambda *given: rows.append(len(given[1])) or multiply(*given)):
+            assert_close(logits_of(backend, [chunk_of([7] * 28, 0, PAGES)]), expected, FLOAT16_CACHE_ERROR)
+    assert max(rows) == 28
+
+
+def test_prefetching_passes_over_a_layer_that_the_card_holds_whole(served):
+    with started(served[0], gpu_experts=0, stream_experts=24, use_cuda_graph=False) as backend:
+        experts = backend.runner.experts
+        experts.layers[0].is_whole = True
+        with mock.patch.object(Feed, "fetch", autospec=True, side_effect=Feed.fetch) as fetch:
+            experts.streamer.begin([0, 1])
+        experts.feed.drain()
+    assert {call.args[2] for call in fetch.call_args_list} == {1}
 
 
 def test_a_failed_check_at_start_streams_from_the_files(served, monkeypatch, caplog):

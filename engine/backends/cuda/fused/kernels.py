@@ -56,7 +56,7 @@ def rope_and_cache(
 @triton.jit(do_not_specialize=["most_polls"])
 def add_and_norm(
     out, normed, terms, factors, weight, epsilon, width,
-    channel, ticket, job_factor, most_polls, workers, worker_stride, report_stride, sum_stride,
+    channel, ticket, job_factor, most_polls: tl.int64, workers, worker_stride, report_stride, sum_stride,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
     """A program for each row. The card's own terms are loaded first, while the workers are still busy."""

@@ -40,7 +40,7 @@ class TritonPicker:
         return tokens
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["logits", "adjusted"])  # they may start at any row of a graph's
 def pick_tokens(logits, adjusted, settings, shortlists, tokens, size, stride, LANES: tl.constexpr, TILE: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     row, shortlist, settings = adjusted + index * size, shortlists + index * stride, settings + index * 5
