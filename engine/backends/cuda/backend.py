@@ -111,7 +111,7 @@ class CudaBackend:
                 self._prepared[graph.rows] = _Prepared(_layout(chunks), tables)
 
     def is_done(self) -> bool:
-        return all(event.query() for event in self._done)
+        return all(event.query() for event in self._done)  # type: ignore[no-untyped-call]
 
     def wait(self) -> list[Sampled]:
         self.runner.finish(self._done)

@@ -9,12 +9,12 @@ _ROWS_AT_ONCE = 16  # a row takes about 50 bytes of scratch for each token
 
 class TorchPicker:
     def pick(self, logits: torch.Tensor, adjusted: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
-        tokens = torch.cat(list(map(_pick, adjusted.split(_ROWS_AT_ONCE), settings.split(_ROWS_AT_ONCE))))
+        tokens = torch.cat(list(map(_pick, torch.split(adjusted, _ROWS_AT_ONCE), torch.split(settings, _ROWS_AT_ONCE))))
         return tokens.where(logits.isfinite().all(1), NOT_FINITE)
 
 
 def _pick(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
-    temperature, top_k, top_p, min_p, uniform = settings.split(1, 1)
+    temperature, top_k, top_p, min_p, uniform = torch.split(settings, 1, 1)
     top_k = top_k * (top_k < (logits > -torch.inf).sum(1, keepdim=True))
     ranks = torch.arange(logits.shape[1], device=logits.device)
     best_first = logits.sort(descending=True, stable=True).indices
