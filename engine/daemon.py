@@ -206,7 +206,7 @@ def _ready_message(
         page_size=page_size_for(loaded.backend.pools),
         context_length=loaded.model.description.context_length,
         vocab_size=loaded.model.description.vocab_size,
-        chunk_size=loaded.backend.capacity.tokens,
+        chunk_size=loaded.backend.capacity.scheduled_tokens or loaded.backend.capacity.tokens,
         max_batch_size=loaded.settings.max_batch_size,
         model_id=identity,
         max_draft={"off": 0, "ngram": MAX_DRAFT, "mtp": 1}[loaded.settings.speculate],

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from ktcore.description import CacheKind
 from ktcore.errors import UserError
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 FinishReason = Literal["stop", "length", "error"]
 

@@ -9,6 +9,7 @@ from ktcore.description import CacheSpec, KvSpec, StateSpec
 from kvpool.table import count_window_pages
 
 PAGE_SIZE = 16
+WORKERS_CHUNK = 1024  # without streaming a longer step is hardly faster, and would hold others up for minutes
 _SPARE_STATES = 4  # slots for checkpoints and drafts while the batch is full
 
 
@@ -22,6 +23,7 @@ class Capacity:
     requests: int = 1  # in a step
     reserved_pages: int | None = None  # the other pages share their VRAM with the expert cache; None if none does
     min_streamed_tokens: int | None = None  # in a step that streams the experts; None if none does
+    scheduled_tokens: int | None = None  # the most that a step should have, if that is fewer than it can
 
     def pool_size(self, spec: CacheSpec) -> int:
         """The pages or slots in the pool of this spec's group."""

@@ -9,7 +9,14 @@ from typing import Literal
 from engine.model import Model
 from engine.model.lookups import is_lookup_table
 from engine.placement import working_memory
-from engine.placement.capacity import PAGE_SIZE, Capacity, entries_per_page, page_size_for, round_up_to_pages
+from engine.placement.capacity import (
+    PAGE_SIZE,
+    WORKERS_CHUNK,
+    Capacity,
+    entries_per_page,
+    page_size_for,
+    round_up_to_pages,
+)
 from engine.placement.devices import CPU, Placement, place, stays_on_disk
 from engine.placement.modules import Role, owner_of
 from engine.placement.rules import Rules
@@ -27,7 +34,6 @@ _DEFAULT_CHUNK_SIZE = 512
 _CARD_CHUNK_SIZES = (8192, 6144, 4096, 3072, 2048, 1024)
 # Streaming a layer takes as long for few tokens as for many, so the rate of a prefill grows with the chunk.
 _SHORTEST_STREAMED_CHUNK, _GOOD_CHUNK = 2048, 4096
-_WORKERS_CHUNK = 1024  # without streaming a longer step is hardly faster, and would hold others up for minutes
 _GOOD_CHUNK_SHARE = 1 / 4  # of the KV pool, if a card has no room for both
 _LONGER_CHUNK_SHARE = 1 / 6  # of the spare VRAM, since it comes out of the expert cache for good
 # The default is the first whose recurrent states and windows take at most a share of what each device has left.
@@ -188,7 +194,7 @@ class _Planner:
     def lengthen_chunk(self, least: Plan) -> Plan:
         """A card takes the longest chunk that leaves the pool whole. If that is too short to stream, the pool gives."""
         served = self._served
-        longest = _CARD_CHUNK_SIZES[0] if served.is_streaming else _WORKERS_CHUNK if served.num_workers else _GOOD_CHUNK
+        longest = _CARD_CHUNK_SIZES[0] if served.is_streaming else WORKERS_CHUNK if served.num_workers else _GOOD_CHUNK
         sizes = (size for size in _CARD_CHUNK_SIZES if least.chunk_size < size <= longest)
         plans = (self.plan(least.mmap, size, least.max_batch_size) for size in sizes)
         affordable = [plan for plan in plans if _affords_chunk(plan, least)]

@@ -21,7 +21,7 @@ from engine.backends.cuda.weights import CardWeights
 from engine.experts.client import ExpertWorkers
 from engine.model import Model
 from engine.placement import stream_sizes
-from engine.placement.capacity import Capacity
+from engine.placement.capacity import WORKERS_CHUNK, Capacity
 from engine.placement.plan import place_on_cards
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
@@ -111,15 +111,23 @@ class _Start:
         self._arenas.allocate(budgets, self._capacity.pages, counts)
         captured, pools = graphs.capture_graphs(self._runner, self._buckets), self._runner.pools
         capacity = replace(self._capacity, pages=pools.pages, reserved_pages=pools.reserved_pages)
-        if self._experts.streamer:  # a step that fits a graph is never streamed
-            fewest = max([self._experts.stream_from, *(graph.rows + 1 for graph in captured)])
-            capacity = replace(capacity, min_streamed_tokens=fewest)
-        backend = CudaBackend(self._runner, captured, capacity)
+        backend = CudaBackend(self._runner, captured, self._with_streaming(capacity, captured))
         notify.status("rehearsing a full step")
         for card in self._cards:
             card.reset_peak()
         measuring.rehearse(backend)
         return backend
+
+    def _with_streaming(self, capacity: Capacity, captured: Sequence[graphs.Graph]) -> Capacity:
+        """Tells the scheduler which steps are streamed. If none can be, a chunk that was sized for that is too long."""
+        if self._experts.streamer:  # a step that fits a graph is never streamed
+            fewest = max([self._experts.stream_from, *(graph.rows + 1 for graph in captured)])
+            return replace(capacity, min_streamed_tokens=fewest)
+        most = max(WORKERS_CHUNK, self._settings.max_batch_size or 1)
+        if self._experts.hand_off and self._settings.stream_experts != "off" and capacity.tokens > most:
+            logger.info("without streaming, steps have at most %d tokens; --stream-experts off lifts that limit", most)
+            return replace(capacity, scheduled_tokens=most)
+        return capacity
 
     def _check_kernels(self, card: Card) -> Kernels:
         notify.status(f"checking the kernels on {card.name}")

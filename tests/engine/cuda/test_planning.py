@@ -45,9 +45,12 @@ def test_the_plan_is_what_start_up_allocates(settings, pool_tokens):
 
 
 @pytest.mark.parametrize(("stream_experts", "fewest"), [("24", 24), ("2", 5), ("33", None), ("off", None)])
-def test_the_scheduler_learns_from_which_length_steps_are_streamed(settings, stream_experts, fewest):
+def test_the_scheduler_learns_from_which_length_steps_are_streamed(settings, stream_experts, fewest, monkeypatch):
+    monkeypatch.setattr("engine.backends.cuda.startup.WORKERS_CHUNK", 16)
     with started(settings, stream_experts=stream_experts) as backend:  # its graphs take up to 4 tokens
         assert backend.capacity.min_streamed_tokens == fewest
+        # The chunk was sized for streaming, unless that was off.
+        assert backend.capacity.scheduled_tokens == (16 if stream_experts == "33" else None)
 
 
 def test_each_layer_that_the_workers_compute_feeds_the_watchdog(settings, monkeypatch):
