@@ -39,6 +39,7 @@ from ktcore.errors import UserError
 from ktcore.messages import Sampling
 from ktcore.settings import Settings
 
+_MOST_CHECKED_TOKENS = 131  # of a matmul, whose reference is computed on the CPU
 _SAMPLINGS = {"greedy": Sampling(), "temperature": Sampling(1), "top-p": Sampling(1, 0.95)}
 
 
@@ -61,6 +62,7 @@ Timings = Iterator[Timing | str]  # a string says how a kernel failed
 class Sizes:
     contexts: tuple[int, ...] = 1024, 16384
     chunk: int = 1024
+    long_matmuls: tuple[int, ...] = 512, 2048, 4096  # tokens
     batch: int = 8
     layers: int = 8
     vocabulary: int = 129280  # for the sampler
@@ -109,7 +111,8 @@ class Benchmark:
         return self._each(self._selector.for_delta_net(), partial(self._delta_net, net))
 
     def matmul(self, linear: Linear) -> Timings:
-        return self._each(self._selector.for_others(), partial(self._matmul, linear))
+        options = self._selector.for_long_matmul()[:1] + self._selector.for_matmul()
+        return self._each(options, partial(self._matmul, linear))
 
     def sampling(self) -> Timings:
         return self._each(self._selector.for_others(), self._sampling)
@@ -190,9 +193,12 @@ class Benchmark:
 
     def _matmul(self, linear: Linear, option: Option) -> Timings:
         device, matmul = self._card.device, self._libraries.matmul(option.library)
-        checks.linear(matmul, linear, device)
+        short, long = (1, self._sizes.batch), self._sizes.long_matmuls
+        # cuBLAS takes only long steps, and the two Triton libraries differ only in short ones.
+        lengths = {"cuBLAS": long, "general Triton": short}.get(option.library, (*short, *long))
+        checks.linear(matmul, linear, device, [min(tokens, _MOST_CHECKED_TOKENS) for tokens in lengths])
         tensor = RandomWeights(linear.stack).tensor
-        for tokens in (1, self._sizes.batch, self._sizes.chunk):
+        for tokens in lengths:
             copies = [upload(tensor, device) for _ in range(self._copies(tensor.nbytes, tokens))]
             x = torch.randn(tokens, tensor.count * tensor.columns, device=device)
             seconds = self._seconds([partial(matmul.linear, x, matrices) for matrices in copies], tokens)

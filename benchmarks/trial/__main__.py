@@ -95,8 +95,8 @@ def _stages(options: argparse.Namespace, folder: Path) -> list[Stage]:
         has_libraries = name == "compile" and not options.stand_in and any(map(_version, _SLOW_TO_COMPILE))
         seconds = (LIMITS[name] + _SECONDS_FOR_LIBRARIES * has_libraries) * options.patience
         if name == "build":
-            wheels = [options.wheels] if options.wheels else []
-            return Stage(name, [sys.executable, "-m", build.__name__, folder, *wheels], seconds, build.ROOT, variables)
+            paths = [str(path) for path in (folder, options.wheels) if path]
+            return Stage(name, [sys.executable, "-m", build.__name__, *paths], seconds, build.ROOT, variables)
         command = [python, "-m", "benchmarks.trial.stages", name, folder, *["--stand-in"] * options.stand_in]
         return Stage(name, command, seconds, home, variables)
 

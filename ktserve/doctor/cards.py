@@ -77,14 +77,14 @@ def examine_driver(card: driver.Card, nbytes: int) -> Findings:
     yield from guarded("driver", partial(driver_features, card, nbytes))
 
 
-def driver_features(card: driver.Card, nbytes: int) -> Findings:
+def driver_features(card: driver.Card, nbytes: int = COPIED_BYTES) -> Findings:
     probe = DriverProbe(card, nbytes)
     yield Finding("from RAM", f"{gigabytes_per_second(probe.copy_rate())}, which bounds the streaming of experts")
     probe.check_graph()
     yield Finding("host functions", "run in every replay of a graph, as the hand-off to expert workers needs")
 
 
-def bandwidth(card: driver.Card, nbytes: int) -> Findings:
+def bandwidth(card: driver.Card, nbytes: int = COPIED_BYTES) -> Findings:
     source, target = torch.zeros(2, nbytes, dtype=torch.uint8, device=card.device)
     target.copy_(source)
     card.synchronize()

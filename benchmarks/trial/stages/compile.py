@@ -19,6 +19,7 @@ from benchmarks.trial.context import Trial
 from benchmarks.trial.stages import kernels
 from engine.backends.cuda.choice import KernelSelector
 from engine.backends.cuda.self_check import Shapes, select_kernels
+from engine.backends.cuda.self_check.shapes import Linear
 
 _SLOWEST_FIRST = "attention", "expanded_mla", "delta_net", "sparse_attention", "experts", "feed_forward", "linear"
 _FLASHINFER_BUILDS = 4  # about as many run at once
@@ -32,9 +33,12 @@ def run(trial: Trial) -> None:
     os.environ.setdefault("MAX_JOBS", str(-(-processes // _FLASHINFER_BUILDS)))  # each would take every core
     with ProcessPoolExecutor(processes, context, _start_process, (trial.folder, trial.is_rehearsal)) as pool:
         written = [pool.submit(_write, name) for name in (*models.layer_models(trial), models.R1_WHOLE)]
-        for _ in range(processes - len(written)):
+        timed = kernels.shapes(trial)
+        for linear in timed.linear:
+            pool.submit(_compile_matmuls, linear)  # the kernels stage reports their errors
+        for _ in range(processes):
             pool.submit(int)  # a pool starts a process only for a task, and importing torch takes seconds
-        checks = _checks([*(model.result() for model in written), kernels.shapes(trial)])
+        checks = _checks([*(model.result() for model in written), dataclasses.replace(timed, linear=[])])
         chosen: Counter[str] = Counter()
         for done, check in enumerate(as_completed([pool.submit(_check, *each) for each in checks]), 1):
             chosen.update(check.result())
@@ -60,6 +64,10 @@ def _start_process(folder: Path, is_rehearsal: bool) -> None:
 
 def _write(name: str) -> Shapes:
     return Shapes.of(models.open_file(models.model_file(_trial, name)))
+
+
+def _compile_matmuls(linear: Linear) -> None:
+    kernels.compile_matmuls(_trial, linear)
 
 
 def _check(operation: str, shape: Any) -> list[str]:

@@ -12,7 +12,9 @@ from engine.backends.cuda.self_check.shapes import Linear, Stack
 from ktcore.description import GatedDeltaNet, KvSpec
 
 _FORMATS = "Q4_K", "Q6_K", "Q8_0", "MXFP4"
-_TINY = Sizes(contexts=(32,), chunk=16, batch=2, vocabulary=100, rounds=1, bytes_beyond_cache=1 << 10)
+_TINY = Sizes(
+    contexts=(32,), chunk=16, long_matmuls=(16,), batch=2, vocabulary=100, rounds=1, bytes_beyond_cache=1 << 10
+)
 
 
 def shapes(trial: Trial) -> Shapes:
@@ -26,8 +28,14 @@ def shapes(trial: Trial) -> Shapes:
     return Shapes(attention=attention, delta_net=qwen.delta_net, linear=linear, sampling=[Sizes.vocabulary])
 
 
+def compile_matmuls(trial: Trial, linear: Linear) -> None:
+    """A self-check compiles only the library that it picks, and this stage times them all."""
+    sizes = _TINY if trial.is_rehearsal else Sizes(long_matmuls=(512,), batch=4, rounds=1, bytes_beyond_cache=1 << 20)
+    list(Benchmark(trial.card, sizes, times_fallbacks=False).matmul(linear))
+
+
 def run(trial: Trial) -> None:
-    sizes = _TINY if trial.is_rehearsal else replace(Sizes(), contexts=(16384,), rounds=5)
+    sizes = _TINY if trial.is_rehearsal else replace(Sizes(), contexts=(16384,), batch=4, rounds=5)
     benchmark, timed = Benchmark(trial.card, sizes, times_fallbacks=False), shapes(trial)
 
     def record(title: str, timings: Iterator[Timing | str]) -> None:

@@ -6,7 +6,6 @@ Each way of computing the routed experts gets an engine of its own and the same 
 import random
 import statistics
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from benchmarks.trial import models
 from benchmarks.trial.context import Trial
 from benchmarks.trial.serving import Request, Steps, engine_for, workers_for
 from engine.placement.stream_sizes import slot_bytes
+from ktcore.description import ModelDescription
 from ktcore.settings import Settings
 
 _COMPARED_ROWS = 8  # of the prompt
@@ -35,8 +35,8 @@ def run(trial: Trial) -> None:
     sizes = Sizes(prompt=16, chunk=32, steps_per_topic=2) if trial.is_rehearsal else Sizes()
     flags = {"chunk_size": sizes.chunk, "max_batch_size": 1, "cache_lens": 4 * sizes.chunk, "speculate": "off"}
     for name in models.layer_models(trial):
-        with trial.part(name), workers_for(trial, models.model_file(trial, name), **flags) as settings:
-            _Layers(trial, settings, sizes).run()
+        with trial.part(name), workers_for(trial, path := models.model_file(trial, name), **flags) as settings:
+            _Layers(trial, settings, sizes).run(models.open_file(path).description)
 
 
 class _Layers:
@@ -46,9 +46,8 @@ class _Layers:
         self._trial, self._settings, self._sizes = trial, settings, sizes
         self._expected: dict[str, torch.Tensor] = {}
 
-    def run(self) -> None:
+    def run(self, description: ModelDescription) -> None:
         trial, settings = self._trial, self._settings
-        description = models.open_file(Path(settings.model)).description
         experts = min(layer.count for layer in description.expert_layers.values())
         trial.record("size", {"layers": len(description.layers), "experts": experts, "threads": settings.cpu_infer})
         only_workers = {"gpu_experts": "0", "stream_experts": "off"}

@@ -60,7 +60,9 @@ def test_a_card_is_examined_and_a_dropped_kernel_fails(card, monkeypatch):
 @pytest.mark.slow
 def test_the_benchmark_runs_to_its_end(card, monkeypatch):
     monkeypatch.setattr(Libraries, "matmul", lambda *_: TorchMatmul())  # the interpreter is slow
-    sizes = Sizes(contexts=(32,), chunk=16, batch=2, layers=2, vocabulary=100, rounds=1, bytes_beyond_cache=1)
+    sizes = Sizes(
+        contexts=(32,), chunk=16, long_matmuls=(16,), batch=2, layers=2, vocabulary=100, rounds=1, bytes_beyond_cache=1
+    )
     report = "\n".join(Benchmark(card, sizes, no_flash_attn=False).run({"tiny": TINY}))
     assert "failed" not in report
     for line in (
