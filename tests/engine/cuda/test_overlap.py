@@ -18,6 +18,7 @@ from engine import daemon
 from engine.backends.cuda import driver
 from engine.backends.cuda.attention import AttentionMetadata
 from engine.backends.cuda.graphs import Graph
+from engine.backends.interface import Chunk
 from engine.placement.capacity import Capacity
 from engine.sampling.guide import Guides
 from engine.sampling.sampler import HostSampler
@@ -32,12 +33,12 @@ from ktcore.link import PeerJoined
 from ktcore.messages import Sampling, StepResult, Submit, decode, encode
 from ktcore.vocabulary.load import load_vocabulary
 from scheduler.request import Request
+from tests.engine import rig
 from tests.engine.cuda import whole
-from tests.engine.rig import open_path, random_tokens
 from tests.engine.stepping import BATCH, Stepper, stores_for
 from tests.tiny_models import VOCAB_SIZE
 
-PROMPT = random_tokens(9, seed=3) * 3
+PROMPT = rig.random_tokens(9, seed=3) * 3
 TWO_TOKENS = [(97, 30.0), (98, 29.0)]  # so that a random model repeats itself, and many drafts are right
 
 
@@ -56,7 +57,7 @@ class Harness(Stepper):
         self._messages = [PeerJoined()]
 
     def serve(self):
-        loaded = LoadedModel(self.settings, open_path(self.settings.model), self.backend, None, mock.Mock())
+        loaded = LoadedModel(self.settings, rig.open_path(self.settings.model), self.backend, None, mock.Mock())
         self.sockets = (os.eventfd(1),)  # always readable
         try:
             daemon._Daemon(loaded, locate_model(self.settings), None, self.snapshots).run(self, self.watch)
@@ -197,6 +198,18 @@ def test_a_fault_sends_no_token_of_its_step_and_lets_the_card_finish(tiny, monke
         with pytest.raises(error):
             harness.serve()
     assert len(harness.outcomes) == 4 and log[-2:] == ["L", "W"]
+
+
+def test_a_wrong_guess_is_not_used(tiny):
+    model, tables = tiny("llama"), [whole.PAGES]
+    guesses = [Chunk([0] * 3, 19, tables), Chunk([0] * 4, 20, tables), Chunk([0] * 3, 20, [whole.PAGES[::-1]])]
+    with whole.started(whole.settings_for(model.folder)) as backend:
+        for guess in guesses:
+            backend.launch([Chunk(rig.PROMPT[:20], 0, tables)], [])
+            backend.prepare([[guess]])
+            backend.wait()
+            logits = [row.logits.numpy() for row in backend.run([Chunk(rig.PROMPT[20:23], 20, tables)], [0, 1, 2])]
+            rig.assert_close(logits, model.expected[20:23], rig.FLOAT16_CACHE_ERROR)
 
 
 def test_preparing_is_dropped_with_a_warning_if_it_changes_a_result(tiny, monkeypatch, caplog):
