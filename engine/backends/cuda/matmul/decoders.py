@@ -164,7 +164,7 @@ def q6_k(block: Block, group: Values, quad: Values, table: Values) -> Decoded:
 
 
 def float4_bits(codes: Values, at: Offset) -> Values:
-    """2 ** -126 of the e2m1 code at bit 0 or 16. The other of those two places may hold a code too, and no more.
+    """2 ** -126 of the e2m1 code at bit `at`, up to 22. The word may have one other code, 16 bits away.
 
     The multiplication makes two copies of the code: one has the sign on top, and the other has the rest where a
     float32's exponent ends.

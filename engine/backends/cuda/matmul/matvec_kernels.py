@@ -27,14 +27,16 @@ _PASS_WIDTH = tl.constexpr(64)
 
 
 @triton.jit
-def _codes(word, FORMAT: tl.constexpr):
+def _codes(word, FORMAT: tl.constexpr, INDEX: tl.constexpr):
     """A word's four codes as floats. Each is its value over the factor that `_load_inputs` gives its input."""
     if FORMAT.codes == "e4m3":
         a, b, c, d = word << 24 >> 24, word << 16 >> 24, word << 8 >> 24, word >> 24
         codes = float8_values(a), float8_values(b), float8_values(c), float8_values(d)
     elif FORMAT.codes == "e2m1":
-        even, odd = word & 0x00FF00FF, word >> 8 & 0x00FF00FF
-        codes = float4_bits(even, 0), float4_bits(odd, 0), float4_bits(even, 16), float4_bits(odd, 16)
+        # A run's second group is the high nibbles. Moving them back there cancels the decoder's shift.
+        AT: tl.constexpr = 4 * INDEX
+        even, odd = word << AT & 0x00FF00FF, word << AT >> 8 & 0x00FF00FF
+        codes = float4_bits(even, AT), float4_bits(odd, AT), float4_bits(even, AT + 16), float4_bits(odd, AT + 16)
     else:
         if FORMAT.codes == "signed":
             word ^= ~0x7F7F7F7F  # raises each byte by 128
@@ -61,13 +63,19 @@ def _load_inputs(x, column, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _add_group(sums, inputs, block, group, column, table, DECODE: tl.constexpr, FORMAT: tl.constexpr):
-    """Adds one group of each thread's rows, times each token's inputs from `column` on, to that token's sums."""
+def _add_group(
+    sums, inputs, block, group, column, table, DECODE: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.constexpr
+):
+    """Adds one group of each thread's runs, times each token's inputs, to that token's sums.
+
+    `group` and `column` are those of the run's first group, and INDEX counts from there.
+    """
     SHAPE: tl.constexpr = sums[0].shape
+    group, column = group | INDEX * FORMAT.step, column + 16 * INDEX * FORMAT.step
     codes = ()
     for quad in tl.static_range(4):
         word, scale, offset = DECODE(block, group, tl.full((), quad, tl.int32), table)
-        codes += _codes(tl.reshape(word, SHAPE), FORMAT)
+        codes += _codes(tl.reshape(word, SHAPE), FORMAT, INDEX)
     updated = ()
     for token in tl.static_range(len(sums)):
         values, total = _load_inputs(inputs[token], column, FORMAT)
@@ -114,10 +122,7 @@ def _quantised_sums(
         column = (tl.minimum(wanted, last) * PER_BLOCK + of_inputs % PER_BLOCK) * 16
         updated = sums
         for index in tl.static_range(GROUPS):
-            group = of_rows % PER_BLOCK | index * FORMAT.step
-            updated = _add_group(
-                updated, inputs, block, group, column + 16 * index * FORMAT.step, table, DECODE, FORMAT
-            )
+            updated = _add_group(updated, inputs, block, of_rows % PER_BLOCK, column, table, DECODE, FORMAT, index)
         kept = ()
         for token in tl.static_range(len(sums)):
             kept += (tl.where((wanted <= last)[None, :], updated[token], sums[token]),)
