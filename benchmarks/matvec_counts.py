@@ -44,6 +44,7 @@ SHAPES = {
     "routed_down": Shape("routed_down", 256, (7168,), 2048),
 }
 _CHOICES, _ROTATED = 8, 64
+_OLDEST_DISASSEMBLED = 75
 
 
 class Counts(NamedTuple):
@@ -179,6 +180,8 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
     parser.add_argument("--general", action="store_true", help="count the general kernel, which is the fallback")
     options = parser.parse_args()
+    if options.capability < _OLDEST_DISASSEMBLED:
+        parser.error(f"Triton's disassembler reads sm_{_OLDEST_DISASSEMBLED} and later")
     cases = list(itertools.product(options.formats, options.shapes))
     print(f"sm_{options.capability}, Triton {triton.__version__}")
     for row in (Counts._fields, *count_matvecs(options.capability, cases, is_general=options.general)):

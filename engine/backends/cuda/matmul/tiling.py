@@ -93,7 +93,7 @@ def matvec_tiling(formats: Sequence[str], rows: int, columns: int, tokens: int) 
     leave many lanes idle. It gets more while the launch has too few threads to keep a card's memory busy.
     """
     each = min(_MATVEC_ROWS.get(format, 8) for format in formats)
-    each = each if tokens == 1 else max(2, each // 2)
+    each = each if tokens == 1 else min(each, 4)
     groups = [run_of(format)[0] for format in formats]
     runs, fewest = -(-columns // (16 * max(groups))), max(4, *(block_of(f)[0] // 16 // run_of(f)[0] for f in formats))
     lanes = _WARP

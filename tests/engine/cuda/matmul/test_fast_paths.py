@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.matvec_counts import innermost_loops, loaded_bytes
 from benchmarks.stand_in import intercepting_triton
@@ -35,16 +36,24 @@ def test_projections_of_one_format_share_a_launch(device):
         assert_is_matmul(out.cpu() - (0 if bias is None else bias), x, values(tensor)[0], "matvec")
 
 
+class Operations(TorchDispatchMode):
+    names = frozenset()
+
+    def __torch_dispatch__(self, function, types, args, kwargs=None):
+        self.names |= {function.overloadpacket.__name__}
+        return function(*args, **kwargs or {})
+
+
 def test_a_decode_step_has_two_launches_for_an_mlp_and_one_for_a_stack():
     one, two = (upload(weights("Q8_0", count, 32, 32), "cpu") for count in (1, 2))
     x, routing, launches = normal(1, 32), (torch.zeros(1, 2, dtype=torch.int32), normal(1, 2)), []
     heads = normal(1, 80).half()
-    with intercepting_triton(launches.append), torch.profiler.profile() as profile:
+    with intercepting_triton(launches.append), Operations() as operations:
         MATVEC.feed_forward(x, one, one, one)
         MATVEC.experts(x, two, two, two, *routing)
         MATVEC.linear(heads, two, None, torch.float16)
     assert len(launches) == 5
-    assert {event.name for event in profile.events()} <= {"aten::new_empty", "aten::empty", "aten::to"}
+    assert operations.names == {"new_empty"}
 
 
 @pytest.mark.parametrize(
