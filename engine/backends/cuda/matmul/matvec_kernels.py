@@ -6,7 +6,8 @@ neighbouring runs of the same rows, and then move on along them. A program of TH
 
 Triton picks a layout for each load, and moves values through shared memory where two differ. For a matrix of addresses
 its pick depends on its version. So every load here is of a flat list of addresses, or of four words at each, and
-element i of that always lands in thread `i % THREADS`.
+element i of that always lands in thread `i % THREADS`. Sums are [TOKENS, ROWS, THREADS], and only the last dimension is
+spread over threads. Unrolling the other two instead would make Triton take a minute over a kernel.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment"
@@ -54,9 +55,10 @@ def _load_inputs(x, column, FORMAT: tl.constexpr):
         FACTORS: tl.constexpr = (_UNIT * 2.0**126, _UNIT * 2.0**126, _UNIT * 2.0**126, _UNIT * 2.0**126)
     else:
         FACTORS: tl.constexpr = (_UNIT * 2.0**149, _UNIT * 2.0**141, _UNIT * 2.0**133, _UNIT * 2.0**149)
-    inputs, total = (), tl.full(column.shape, 0, tl.float32)
+    inputs, total = (), 0.0
     for quad in tl.static_range(4):
-        a, b, c, d = unstack(tl.load(x + (column + 4 * quad)[:, None] + tl.arange(0, 4)[None, :]).to(tl.float32))
+        quads = tl.load((x + column + 4 * quad)[:, None] + tl.arange(0, 4)[None, :]).to(tl.float32)
+        a, b, c, d = unstack(quads)
         inputs += (a * FACTORS[0], b * FACTORS[1], c * FACTORS[2], d * FACTORS[3])
         total += a + b + c + d
     return inputs, total * _UNIT
@@ -66,36 +68,25 @@ def _load_inputs(x, column, FORMAT: tl.constexpr):
 def _add_group(
     sums, inputs, block, group, column, table, DECODE: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.constexpr
 ):
-    """Adds one group of each thread's runs, times each token's inputs, to that token's sums.
+    """Adds one group of each thread's runs, times each token's inputs, to the sums.
 
     `group` and `column` are those of the run's first group, and INDEX counts from there.
     """
-    SHAPE: tl.constexpr = sums[0].shape
-    group, column = group | INDEX * FORMAT.step, column + 16 * INDEX * FORMAT.step
+    BY_TOKEN: tl.constexpr = (sums.shape[0], 1, sums.shape[2])
+    BY_ROW: tl.constexpr = (1, sums.shape[1], sums.shape[2])
+    values, total = _load_inputs(inputs, column + 16 * INDEX * FORMAT.step, FORMAT)
     codes = ()
     for quad in tl.static_range(4):
-        word, scale, offset = DECODE(block, group, tl.full((), quad, tl.int32), table)
-        codes += _codes(tl.reshape(word, SHAPE), FORMAT, INDEX)
-    updated = ()
-    for token in tl.static_range(len(sums)):
-        values, total = _load_inputs(inputs[token], column, FORMAT)
-        dot, added = codes[0] * values[0][None, :], sums[token]
-        for i in tl.static_range(1, 16):
-            dot = codes[i] * values[i][None, :] + dot
-        if FORMAT.codes == "signed":
-            dot -= 128 * total[None, :]
-        elif FORMAT.codes == "unsigned":
-            added += tl.reshape(offset, SHAPE) * total[None, :]
-        updated += (tl.reshape(scale, SHAPE) * dot + added,)
-    return updated
-
-
-@triton.jit
-def _scaled(sums, factor):
-    scaled = ()
-    for token in tl.static_range(len(sums)):
-        scaled += (sums[token] * factor,)
-    return scaled
+        word, scale, offset = DECODE(block, group | INDEX * FORMAT.step, tl.full((), quad, tl.int32), table)
+        codes += _codes(tl.reshape(word, BY_ROW), FORMAT, INDEX)
+    dot = codes[0] * tl.reshape(values[0], BY_TOKEN)
+    for i in tl.static_range(1, 16):
+        dot = codes[i] * tl.reshape(values[i], BY_TOKEN) + dot
+    if FORMAT.codes == "signed":
+        dot -= 128 * tl.reshape(total, BY_TOKEN)
+    elif FORMAT.codes == "unsigned":
+        sums += tl.reshape(offset, BY_ROW) * tl.reshape(total, BY_TOKEN)
+    return tl.reshape(scale, BY_ROW) * dot + sums
 
 
 @triton.jit
@@ -110,9 +101,9 @@ def _quantised_sums(
 ):
     PER_BLOCK: tl.constexpr = FORMAT.size // 16
     GROUPS: tl.constexpr = FORMAT.groups
-    # The same groups twice: for each of a thread's rows, and once for its inputs.
+    # The same groups twice: for each of a thread's rows, and for each of its tokens.
     of_rows = _first_group(tl.arange(0, starts[0].shape[0]) % LANES, FORMAT)
-    of_inputs = _first_group(tl.arange(0, sums[0].shape[1]) % LANES, FORMAT)
+    of_inputs = _first_group(tl.arange(0, inputs.shape[0]) % LANES, FORMAT)
     last = columns // FORMAT.size - 1
     for first in range(0, columns // 16, LANES * GROUPS):
         # Past a row's end the last block is read again and dropped, which is cheaper than masking every load.
@@ -123,30 +114,22 @@ def _quantised_sums(
         updated = sums
         for index in tl.static_range(GROUPS):
             updated = _add_group(updated, inputs, block, of_rows % PER_BLOCK, column, table, DECODE, FORMAT, index)
-        kept = ()
-        for token in tl.static_range(len(sums)):
-            kept += (tl.where((wanted <= last)[None, :], updated[token], sums[token]),)
-        sums = kept
-    return _scaled(sums, 1 / _UNIT)
+        sums = tl.where(tl.reshape(wanted <= last, (sums.shape[0], 1, sums.shape[2])), updated, sums)
+    return sums * (1 / _UNIT)
 
 
 @triton.jit
 def _float_sums(starts, inputs, columns, sums, FORMAT: tl.constexpr, LANES: tl.constexpr):
     """A run of plain floats is four quads, LANES quads apart, so that each load of a warp is contiguous."""
-    SHAPE: tl.constexpr = sums[0].shape
     of_rows = (tl.arange(0, starts[0].shape[0]) % LANES * 4)[:, None] + tl.arange(0, 4)[None, :]
-    of_inputs = (tl.arange(0, SHAPE[1]) % LANES * 4)[:, None] + tl.arange(0, 4)[None, :]
+    of_inputs = (tl.arange(0, inputs.shape[0]) % LANES * 4)[:, None] + tl.arange(0, 4)[None, :]
     for first in range(0, columns, 16 * LANES):
         for quad in tl.static_range(4):
             at = first + 4 * LANES * quad
-            weights = tl.reshape(
-                load_floats(starts[0][:, None], at + of_rows, columns, FORMAT), (SHAPE[0], SHAPE[1], 4)
-            )
-            updated = ()
-            for token in tl.static_range(len(sums)):
-                values = tl.load(inputs[token] + at + of_inputs, at + of_inputs < columns, other=0).to(tl.float32)
-                updated += (sums[token] + tl.sum(weights * values[None, :, :], 2),)
-            sums = updated
+            weights = load_floats(starts[0][:, None], at + of_rows, columns, FORMAT)
+            values = tl.load(inputs[:, None] + (at + of_inputs), at + of_inputs < columns, other=0).to(tl.float32)
+            weights = tl.reshape(weights, (1, sums.shape[1], sums.shape[2], 4))
+            sums += tl.sum(weights * tl.reshape(values, (sums.shape[0], 1, sums.shape[2], 4)), 3)
     return sums
 
 
@@ -155,30 +138,28 @@ def _sums(
     matrix, table, first_row, rows, columns, inputs,
     DECODE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
-    """For each pointer of `inputs`, every thread's share of its rows' products with it, as [ROWS, THREADS]."""
+    """Every thread's share of its rows' products with each token. `inputs` is from `_for_each_thread`."""
     starts = row_starts(matrix, first_row + tl.arange(0, ROWS * THREADS) // LANES, rows, columns, FORMAT)
-    sums = (tl.full((ROWS, THREADS), 0, tl.float32),) * len(inputs)
+    sums = tl.full((inputs.shape[0] // THREADS, ROWS, THREADS), 0, tl.float32)
     if DECODE is None:
         sums = _float_sums(starts, inputs, columns, sums, FORMAT, LANES)
     else:
         sums = _quantised_sums(starts, table, inputs, columns, sums, DECODE, FORMAT, LANES)
     if FORMAT.row_scale:
-        sums = _scaled(sums, tl.reshape(row_scales(starts, columns, FORMAT), (ROWS, THREADS)))
+        sums *= tl.reshape(row_scales(starts, columns, FORMAT), (1, ROWS, THREADS))
     return sums
 
 
 @triton.jit
 def _totals(sums, LANES: tl.constexpr):
-    return tl.sum(tl.reshape(sums, (sums.numel // LANES, LANES)), 1)
+    """[tokens, the program's rows]."""
+    return tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1] * sums.shape[2] // LANES, LANES)), 2)
 
 
 @triton.jit
-def _rows_of(x, stride, first, count, TOKENS: tl.constexpr):
-    """Pointers to TOKENS rows from the first on. Rows past the last are the last again."""
-    pointers = ()
-    for token in tl.static_range(TOKENS):
-        pointers += (x + tl.minimum(first + token, count - 1) * stride,)
-    return pointers
+def _for_each_thread(x, stride, first, count, TOKENS: tl.constexpr, THREADS: tl.constexpr):
+    """Pointers to TOKENS rows from the first on, THREADS times each. Rows past the last are the last again."""
+    return x + tl.minimum(first + tl.arange(0, TOKENS * THREADS) // THREADS, count - 1) * stride
 
 
 @triton.jit
@@ -198,28 +179,27 @@ def project(
     Programs that read the same rows are neighbours, so all but one find them in the cache.
     """
     HEIGHT: tl.constexpr = ROWS * THREADS // LANES
-    batches, head, heads = tl.cdiv(tokens, TOKENS), tl.program_id(1), tl.num_programs(1)
-    token, first_row = tl.program_id(0) % batches * TOKENS, tl.program_id(0) // batches * HEIGHT
+    batches, head, heads, width = tl.cdiv(tokens, TOKENS), tl.program_id(1), tl.num_programs(1), columns + PASSED
+    first_token, first_row = tl.program_id(0) % batches * TOKENS, tl.program_id(0) // batches * HEIGHT
     which, out, arena, rows = 0, outs[0], arenas[0], tl.cast(row_counts[0], tl.int32)
     for later in tl.static_range(1, len(outs)):
         if first_row >= rows:
             first_row -= tl.cdiv(rows, HEIGHT) * HEIGHT
             which, out, arena, rows = later, outs[later], arenas[later], tl.cast(row_counts[later], tl.int32)
-    inputs = _rows_of(x + head * (columns + PASSED), heads * (columns + PASSED), token, tokens, TOKENS)
+    inputs = _for_each_thread(x + head * width, heads * width, first_token, tokens, TOKENS, THREADS)
     matrix = arena + head.to(tl.int64) * matrix_stride
     sums = _sums(matrix, table, first_row, rows, columns, inputs, DECODE, FORMAT, ROWS, LANES, THREADS)
-    row = first_row + tl.arange(0, HEIGHT)
-    added = tl.full((HEIGHT,), 0, tl.float32)
+    token, row = first_token + tl.arange(0, TOKENS)[:, None], first_row + tl.arange(0, HEIGHT)[None, :]
+    totals, pair = _totals(sums, LANES), token * heads + head
     for each in tl.static_range(len(outs)):
         if biases[each] is not None:
-            added += tl.load(biases[each] + head * rows + row, (row < rows) & (which == each), other=0)
-    for i in tl.static_range(TOKENS):
-        target, is_real = out + ((token + i) * heads + head) * (rows + PASSED), token + i < tokens
-        store_saturated(target + row, _totals(sums[i], LANES) + added, (row < rows) & is_real)
-        for first in tl.static_range(0, PASSED, _PASS_WIDTH):
-            column = first + tl.arange(0, _PASS_WIDTH)
-            mask = (column < PASSED) & is_real & (first_row == 0)
-            store_saturated(target + rows + column, tl.load(inputs[i] + columns + column, mask).to(tl.float32), mask)
+            totals += tl.load(biases[each] + head * rows + row, (row < rows) & (which == each), other=0)
+    target = out + pair * (rows + PASSED)
+    store_saturated(target + row, totals, (token < tokens) & (row < rows))
+    for first in tl.static_range(0, PASSED, _PASS_WIDTH):
+        column = first + tl.arange(0, _PASS_WIDTH)[None, :]
+        mask = (token < tokens) & (column < PASSED) & (first_row == 0)
+        store_saturated(target + rows + column, tl.load(x + pair * width + columns + column, mask).to(tl.float32), mask)
 
 
 @triton.jit(do_not_specialize=["gate_places", "up_places", "ids", "choices", "items"])
@@ -232,24 +212,22 @@ def gate_up(
     """The GLU of the same rows of both matrices. An item is a token or, with `ids`, a pair; TOKENS is then one."""
     HEIGHT: tl.constexpr = ROWS * THREADS // LANES
     batches = tl.cdiv(items, TOKENS)
-    item, first_row = tl.program_id(0) % batches * TOKENS, tl.program_id(0) // batches * HEIGHT
+    first_item, first_row = tl.program_id(0) % batches * TOKENS, tl.program_id(0) // batches * HEIGHT
     expert = 0
     if ids is not None:
-        expert = tl.load(ids + item)
+        expert = tl.load(ids + first_item)
         gate_place = tl.load(gate_places + expert, expert >= 0, other=-1)
         up_place = tl.load(up_places + expert, expert >= 0, other=-1)
         if gate_place < 0:
             return
         gate, up = gate + tl.multiple_of(gate_place, 16), up + tl.multiple_of(up_place, 16)
-    inputs = _rows_of(x, columns, item // choices, items, TOKENS)
+    inputs = _for_each_thread(x, columns, first_item // choices, items, TOKENS, THREADS)
     gates = _sums(gate, gate_table, first_row, rows, columns, inputs, GATE_DECODE, GATE_FORMAT, ROWS, LANES, THREADS)
     ups = _sums(up, up_table, first_row, rows, columns, inputs, UP_DECODE, UP_FORMAT, ROWS, LANES, THREADS)
-    row = first_row + tl.arange(0, HEIGHT)
-    for i in tl.static_range(TOKENS):
-        gate_values = _totals(gates[i], LANES) + _bias(gate_bias, expert, row, rows)
-        up_values = _totals(ups[i], LANES) + _bias(up_bias, expert, row, rows)
-        results = glu(gate_values, up_values, limit, sharpness, cubic, shift)
-        tl.store(out + (item + i) * rows + row, results, (row < rows) & (item + i < items))
+    item, row = first_item + tl.arange(0, TOKENS)[:, None], first_row + tl.arange(0, HEIGHT)[None, :]
+    gates = _totals(gates, LANES) + _bias(gate_bias, expert, row, rows)
+    ups = _totals(ups, LANES) + _bias(up_bias, expert, row, rows)
+    tl.store(out + item * rows + row, glu(gates, ups, limit, sharpness, cubic, shift), (item < items) & (row < rows))
 
 
 @triton.jit(do_not_specialize=["places", "ids", "topk_weights", "choices", "tokens"])
@@ -261,19 +239,17 @@ def routed_down(
     """A few rows of the weighted sum of one token's experts. `x` has a row for each pair, unset if it has no expert."""
     HEIGHT: tl.constexpr = ROWS * THREADS // LANES
     token, first_row = tl.program_id(0) % tokens, tl.program_id(0) // tokens * HEIGHT
-    row = first_row + tl.arange(0, HEIGHT)
-    total, added = tl.full((ROWS, THREADS), 0, tl.float32), tl.full((HEIGHT,), 0, tl.float32)
+    row = first_row + tl.arange(0, HEIGHT)[None, :]
+    total, added = tl.full((1, ROWS, THREADS), 0, tl.float32), tl.full((1, HEIGHT), 0, tl.float32)
     for pair in range(token * choices, (token + 1) * choices):
         expert = tl.load(ids + pair)
         place = tl.load(places + expert, expert >= 0, other=-1)
         if place >= 0:
-            matrix, inputs, weight = (
-                arena + tl.multiple_of(place, 16),
-                (x + pair * columns,),
-                tl.load(topk_weights + pair),
+            matrix, weight = arena + tl.multiple_of(place, 16), tl.load(topk_weights + pair)
+            inputs = _for_each_thread(x, columns, pair, pair + 1, 1, THREADS)
+            total += weight * _sums(
+                matrix, table, first_row, rows, columns, inputs, DECODE, FORMAT, ROWS, LANES, THREADS
             )
-            sums = _sums(matrix, table, first_row, rows, columns, inputs, DECODE, FORMAT, ROWS, LANES, THREADS)
-            total += weight * sums[0]
             if bias is not None:
                 added += weight * _bias(bias, expert, row, rows)
     tl.store(out + token * rows + row, _totals(total, LANES) + added, row < rows)
