@@ -40,7 +40,7 @@ def deepseek2(
     context: int = 163840,
 ) -> ModelShapes:
     """DeepSeek-R1. The first three layers have no experts."""
-    rank, latent, content, rotated = 12 * heads, 512, 128, 64
+    rank, latent, content, rotated = min(1536, hidden), 512, 128, 64
     dense = [index for index in layers if index < 3]
     metadata = {
         **_common(layers, vocabulary, hidden, context, experts, active=8, inner=inner),

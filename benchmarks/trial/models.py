@@ -63,7 +63,7 @@ def _shapes(name: str) -> ModelShapes:
 
 def _tiny_shapes(name: str) -> ModelShapes:
     layers = range(2, 4) if name == R1_WHOLE else range(3, 5)
-    return real_shapes.deepseek2(layers, 16, 256, hidden=256, heads=8, inner=64, context=640)
+    return real_shapes.deepseek2(layers, 16, 256, hidden=64, heads=2, inner=32, context=640)
 
 
 def write_random_model(path: Path, model: ModelShapes) -> None:

@@ -50,7 +50,8 @@ class _Layers:
         trial, settings = self._trial, self._settings
         experts = min(layer.count for layer in description.expert_layers.values())
         trial.record("size", {"layers": len(description.layers), "experts": experts, "threads": settings.cpu_infer})
-        only_workers = {"gpu_experts": "0", "stream_experts": "off"}
+        # A start rehearses a full chunk, which would take the workers many seconds.
+        only_workers = {"gpu_experts": "0", "stream_experts": "off", "chunk_size": self._sizes.prompt}
         for hand_off in ("host-functions", "signals"):
             with trial.part(hand_off), engine_for(trial, settings, hand_off=hand_off, **only_workers) as request:
                 self._prompt_and_reply(request)

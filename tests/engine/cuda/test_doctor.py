@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.gpu import Benchmark, Sizes
 from benchmarks.stand_in import StandInCard
+from engine.backends.cuda.attention import TorchAttention
 from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.self_check.libraries import Libraries
 from ktcore.description import (
@@ -59,16 +60,17 @@ def test_a_card_is_examined_and_a_dropped_kernel_fails(card, monkeypatch):
 
 @pytest.mark.slow
 def test_the_benchmark_runs_to_its_end(card, monkeypatch):
-    monkeypatch.setattr(Libraries, "matmul", lambda *_: TorchMatmul())  # the interpreter is slow
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # which leaves only torch's kernels: the interpreter is slow
+    monkeypatch.setattr(TorchAttention, "suits_graphs", True)
     sizes = Sizes(
         contexts=(32,), chunk=16, long_matmuls=(16,), batch=2, layers=2, vocabulary=100, rounds=1, bytes_beyond_cache=1
     )
     report = "\n".join(Benchmark(card, sizes, no_flash_attn=False).run({"tiny": TINY}))
     assert "failed" not in report
     for line in (
-        "Triton, 1 x 16 tokens",
+        "torch, 1 x 16 tokens",
         "torch, 2 x 1 tokens",
-        "Triton, 16 tokens",
+        "times cuBLAS",
         "graph, 1 x 1",
         "sliding",
         "delta net",
