@@ -53,7 +53,7 @@ _VOCABULARY = 1024  # small, because here the card's side of sampling would coun
 _WIDTH = 256  # of all but attention. No width changes the Python of a step, and nor does the number of layers.
 _SHARDS = 9  # of DeepSeek-R1's Q4_K_M, each of which is watched
 _WARM_UP_STEPS = 40
-_STEP_SECONDS = 0.003  # slept, so that the policy finds drafts worth verifying
+_STEP_SECONDS = 0.003  # not counted. It is there so that the policy finds drafts worth verifying
 _HOST_EMBEDDING = "- {match: {name: embed_tokens}, replace: {kwargs: {generate_device: cpu}}}"
 _RTX_4090 = SimpleNamespace(
     major=8,
@@ -168,7 +168,9 @@ class _Scheduler:
                     self._listener.sockets[0].poll()
         if num_launched > self._steps:
             raise _Finished
-        time.sleep(_STEP_SECONDS)
+        end = time.perf_counter() + _STEP_SECONDS
+        while time.perf_counter() < end:  # the wait for a card spins too, and sleeping would let the caches go cold
+            pass
 
     def _send(self) -> None:
         start, self._position = self._position, self._position + 1 + MAX_DRAFT

@@ -53,8 +53,8 @@ class Guides:
         self._compiled = functools.lru_cache(_MAX_COMPILED_GRAMMARS)(_CompiledGrammar)
         self._looking_up = threading.Lock()
         threading.stack_size(STACK_BYTES)  # for the whole process, since a pool starts its threads as it needs them
-        # More than a step's requests, since a cancelled one's mask may still be running.
-        self.threads = ThreadPoolExecutor(2 * max_requests, "mask")
+        # A request may need one for its mask and one for its drafts', and a cancelled one's may still be running.
+        self.threads = ThreadPoolExecutor(3 * max_requests, "mask")
 
     def start(self, sampling: Sampling, reply: Sequence[int]) -> "Guide | None":
         has_budget = sampling.thought is not None and sampling.thought.budget is not None
@@ -97,6 +97,7 @@ class Guide:
         self._closing: list[int] = []
         self._num_opening = self._num_closing = 0  # how many of each mark's tokens the reply ends with
         self._must_open = False  # the reply has left the grammar for the opening mark
+        self._following: Future[list[Mask | None]] | None = None  # the last `masks_along`
         self.mask: Future[Mask | None] = guides.threads.submit(self._begin, list(reply))
 
     def advance(self, *tokens: int) -> None:
@@ -108,21 +109,26 @@ class Guide:
         else:
             self.mask = self._guides.threads.submit(self._mask_after, list(tokens))
 
-    def masks_along(self, drafts: list[int]) -> Future[list[Mask | None]]:
+    def masks_along(self, drafts: list[int], unwanted: threading.Event) -> Future[list[Mask | None]] | None:
         """The mask after each draft, up to the first draft that is barred. Only once `mask` has succeeded.
 
-        A copy of the guide takes the drafts, so this one may advance meanwhile.
+        A copy of the guide takes the drafts, so this one may advance meanwhile. It stops after the mask in hand once
+        `unwanted` is set. Until then there is no other copy, or a slow grammar would take all the threads.
         """
+        if self._following and not self._following.done():
+            return None
         fork = copy.copy(self)
-        fork._thought = copy.copy(self._thought)
+        fork._thought, fork._following = copy.copy(self._thought), None
         fork._matcher = None if self._matcher is None else self._matcher.deep_copy()
-        return self._guides.threads.submit(fork._follow, drafts)
+        self._following = self._guides.threads.submit(fork._follow, drafts, unwanted)
+        return self._following
 
-    def _follow(self, drafts: list[int]) -> list[Mask | None]:
+    def _follow(self, drafts: list[int], unwanted: threading.Event) -> list[Mask | None]:
         masks = [self.mask.result()]
         with contextlib.suppress(GrammarError):  # the guide itself will meet it, if the drafts are accepted
             for token in drafts:
-                if (mask := masks[-1]) is not None and not mask[token // 8] >> token % 8 & 1:
+                mask = masks[-1]
+                if unwanted.is_set() or (mask is not None and not mask[token // 8] >> token % 8 & 1):
                     break
                 masks.append(self._mask_after([token]))
         return masks[1:]

@@ -21,6 +21,9 @@ _FIRST_CHANCES = (0.0, 0.0, 0.25, 0.35, 0.5, 0.6, 0.6, 0.7, 0.8, 0.9)
 _LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 6, 7, *[8] * 8, 9)
 _LEARNING_RATE = 0.06
 _TOKEN_BYTES = array("I").itemsize
+# Searching ahead must not outlast a step. It covers this many drafts, and gives up on a token that occurs more often.
+_ANTICIPATED_DRAFTS = 1
+_MOST_OCCURRENCES = 4096
 
 # By the length of a match and then by the token that would complete it: the position after the latest such match.
 _Matches = dict[int, dict[int, int]]
@@ -43,7 +46,7 @@ class NgramDrafter:
         self._chances = list(_FIRST_CHANCES)
         self._source = 0  # the position of the token to copy next
         self._length = 0  # of the match that ends before it
-        self._anticipated: deque[tuple[_Matches, int | None]] = deque()  # for each coming token, and its draft
+        self._anticipated: deque[tuple[_Matches | None, int | None]] = deque()  # each with its token's draft
         self._search()
 
     def guesses(self) -> Iterator[tuple[int, float]]:
@@ -53,9 +56,10 @@ class NgramDrafter:
                 yield self._tokens[self._source + index % period], self._chances[_class_of(self._length + index)]
 
     def anticipate(self, drafts: list[int]) -> None:
-        """Searches the context now, for whatever token follows each draft, so that noting it later is a lookup."""
+        """Searches the context now, for whatever the next token or two may be, so that noting them is a lookup."""
         if self._length >= _SEARCHED_LENGTHS[-1]:
             return  # the copy will most likely go on, which needs no search
+        drafts = drafts[:_ANTICIPATED_DRAFTS]
         tokens = np.array(self._tokens + array("I", drafts))
         ends = range(len(self._tokens), len(tokens) + 1)
         self._anticipated = deque(zip((_find_matches(tokens[:end]) for end in ends), [*drafts, None], strict=True))
@@ -91,10 +95,12 @@ class NgramDrafter:
         return 0 if found < 0 else found // _TOKEN_BYTES + length
 
 
-def _find_matches(tokens: NDArray[np.uint32]) -> _Matches:
+def _find_matches(tokens: NDArray[np.uint32]) -> _Matches | None:
     """Where the tokens' end has occurred before, and what followed it there."""
     matches: _Matches = {}
     followers = np.flatnonzero(tokens[:-1] == tokens[-1]) + 1
+    if len(followers) > _MOST_OCCURRENCES:
+        return None
     for length in range(_SHORTEST_MATCH, _SEARCHED_LENGTHS[-1] + 1):
         if length in _SEARCHED_LENGTHS:
             matches[length] = dict(zip(tokens[followers].tolist(), (followers + 1).tolist(), strict=True))

@@ -1,6 +1,7 @@
 """Runs steps on a device that works by itself, with as much as possible of the host's work done meanwhile."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import Any, cast
@@ -64,7 +65,7 @@ class OverlappedRunner(StepRunner):
         self._device.sample(self._queries)
         self._device.overlap()
         for sequence, tokens in drafts.items():
-            if isinstance(sequence.drafter, NgramDrafter):
+            if isinstance(sequence.drafter, NgramDrafter) and not self._device.is_done():
                 sequence.drafter.anticipate(tokens)
 
     def is_done(self) -> bool:
@@ -101,18 +102,18 @@ class OverlappedRunner(StepRunner):
     def _gather_masks(self, drafts: dict[Sequence, list[int]]) -> dict[Sequence, list[Mask | None]]:
         """For each sequence that samples, its rows' masks, as far as they are ready in time."""
         masks: dict[Sequence, list[Mask | None]] = {}
-        later = {}
+        later, unwanted = {}, threading.Event()
         for sequence, tokens in drafts.items():
             if sequence.guide is None:
                 masks[sequence] = [None] * (1 + len(tokens))
             elif self._wait_for(sequence.guide.mask):
                 masks[sequence] = sequence.next_mask()
-                if tokens and masks[sequence]:
-                    later[sequence] = sequence.guide.masks_along(tokens)
+                if tokens and masks[sequence] and (future := sequence.guide.masks_along(tokens, unwanted)):
+                    later[sequence] = future
         for sequence, future in later.items():
             if self._wait_for(future):
                 masks[sequence] += future.result()
-            future.cancel()
+        unwanted.set()
         return masks
 
     def _wait_for(self, mask: Future[Any]) -> bool:

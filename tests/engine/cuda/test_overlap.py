@@ -4,9 +4,11 @@ import itertools
 import os
 import random
 import re
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from llguidance import LLMatcher
@@ -20,8 +22,9 @@ from engine.backends.cuda.attention import AttentionMetadata
 from engine.backends.cuda.graphs import Graph
 from engine.backends.interface import Chunk
 from engine.placement.capacity import Capacity
-from engine.sampling.guide import Guides
+from engine.sampling.guide import Guide, Guides
 from engine.sampling.sampler import HostSampler
+from engine.speculation import drafters
 from engine.speculation.drafters import NgramDrafter
 from engine.speculation.policy import DraftPolicy
 from engine.startup.loading import LoadedModel
@@ -241,10 +244,47 @@ def test_an_anticipated_search_finds_what_a_fresh_one_does(monkeypatch):
         drafts = [token for token, _ in itertools.islice(ours.guesses(), chance.randrange(4))]
         is_copying, num_searches = ours._length >= 16, ours._find.call_count
         ours.anticipate(drafts)
-        for token in [*drafts[: chance.randrange(5)], chance.randrange(3)]:
+        tokens = [*drafts[: chance.randrange(5)], chance.randrange(3)]
+        for token in tokens:
             ours.note(token), plain.note(token)
         assert list(ours.guesses()) == list(plain.guesses())
-        assert is_copying or ours._find.call_count == num_searches
+        assert is_copying or len(tokens) > 2 or ours._find.call_count == num_searches
+
+
+def test_searching_ahead_is_bounded_and_left_out_once_the_card_is_done(tiny, monkeypatch):
+    searches = mock.Mock(wraps=drafters._find_matches)
+    monkeypatch.setattr(drafters, "_find_matches", searches)
+    NgramDrafter(PROMPT[:12]).anticipate([1] * 15)
+    assert searches.call_count == 2 and drafters._find_matches(np.zeros(5000, np.uint32)) is None
+    monkeypatch.setattr(Event, "query", lambda _: True)
+    with harness_for(tiny("llama").folder) as harness:
+        harness.submit(PROMPT[:9], 3)
+        harness.serve()
+    assert searches.call_count == 3
+
+
+def test_a_slow_grammars_drafts_take_one_thread_and_stop_when_they_are_late(tiny, monkeypatch):
+    gate, forks, num_masks, follow = threading.Event(), [], [], Guide._follow
+
+    def slow_follow(fork, *arguments):
+        forks.append(fork)
+        gate.wait()
+        num_masks.append(len(masks := follow(fork, *arguments)))
+        return masks
+
+    def wait_for_the_next_tokens_mask(runner, mask):
+        return any(mask is each.guide.mask for each in runner._batch.chunks) and not mask.exception()
+
+    monkeypatch.setattr(Guide, "_follow", slow_follow)
+    monkeypatch.setattr(OverlappedRunner, "_wait_for", wait_for_the_next_tokens_mask)
+    with harness_for(tiny("llama").folder) as harness:
+        harness.submit(PROMPT[:5], 24, grammar=LLMatcher.grammar_from_regex("(abc){20}"))
+        try:
+            harness.serve()
+        finally:
+            gate.set()
+    forks[0]._guides.threads.shutdown()
+    assert sum(outcome.num_drafted > 0 for outcome in harness.outcomes) > 3 and num_masks == [0]
 
 
 @pytest.mark.slow
