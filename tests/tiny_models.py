@@ -10,7 +10,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers.masking_utils import create_compression_mask
 
 BOS, EOS = 256, 257  # after the 256 bytes
 VOCAB_SIZE = 258
@@ -258,6 +257,9 @@ def save_tiny_predicting_model(family: str, folder: Path, **config_overrides):
         x = torch.cat([norm(embedded, "enorm"), norm(hidden, "hnorm")], -1) @ own["eh_proj"].T
         mask = torch.full((1, 1, x.shape[1], x.shape[1]), -torch.inf).triu(1)
         if family in SPARSE_FAMILIES:
+            # Imported here, so that `make trial` can use this file with an older transformers.
+            from transformers.masking_utils import create_compression_mask
+
             mask = create_compression_mask(config=text, inputs_embeds=x, attention_mask=None, cache=None)
         positions = positions.expand(3, 1, -1) if family.startswith("qwen3_5") else positions
         turns = trunk.rotary_emb(x, positions) if hasattr(trunk, "rotary_emb") else None

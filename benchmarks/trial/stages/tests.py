@@ -63,6 +63,6 @@ def run(trial: Trial) -> None:
         patch.setenv("OMP_NUM_THREADS", "1")
         status = pytest.main([*plugins, *options, *choice], [tally])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        trial.fail(f"pytest exited with status {int(status)}")
+        trial.fail(f"pytest exited with status {int(status)}; the log says why")
     elif not tally.outcomes["skipped" if trial.is_rehearsal else "passed"]:
         trial.fail("no test passed; they skip where torch sees no card")
