@@ -15,7 +15,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -23,6 +23,7 @@ import cpp_ext
 from benchmarks.stand_in import StandInCard, intercepting_triton
 from engine.backends.cuda.cards import Cards
 from engine.backends.cuda.choice import KernelSelector
+from engine.backends.cuda.driver import Card
 from engine.backends.cuda.experts import RoutedExperts
 from engine.backends.cuda.hand_off import HandOff
 from engine.backends.cuda.model_runner import ModelRunner
@@ -77,7 +78,8 @@ def count_nodes(name: str = MODELS[0], tokens: int = 1) -> dict[str, int]:
 
 
 def _capture(name: str, layers: int, tokens: int) -> Counter[str]:
-    sample, card = SAMPLES[name], _ListingCard()
+    sample, listing = SAMPLES[name], _ListingCard()
+    card = cast(Card, listing)
     model = random_model(replace(sample, layers=sample.layers * layers))
     cards = Cards({card: _triton_kernels(model)})
     with tempfile.TemporaryFile() as memory, intercepting_triton(lambda _: None):
@@ -95,7 +97,7 @@ def _capture(name: str, layers: int, tokens: int) -> Counter[str]:
         runner.logits(step)  # which loads the vectors
         with cards.capturing():
             runner.logits(step)
-    return card.nodes
+    return listing.nodes
 
 
 def _triton_kernels(model: Model) -> Kernels:

@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from engine.backends.cuda.attention.triton_kernels import saturate
+from engine.backends.cuda.attention.cache_kernels import saturate
 from engine.backends.cuda.fused.signal_kernels import collect
 from engine.backends.cuda.rowwise.kernels import rope_partners, turn
 

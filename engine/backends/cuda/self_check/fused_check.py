@@ -34,7 +34,7 @@ def check_fused(fused: Fused | None, shape: FusedShape, device: torch.device) ->
 def _check_rope_and_cache(fused: Fused, shape: RopeAndCache, device: torch.device) -> None:
     queries, expected_queries = _random_heads(shape.queries, shape.norm_sizes[0], 0, device)
     keys, expected_keys = _random_heads(shape.keys, shape.norm_sizes[1], 2, device)
-    values = None if shape.spec.latent else random_rows(*keys.values.shape, 4).to(device)
+    values = None if shape.spec.latent else random_rows(_ROWS, keys.values.shape[1], 4).to(device)
     positions = torch.arange(_POSITION, _POSITION + _ROWS, dtype=torch.int32, device=device)
     pages, slots = (torch.tensor(each, dtype=torch.int32, device=device) for each in (_PAGES, _SLOTS))
     metadata = SimpleNamespace(device=SimpleNamespace(row_pages=pages, row_slots=slots))
