@@ -1,5 +1,6 @@
 """The self-check keeps kernels that are right, and drops ones with the faults that kernels really have."""
 
+import copy
 import inspect
 import logging
 from dataclasses import replace
@@ -108,6 +109,18 @@ def test_a_faulty_kernel_is_dropped_with_a_warning(caplog, operation, faulty, sy
     assert not any(isinstance(kernel, faulty) for kernel in in_use)
     warning = next(record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
     assert warning.startswith(f"{operation}: ") and symptom in warning and len(warning) < 1000
+
+
+def test_a_kernel_that_ignores_a_long_window_is_dropped():
+    class SeesWholePages(TorchAttention):
+        def _attend_block(self, metadata, cache, *rest):
+            unbounded = copy.copy(cache)
+            unbounded.shape = replace(cache.shape, window=None)
+            return super()._attend_block(metadata, unbounded, *rest)
+
+    heads = Heads(replace(HEADS.cache, window=1024), 16, 0.1)
+    kernels = select_kernels(Shapes(attention=[heads]), CPU, SELECTOR, WithFault(SeesWholePages))
+    assert [report.library for report in kernels.reports] == ["torch"]
 
 
 def test_only_the_faulty_operation_moves_and_only_one_step_down():

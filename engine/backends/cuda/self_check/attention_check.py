@@ -11,8 +11,9 @@ from engine.backends.reference.backend import ReferenceOperations
 from engine.placement.capacity import PAGE_SIZE
 from engine.weights.tensor import from_array
 
-_HISTORIES = (0, 45, 2 * PAGE_SIZE - 1, 300)  # of four requests
-_CONTEXT = 320
+_HISTORIES = (0, 45, 2 * PAGE_SIZE - 1)  # of three requests
+_LONGEST_HISTORY = 300  # of a fourth, unless that would not outgrow the window
+_ADDED_TOKENS = 20  # at most, to that one
 _BUCKET_ROWS = 4
 SCORE_SPREAD = 2.0  # so that a few keys matter, and losing one of them shows
 
@@ -104,8 +105,10 @@ class AttentionTrial:
 
 
 def check_attention(attention: Attention, heads: Heads, device: torch.device, kv_dtype: KvDtype = "f16") -> None:
-    trial = AttentionTrial(heads, device, _HISTORIES, _CONTEXT, kv_dtype=kv_dtype)
-    eager_dtype = torch.float16 if heads.cache.latent else torch.float32  # of the queries; `attn_k_b` writes float16
+    longest = max(_LONGEST_HISTORY, (heads.cache.window or 0) + 3 * PAGE_SIZE // 2)
+    trial = AttentionTrial(heads, device, (*_HISTORIES, longest), longest + _ADDED_TOKENS, kv_dtype=kv_dtype)
+    # Of the queries. `attn_k_b` writes float16, and so does the fused RoPE kernel, which an int8 cache does without.
+    eager_dtype = torch.float16 if heads.cache.latent or kv_dtype == "f16" else torch.float32
     # Prompts beside decodes, a few tokens on a long context, and decodes alone.
     for counts in ((21, 18, 1, 1), (0, 0, 0, 3), (0, 0, 1, 1)):
         chunks = trial.advance(counts)
