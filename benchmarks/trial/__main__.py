@@ -97,7 +97,7 @@ def _stages(options: argparse.Namespace, folder: Path) -> list[Stage]:
         if name == "build":
             paths = [str(path) for path in (folder, options.wheels) if path]
             return Stage(name, [sys.executable, "-m", build.__name__, *paths], seconds, build.ROOT, variables)
-        command = [python, "-m", "benchmarks.trial.stages", name, folder, *["--stand-in"] * options.stand_in]
+        command = [str(python), "-m", "benchmarks.trial.stages", name, str(folder), *["--stand-in"] * options.stand_in]
         return Stage(name, command, seconds, home, variables)
 
     return [stage(name) for name in LIMITS if name in options.stages]
