@@ -59,7 +59,7 @@ def split_planes(blocks: torch.Tensor, format: str) -> tuple[torch.Tensor, torch
     layout = layout_of(format)
     unit = math.gcd(layout.aside, 4)
     body, aside = layout.body // unit, layout.aside // unit
-    units = blocks.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[unit]).unflatten(-1, (-1, body + aside))
+    units = torch.unflatten(blocks.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[unit]), -1, (-1, body + aside))
     return (
         (units[..., aside:], units[..., :aside]) if _SET_ASIDE[format] > 0 else (units[..., :body], units[..., body:])
     )
@@ -69,6 +69,6 @@ def rearrange(blocks: torch.Tensor, format: str) -> None:
     """Turns a file's blocks into the card's layout, in place. The last dimension is the bytes of one whole matrix."""
     if format in _SET_ASIDE:
         parts = split_planes(blocks.clone(), format)
-        planes = blocks.view(parts[0].dtype).split([math.prod(part.shape[-2:]) for part in parts], -1)
+        planes = blocks.view(parts[0].dtype).split_with_sizes([math.prod(part.shape[-2:]) for part in parts], -1)
         for plane, part in zip(planes, parts, strict=True):
             plane.view(part.shape).copy_(part)

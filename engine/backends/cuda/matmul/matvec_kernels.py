@@ -10,7 +10,7 @@ element i of that always lands in thread `i % THREADS`. Sums are [TOKENS, ROWS, 
 spread over threads. Unrolling the other two instead would make Triton take a minute over a kernel.
 """
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment"
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment, no-redef, misc"
 
 import triton
 import triton.language as tl

@@ -18,8 +18,8 @@ def planes_of(matrices: DeviceMatrices) -> list[torch.Tensor]:
     """Each plane as [place / ALIGNMENT, rows, bytes]: a view of the arena as if a matrix started at every place."""
     widths = layout_of(matrices.format).row_bytes(matrices.columns)
     everywhere = matrices.arena.unfold(0, matrices.rows * sum(widths), ALIGNMENT)
-    planes = everywhere.split([matrices.rows * width for width in widths], 1)
-    return [plane.unflatten(1, (matrices.rows, width)) for plane, width in zip(planes, widths, strict=True) if width]
+    planes = everywhere.split_with_sizes([matrices.rows * width for width in widths], 1)
+    return [plane.view(-1, matrices.rows, width) for plane, width in zip(planes, widths, strict=True) if width]
 
 
 def dequantise(matrices: DeviceMatrices, planes: Sequence[torch.Tensor]) -> torch.Tensor:

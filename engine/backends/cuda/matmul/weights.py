@@ -93,7 +93,7 @@ def upload_into(target: torch.Tensor, tensor: Tensor, matrix: int) -> None:
     """Copies one matrix to the start of a flat uint8 buffer. It needs no other room on the card."""
     source, layout = tensor.read(matrix), layout_of(tensor.format)
     widths = layout.row_bytes(tensor.columns)
-    planes = target[: tensor.rows * sum(widths)].split([tensor.rows * width for width in widths])
+    planes = target[: tensor.rows * sum(widths)].split_with_sizes([tensor.rows * width for width in widths])
     step = max(1, _UPLOAD_BYTES // sum(widths))
     for row in range(0, tensor.rows, step):
         # The copy is because torch cannot wrap a read-only mapping.

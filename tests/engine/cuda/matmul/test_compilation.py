@@ -141,5 +141,6 @@ def test_the_matvec_needs_few_instructions_and_loads_128_bits():
     for each in counts:
         # A weight needs its multiplication and at least one more instruction, so fewer would be a miscount.
         assert 2 < each.instructions <= 4.5, each
+        assert each.instructions < each.executed < 8, each
         assert (each.load_bits, each.spilled_bytes, each.barriers) == (128, 0, 0), each
         assert each.programs * each.threads >= 128 * 128, each

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.matvec_counts import innermost_loops, loaded_bytes
+from benchmarks.matvec_counts import MachineCode, loaded_bytes
 from benchmarks.stand_in import intercepting_triton
 from engine.backends.cuda.matmul import cublas, matvec
 from engine.backends.cuda.matmul.by_length import MatmulByLength
@@ -127,5 +127,7 @@ def test_the_counter_finds_the_inner_loop_and_the_width_of_its_loads():
         /*0040*/               @P2 BRA 0x0 ;                            /* 0xffffffb000002947 */
         /*0050*/                   BRA 0x50;                            /* 0xfffffff000007947 */
     """
-    (loop,) = innermost_loops(sass)
-    assert (len(loop), loaded_bytes(loop)) == (3, {128: 16, 16: 2})
+    code = MachineCode.of(sass)
+    (loop,) = code.inner_loops
+    assert (len(code.within(loop)), loaded_bytes(code.within(loop))) == (3, {128: 16, 16: 2})
+    assert code.executed(dict.fromkeys(code.loops, 10) | {loop: 5}) == 10 * (2 + 5 * 3) + 1
