@@ -11,7 +11,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -198,8 +198,11 @@ class Benchmark:
         lengths = {"cuBLAS": long, "general Triton": short}.get(option.library, (*short, *long))
         checks.linear(matmul, linear, device, [min(tokens, _MOST_CHECKED_TOKENS) for tokens in lengths])
         tensor = RandomWeights(linear.stack).tensor
+        uploaded = upload(tensor, device)
         for tokens in lengths:
-            copies = [upload(tensor, device) for _ in range(self._copies(tensor.nbytes, tokens))]
+            copies = [
+                replace(uploaded, arena=uploaded.arena.clone()) for _ in range(self._copies(tensor.nbytes, tokens))
+            ]
             x = torch.randn(tokens, tensor.count * tensor.columns, device=device)
             seconds = self._seconds([partial(matmul.linear, x, matrices) for matrices in copies], tokens)
             del copies

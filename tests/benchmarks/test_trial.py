@@ -1,20 +1,27 @@
 """The trial's runner on small scripts, and its stages on a stand-in card."""
 
+import contextlib
 import getpass
 import json
 import os
 import socket
 import subprocess
 import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
+from benchmarks.stand_in import StandInCard
 from benchmarks.trial import __main__ as command
 from benchmarks.trial.build import ROOT
 from benchmarks.trial.privacy import Redactor
 from benchmarks.trial.runner import Stage, run_stages
+from benchmarks.trial.stages import compile as compile_stage
 
 PRELUDE = """
 import json, os, subprocess, sys, time
@@ -118,3 +125,19 @@ def test_the_rehearsal_passes(tmp_path):
     assert cached["prefill logits, distance from the first engine's"]["median"] > 0  # so they were streamed
     assert start["second chunk"]["tokens"] == 32
     assert "times cuBLAS on float16" in kernels["matmul, Q4_K 1x32x256: torch, 16 tokens"]
+
+
+def test_checks_are_not_blamed_for_a_kernel_that_lost_the_card(monkeypatch):
+    def select_kernels(shapes, *_):
+        if shapes.add == [2]:
+            raise RuntimeError("an illegal memory access was encountered")
+        return SimpleNamespace(reports=[])
+
+    trial = mock.MagicMock(card=StandInCard())
+    for name, value in {"_trial": trial, "select_kernels": select_kernels, "is_usable": lambda _: False}.items():
+        monkeypatch.setattr(compile_stage, name, value, raising=False)
+    monkeypatch.setattr(compile_stage, "_has_lost_card", False)
+    trial.part = lambda _: contextlib.suppress(RuntimeError)
+    with ThreadPoolExecutor(1) as pool:
+        left = compile_stage._run_checks(trial, pool, [("add", width) for width in (1, 2, 3, 4)], Counter())
+    assert left == [("add", 3), ("add", 4)]

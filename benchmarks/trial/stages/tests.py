@@ -6,14 +6,16 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.trial.context import Trial
 from benchmarks.trial.runner import DEADLINE_VARIABLE
+from engine.backends.cuda.self_check.selection import is_usable
 
 _FOLDER = Path("tests/engine/cuda")
 _FIRST = "test_backend.py"  # the whole backend against transformers, which takes longest
 # These compile more kernels than the stage has time for. The other stages check real shapes and whole models.
-_LEFT_OUT = "test_formats.py", "test_doctor.py", "test_families.py", "test_mtp.py", "test_self_check.py"
+_LEFT_OUT = {f"test_{name}.py" for name in ("formats", "doctor", "families", "mtp", "self_check", "flashinfer")}
 _SECONDS_TO_FINISH = 20
 _OUT_OF_TIME = "left for lack of time"
 _LONGEST_REASON = 600
@@ -47,6 +49,12 @@ def pytest_runtest_setup() -> None:
     """pytest calls this in each of its processes. With it, the stage times out only if a test hangs."""
     if time.time() > float(os.environ[DEADLINE_VARIABLE]) - _SECONDS_TO_FINISH:
         pytest.skip(_OUT_OF_TIME)
+
+
+def pytest_runtest_teardown() -> None:
+    """After a bad memory access every later test of this process would fail too, so xdist is made to replace it."""
+    if torch.cuda.is_initialized() and not is_usable(torch.device("cuda")):  # type: ignore[no-untyped-call]
+        os._exit(1)
 
 
 def run(trial: Trial) -> None:

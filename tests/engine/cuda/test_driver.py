@@ -149,13 +149,15 @@ def test_a_real_card_is_usable_after_a_failed_capture():
     card = driver.find_cards()[0]
     card.activate()
     values = torch.ones(1, device=card.device) + 0
-    free, end = card.free_bytes(), card.begin_capture()
+    card.free_bytes()  # which empties torch's cache. Its own figure would count other processes' memory too.
+    reserved, end = torch.cuda.memory_reserved(card.device), card.begin_capture()
     with pytest.raises(RuntimeError):
         torch.ones(2**26, device=card.device)[0].item()
     with pytest.raises(RuntimeError):
         end()
     torch.randn(2**26, device=card.device)
-    assert card.free_bytes() > free - 2**27
+    card.free_bytes()
+    assert torch.cuda.memory_reserved(card.device) < reserved + 2**27
     end = card.begin_capture()
     values += 1
     end()()

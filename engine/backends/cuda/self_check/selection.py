@@ -205,14 +205,14 @@ class _Selection:
         logger.debug("the check of %s's %s", library, operation, exc_info=error)
         if isinstance(error, torch.OutOfMemoryError):  # not the kernel's fault, so it must not be dropped for this
             raise UserError(f"{self._device} has too little free memory to check the {operation} kernel") from error
-        if not _is_usable(self._device):
+        if not is_usable(self._device):
             remedy = "--no-flash-attn" if library.startswith("FlashInfer") else "--backend cpu"
             raise UserError(f"{operation}: {failure}; that left {self._device} unusable, so start with {remedy}")
         logger.warning("%s: %s; please report this with the output of `ktserve doctor`", operation, failure)
         return failure
 
 
-def _is_usable(device: torch.device) -> bool:
+def is_usable(device: torch.device) -> bool:
     """After a bad memory access, CUDA fails every later call of the process."""
     try:
         return bool(torch.ones(1, device=device).item())
