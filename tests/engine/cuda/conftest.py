@@ -6,6 +6,7 @@ card, and any other run the interpreter. `tests/conftest.py` sets the variable, 
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -44,6 +45,9 @@ def quick_interpreter():
 
     find_type, types = interpreter._get_np_dtype, {}
     with pytest.MonkeyPatch.context() as patch:
+        # Each integer operation would work out whether it overflows, for an assertion that only debug mode makes.
+        builder = interpreter.interpreter_builder
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
         patch.setattr(interpreter, "_get_np_dtype", numpy_type)
         patch.setattr(interpreter, "_patch_lang", patch_once)
         patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
