@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.stand_in import StandInCard
-from engine.backends.cuda import driver, graphs, startup
+from engine.backends.cuda import driver, graphs, measuring, startup
 from engine.backends.cuda.pools import Pools
 from engine.backends.cuda.sparse.triton_sparse import TritonSparse
 from engine.model.lookups import is_lookup_table
@@ -20,6 +20,7 @@ from tests.engine.cuda.whole import (
     assert_no_value_is_read,
     assert_within_card_rounding,
     churning_logits,
+    fused_kernels,
     logits_of,
     prompt_logits,
     settings_for,
@@ -130,6 +131,21 @@ def test_every_kind_of_layer_through_the_interpreter(tiny, family, changes, monk
         assert [graph.rows for graph in backend.graphs] == [2]
         assert_close(prompt_logits(backend, [0, 24], end=25), model.expected[:25], FLOAT16_CACHE_ERROR)
         assert_no_value_is_read(backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v4", "gemma4_text"])
+def test_fused_kernels_and_signals_in_layers_that_end_or_cache_otherwise(tiny, family, monkeypatch):
+    """One has hyper-connections and a sparse window, and the other a norm after each branch."""
+    monkeypatch.setattr(measuring, "profile_run", lambda runner, _: runner.allocate_pool(1))  # most of the time
+    monkeypatch.setattr(graphs, "_trial_chunks", lambda *_: [])
+    model, flags = tiny(family), {"max_batch_size": 1, "gpu_experts": 3, "stream_experts": "off"}
+    with (
+        workers_for(model.folder) as (settings, _),
+        started(settings, two_cards(), kernels=fused_kernels, **flags) as backend,
+    ):
+        assert backend.runner.experts.hand_off.uses_signals and backend.graphs
+        assert_close(prompt_logits(backend, [0, 3], end=4), model.expected[:4], FLOAT16_CACHE_ERROR)
 
 
 @pytest.mark.slow
