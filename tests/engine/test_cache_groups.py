@@ -127,6 +127,9 @@ class ToyBackend:
         self._num_chunks, rows = len(chunks), [row for chunk in chunks for row in self._rows(chunk)]
         return (logits_of(*rows[row]) for row in outputs)
 
+    def reserve_pages(self, num_pages):
+        """Its pages are all its own."""
+
     def finite_chunks(self):
         return [True] * self._num_chunks
 

@@ -2,10 +2,8 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import PreTrainedTokenizerFast
 
 from gateway.chat.prompt.control_patterns import ControlPatterns
@@ -15,6 +13,7 @@ from gateway.generation.preparation import tokenize
 from gateway.request import Conversation, Message, Tool, ToolCall
 from ktcore.vocabulary.from_folder import folder_chat_template, folder_vocabulary
 from tests.gateway.chat.families import CALLS, END, TEMPLATES, events_of, gathered, job_for, model_of
+from tests.published import tokenizer_folder
 
 ASK = Message("user", "Hi")
 # The first is a control token of every family's test model, and the others are marks of some.
@@ -62,7 +61,7 @@ def test_a_conversation_without_names_is_tokenized_as_its_text_is(family):
     "repository", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 )
 def test_a_published_model_reads_a_message_as_transformers_splits_it(repository):
-    folder = Path(snapshot_download(repository, allow_patterns=["tokenizer*.json", "*config.json"]))
+    folder = tokenizer_folder(repository)
     oracle, vocabulary = PreTrainedTokenizerFast.from_pretrained(folder), folder_vocabulary(folder)
     template = ChatTemplate(folder_chat_template(folder), oracle.bos_token, oracle.eos_token)
     model = replace(model_of("plain"), vocabulary=vocabulary, chat_template=template)

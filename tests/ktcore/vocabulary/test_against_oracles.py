@@ -3,13 +3,11 @@
 import base64
 import io
 import json
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import sentencepiece
 import tiktoken
-from huggingface_hub import snapshot_download
 from tiktoken_ext import openai_public
 from tokenizers import Tokenizer, models, normalizers, trainers
 from transformers import GemmaTokenizer, Qwen3_5Tokenizer
@@ -22,6 +20,7 @@ from ktcore.vocabulary.from_folder import folder_chat_template, folder_vocabular
 from ktcore.vocabulary.from_gguf import gguf_vocabulary
 from ktcore.vocabulary.splits import SPLIT_RULES
 from tests.ktcore.vocabulary.samples import byte_level_metadata, gguf_fields, spelled, texts, trained_tokenizer
+from tests.published import tokenizer_folder
 
 TEXTS = texts(300, seed=1)
 
@@ -34,7 +33,7 @@ TEXTS = texts(300, seed=1)
     ],
 )
 def test_published_tokenizer(repository, split_name, end):
-    folder = Path(snapshot_download(repository, allow_patterns=["tokenizer*.json", "*config.json"]))
+    folder = tokenizer_folder(repository)
     oracle = Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert end in folder_chat_template(folder)
     for vocabulary in (folder_vocabulary(folder), gguf_vocabulary(byte_level_metadata(oracle, pre=split_name))):

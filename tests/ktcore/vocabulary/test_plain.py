@@ -2,11 +2,9 @@
 
 import itertools
 import random
-from pathlib import Path
 
 import pytest
 import sentencepiece
-from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -15,6 +13,7 @@ from ktcore.vocabulary.from_gguf import gguf_vocabulary
 from ktcore.vocabulary.vocabulary import Vocabulary
 from tests.ktcore.vocabulary.samples import texts, trained_tokenizer
 from tests.ktcore.vocabulary.test_against_oracles import sentencepiece_metadata, train_sentencepiece
+from tests.published import tokenizer_folder
 
 
 def vocabulary_of(tokenizer):
@@ -22,7 +21,7 @@ def vocabulary_of(tokenizer):
 
 
 def published(repository):
-    folder = Path(snapshot_download(repository, allow_patterns=["tokenizer*.json", "*config.json"]))
+    folder = tokenizer_folder(repository)
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
