@@ -15,7 +15,7 @@ from engine.backends.interface import AsyncBackend
 from engine.model import fetch_model
 from engine.placement.capacity import page_size_for
 from engine.sampling.guide import Guides
-from engine.speculation.drafters import MAX_DRAFT
+from engine.speculation.drafters import MAX_DRAFT, MAX_MTP_DRAFT
 from engine.startup.cache_tiers import open_snapshots, open_tiers
 from engine.startup.loading import LoadedModel, loading
 from engine.step.overlap import OverlappedRunner
@@ -209,7 +209,7 @@ def _ready_message(
         chunk_size=loaded.backend.capacity.scheduled_tokens or loaded.backend.capacity.tokens,
         max_batch_size=loaded.settings.max_batch_size,
         model_id=identity,
-        max_draft={"off": 0, "ngram": MAX_DRAFT, "mtp": 1}[loaded.settings.speculate],
+        max_draft={"off": 0, "mtp": MAX_MTP_DRAFT}.get(loaded.settings.speculate, MAX_DRAFT),
         has_tiers=tiers is not None,
         has_disk=tiers is not None and tiers.has_disk,
         layout=_report_placement(loaded, tiers),

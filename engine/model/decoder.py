@@ -46,7 +46,10 @@ class Decoder(Generic[Rows]):
         # Scaling the last norm scales the logits, without a pass over the whole vocabulary.
         norm = model.tensors.get("output_norm")
         self._output_norm = from_array(norm.vector() * description.logit_scale) if norm else None
-        self.final_rows: Rows | None = None  # with an MTP layer: the last step's, all of them
+        # With an MTP layer: its input for all of a step's rows, and its own result for the rows that it selected. The
+        # two are equally wide, since a chain of drafts feeds the second back as the first.
+        self.final_rows: Rows | None = None
+        self.draft_rows: Rows | None = None
 
     @property
     def lookups(self) -> list[Lookup]:
@@ -79,7 +82,8 @@ class Decoder(Generic[Rows]):
     def draft_hidden(self) -> Rows:
         """Runs the multi-token-prediction (MTP) layer, whose output is `hidden` for the token after next.
 
-        The backend first sets up the last step again, with each token replaced by the one that followed it.
+        The backend first sets up the last step again, with each token replaced by the one that followed it. For a
+        deeper draft it sets up the next position instead, with the draft as its token and `draft_rows` as `final_rows`.
         """
         assert self.final_rows is not None
         index = len(self._description.layers)
@@ -87,7 +91,8 @@ class Decoder(Generic[Rows]):
         embedded = block.project_through(block.norm(self._embed(), "nextn_enorm"), "nextn_embedding_proj")
         hidden = block.project_through(block.norm(self.final_rows, "nextn_hnorm"), "nextn_hidden_proj")
         x = self._layer(self._ops.add(embedded, hidden, 1.0), index, selecting=True)
-        return block.norm(x, "nextn_shared_head_norm")
+        self.draft_rows = block.norm(x, "nextn_shared_head_norm")  # after the norm, as vLLM and llama.cpp pass it on
+        return self.draft_rows
 
     def _embed(self) -> Rows:
         return self._ops.embed(self._model.tensor("token_embd"), self._description.embedding_scale)

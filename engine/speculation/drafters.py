@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_DRAFT = 15
+MAX_MTP_DRAFT = 4
 
 _SHORTEST_MATCH = 2
 _SEARCHED_LENGTHS = (_SHORTEST_MATCH, 3, 5, 8, 16)
