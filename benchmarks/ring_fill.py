@@ -31,11 +31,10 @@ _SOURCE_BYTES = 2**30  # of the plain copy, which is more than any cache
 class Fill:
     def __init__(self, device: cpp_ext.Device, format: str, workers: int) -> None:
         weights = deepseek_experts(format)
-        part = slice_experts(weights, 0, workers)
-        assert part
-        layers, slices = {0: weights}, {0: load_slice(NativeWeights(device), part, from_file=False)}
+        parts, native = slice_experts(weights, 0, workers), NativeWeights(device)
+        layers, slices = {0: weights}, {0: [load_slice(native, part, from_file=False) for part in parts]}
         self._filler = RingFiller(device, [], layers, slices, FileReader(layers, 0, workers, 1, []))
-        self._slot_bytes, self._nbytes = slot_bytes(weights), sum(tensor.nbytes for tensor in part.weights)
+        self._slot_bytes, self._nbytes = slot_bytes(weights), sum(part.nbytes for part in parts)
         descriptor = os.memfd_create("ring")
         os.ftruncate(descriptor, ring_bytes([weights]))
         self._ring = map_ring(descriptor)

@@ -83,6 +83,7 @@ class ExpertLayer:
         clamp: tuple[float, float] | None = None,
         up_offset: float = 1.0,
         is_gelu: bool = False,
+        expert_step: int = 1,
     ) -> None:
         """`biases` is empty, or one flat [expert, row] array for each matrix. `clamp` is a limit and a sharpness."""
 
@@ -227,8 +228,8 @@ class Channel:
     def take_costs(self) -> Costs:
         """Of the jobs since the last call. The experts' time is the slowest worker's."""
 
-    def serve(self, device: Device, worker: int, layers: Mapping[int, ExpertLayer], /) -> bool:
-        """Do the engine's jobs for a moment. False once the engine is gone."""
+    def serve(self, device: Device, worker: int, layers: Mapping[int, Sequence[ExpertLayer]], /) -> bool:
+        """Do the engine's jobs for a moment, with some stacks for each layer. False once the engine is gone."""
 
 class Batch:
     def __init__(self, chunks: Sequence[_Chunk], /) -> None: ...

@@ -51,8 +51,8 @@ class Worker:
         self._terms = handshake.terms_for(model, settings)
         self._device, cpus = start_device(settings)
         whole = {layer: model.gated_weights(layer, "_exps") for layer in self._terms.layers}
-        slices = {i: part for i, each in whole.items() if (part := slice_experts(each, self._index, self._count))}
-        total = sum(tensor.nbytes for part in slices.values() for tensor in part.weights)
+        slices = {i: slice_experts(each, self._index, self._count) for i, each in whole.items()}
+        total = sum(part.nbytes for parts in slices.values() for part in parts)
         with LoadProgress(f"loading slice {self._index + 1} of {self._count}", total) as progress:
 
             def advance(nbytes: int) -> None:
@@ -61,9 +61,12 @@ class Worker:
 
             self._weights = NativeWeights(self._device, advance)
             from_file = settings.mmap != "none"
-            loaded = {i: load_slice(self._weights, part, from_file=from_file) for i, part in slices.items()}
+            loaded = {
+                i: [load_slice(self._weights, part, from_file=from_file) for part in parts]
+                for i, parts in slices.items()
+            }
 
-        self._layers = {i: each.layer for i, each in loaded.items()}
+        self._layers = {i: [part.layer for part in parts] for i, parts in loaded.items()}
         reader = FileReader(whole, self._index, self._count, (settings.cpu_infer or 1) // self._count, cpus)
         self._filler = RingFiller(self._device, cpus, whole, loaded, reader)
 

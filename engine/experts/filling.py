@@ -21,7 +21,7 @@ from engine.weights.native import NativeWeights
 
 
 class LoadedSlice(NamedTuple):
-    """A worker's part of a layer, as the kernels hold it."""
+    """One of a worker's slices of a layer, as the kernels hold it."""
 
     part: ExpertSlice
     layer: cpp_ext.ExpertLayer
@@ -29,7 +29,7 @@ class LoadedSlice(NamedTuple):
 
 
 def load_slice(native: NativeWeights, part: ExpertSlice, *, from_file: bool) -> LoadedSlice:
-    layer = native.expert_layer(part.weights, part.first_expert, from_file=from_file)
+    layer = native.expert_layer(part.weights, part.experts.start, part.experts.step, from_file=from_file)
     return LoadedSlice(part, layer, [native.matrices(tensor, from_file=from_file) for tensor in part.weights])
 
 
@@ -66,10 +66,10 @@ class RingFiller:
         device: cpp_ext.Device,
         cpus: Sequence[int],
         layers: Mapping[int, GatedWeights],
-        slices: Mapping[int, LoadedSlice],
+        slices: Mapping[int, Sequence[LoadedSlice]],
         reader: FileReader,
     ) -> None:
-        """`cpus` are the device's, if it is pinned. A worker may have no slice of some layers."""
+        """`cpus` are the device's, if it is pinned."""
         self._device, self._cpus, self._layers, self._slices = device, cpus, layers, slices
         self._reader = reader
         self._lock = threading.Lock()  # a dead engine's last request may overlap with the next engine's first
@@ -98,12 +98,13 @@ class RingFiller:
         stacks = list(_stacks_in(ring[request.offset :], self._layers[request.layer], len(request.experts)))
         if request.reads_files:
             self._reader.fill(stacks, request)
-        elif request.layer in self._slices:
-            part, _, matrices = self._slices[request.layer]
-            which = [expert - part.first_expert for expert in request.experts]
+            return
+        parts = []
+        for part, _, matrices in self._slices[request.layer]:
+            which = [part.experts.index(expert) if expert in part.experts else -1 for expert in request.experts]
             shares = _shares_of(stacks, self._layers[request.layer], part)
-            parts = [(stack, which, share) for stack, share in zip(matrices, shares, strict=True)]
-            cpp_ext.unpack(self._device, parts, caller_helps=request.is_urgent)
+            parts += [(stack, which, share) for stack, share in zip(matrices, shares, strict=True)]
+        cpp_ext.unpack(self._device, parts, caller_helps=request.is_urgent)
 
 
 def _stacks_in(memory: Bytes, weights: GatedWeights, count: int) -> Iterator[Bytes]:

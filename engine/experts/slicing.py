@@ -1,5 +1,6 @@
 """Which part of a layer's experts each worker holds. No weight is held twice."""
 
+import itertools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,24 +14,37 @@ _ACTIVATION_GROUP = 32  # cutting only between these keeps the inner activations
 
 
 class ExpertSlice(NamedTuple):
+    """The same span of the inner dimension of some experts."""
+
     weights: GatedWeights
-    first_expert: int
-    first_inner: int = 0  # the first of its rows of gate and up, and of its columns of down
+    experts: range  # the model's numbers for them
+    first_inner: int  # the first of its rows of gate and up, and of its columns of down
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.weights)
 
 
-def slice_experts(weights: GatedWeights, worker: int, workers: int) -> ExpertSlice | None:
-    """A share of every expert's inner dimension, so that all workers have work for every token.
+def slice_experts(weights: GatedWeights, worker: int, workers: int) -> list[ExpertSlice]:
+    """A share of each expert's inner dimension, so that all workers have work for every token.
 
-    Shares are whole blocks of `down`. With fewer blocks than workers, they are whole experts, or nothing.
+    Shares are whole blocks of `down`, so they may be uneven, or empty. They then move on by one worker from each expert
+    to the next, which evens out the load. Every worker lists its slices in the same order of experts, so that they all
+    read the same part of a file at about the same time.
     """
     down = weights.down
     unit = math.lcm(down.block_size, _ACTIVATION_GROUP)
     units = math.ceil(down.columns / unit)
-    if units >= workers:
-        start, stop = (min(units * edge // workers * unit, down.columns) for edge in (worker, worker + 1))
-        return ExpertSlice(_take_inner(weights, start, stop), 0, start)
-    start, stop = (down.count * edge // workers for edge in (worker, worker + 1))
-    return ExpertSlice(_take_experts(weights, start, stop), start) if start < stop else None
+    edges = [min(units * edge // workers * unit, down.columns) for edge in range(workers + 1)]
+    widths = [stop - start for start, stop in itertools.pairwise(edges)]
+    period = next(shift for shift in range(1, workers + 1) if widths[shift:] + widths[:shift] == widths)
+    slices = []
+    for first in range(min(period, down.count)):
+        share, experts = (worker + first) % workers, range(first, down.count, period)
+        if widths[share]:
+            start, stop = edges[share : share + 2]
+            slices.append(ExpertSlice(_take_inner(_take_experts(weights, experts), start, stop), experts, start))
+    return slices
 
 
 def _take_inner(weights: GatedWeights, start: int, stop: int) -> GatedWeights:
@@ -49,7 +63,8 @@ def _take_inner(weights: GatedWeights, start: int, stop: int) -> GatedWeights:
     )
 
 
-def _take_experts(weights: GatedWeights, start: int, stop: int) -> GatedWeights:
-    gate, up, down = (tensor.take_matrices(start, stop) for tensor in weights)
-    biases = GatedBiases(*(bias.take_rows(start, stop) for bias in weights.biases)) if weights.biases else None
+def _take_experts(weights: GatedWeights, experts: range) -> GatedWeights:
+    span = experts.start, experts.stop, experts.step
+    gate, up, down = (tensor.take_matrices(*span) for tensor in weights)
+    biases = GatedBiases(*(bias.take_rows(*span) for bias in weights.biases)) if weights.biases else None
     return replace(weights, gate=gate, up=up, down=down, biases=biases)

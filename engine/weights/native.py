@@ -55,9 +55,11 @@ class NativeWeights:
             self._on_loaded(tensor.nbytes)
         return self._loaded[tensor]
 
-    def expert_layer(self, weights: GatedWeights, first_expert: int = 0, *, from_file: bool) -> cpp_ext.ExpertLayer:
+    def expert_layer(
+        self, weights: GatedWeights, first_expert: int = 0, expert_step: int = 1, *, from_file: bool
+    ) -> cpp_ext.ExpertLayer:
         gate, up, down = (self.matrices(tensor, from_file=from_file) for tensor in weights)
         biases = [np.ascontiguousarray(bias.vector()) for bias in weights.biases or ()]
         clamp = (weights.clamp.limit, weights.clamp.sharpness) if weights.clamp else None
         up_offset, is_gelu = weights.clamp.up_offset if weights.clamp else 0.0, weights.activation == "gelu"
-        return cpp_ext.ExpertLayer(gate, up, down, first_expert, biases, clamp, up_offset, is_gelu)
+        return cpp_ext.ExpertLayer(gate, up, down, first_expert, biases, clamp, up_offset, is_gelu, expert_step)

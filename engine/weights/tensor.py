@@ -49,8 +49,9 @@ class Tensor:
     def vector(self) -> Floats:
         return self.floats().reshape(-1)
 
-    def take_matrices(self, start: int, stop: int) -> "Tensor":
-        return replace(self, count=stop - start, read=JoiningReader(lambda matrix: self.read_stored(start + matrix)))
+    def take_matrices(self, start: int, stop: int, step: int = 1) -> "Tensor":
+        which = range(start, stop, step)
+        return replace(self, count=len(which), read=JoiningReader(lambda matrix: self.read_stored(which[matrix])))
 
     def take_rows(self, start: int, stop: int, step: int = 1) -> "Tensor":
         read = JoiningReader(lambda matrix: self.read_stored(matrix)[start:stop:step])

@@ -30,7 +30,7 @@ def serve(memory, end, index):
     """Each worker holds two of the four experts."""
     device, channel = cpp_ext.Device(1, "portable"), cpp_ext.Channel(memory.fileno(), SHAPE, [end.fileno()])
     held = GatedWeights(*(tensor.take_matrices(2 * index, 2 * index + 2) for tensor in WEIGHTS))
-    layers = {LAYER: NativeWeights(device).expert_layer(held, 2 * index, from_file=False)}
+    layers = {LAYER: [NativeWeights(device).expert_layer(held, 2 * index, from_file=False)]}
     while channel.serve(device, index, layers):
         pass
 

@@ -116,7 +116,7 @@ void check_channel() {
   Channel channel(memory, shape, std::vector(kWorkers, sockets[0]));
 
   Device engine(kThreads / 4, *supported_kernels().front());
-  const std::map<int, ExpertLayer> layers{{5, random_experts(engine)}};
+  const std::map<int, std::vector<ExpertLayer>> layers{{5, {random_experts(engine)}}};
   std::vector<std::jthread> workers;
   for (int worker = 0; worker < kWorkers; ++worker) {
     workers.emplace_back([&, worker] {

@@ -107,7 +107,8 @@ void bind_weights(nb::module_& module) {
           "__init__",
           [](ExpertLayer* self, Weights gate, Weights up, Weights down, int first_expert,
              const std::vector<nb::handle>& biases, std::optional<std::pair<float, float>> clamp, float up_offset,
-             bool is_gelu) {
+             bool is_gelu, int expert_step) {
+            if (first_expert < 0 || expert_step < 1) throw std::invalid_argument("experts are numbered from zero up");
             ExpertLayer layer{gate, up, down, first_expert};
             if (!biases.empty()) {
               layer.biases = std::make_shared<ExpertBiases>(
@@ -115,11 +116,22 @@ void bind_weights(nb::module_& module) {
             }
             if (clamp) layer.clamp = {clamp->first, clamp->second, up_offset};
             layer.is_gelu = is_gelu;
+            layer.expert_step = expert_step;
             check_expert_layer(layer, gate->columns());
             new (self) ExpertLayer(layer);
           },
           "gate"_a, "up"_a, "down"_a, "first_expert"_a, "biases"_a = nb::tuple(), "clamp"_a = nb::none(),
-          "up_offset"_a = 1.0f, "is_gelu"_a = false);
+          "up_offset"_a = 1.0f, "is_gelu"_a = false, "expert_step"_a = 1);
+}
+
+void check_stacks(const std::vector<ExpertLayer>& stacks, int hidden_size) {
+  const auto formats = [](const ExpertLayer& stack) {
+    return std::tuple(&stack.gate->format(), &stack.up->format(), &stack.down->format());
+  };
+  for (const ExpertLayer& stack : stacks) {
+    check_expert_layer(stack, hidden_size);
+    if (formats(stack) != formats(stacks[0])) throw std::invalid_argument("a layer's stacks differ in format");
+  }
 }
 
 void bind_channel(nb::module_& module) {
@@ -166,12 +178,14 @@ void bind_channel(nb::module_& module) {
           kShared)
       .def("expect_jobs", &Channel::expect_jobs)
       .def("take_costs", &Channel::take_costs)
-      .def("serve", [](Channel& self, Device& device, int worker, const std::map<int, ExpertLayer>& layers) {
-        if (worker < 0 || worker >= self.shape.workers) throw std::invalid_argument("the channel has no such worker");
-        for (const auto& [_, layer] : layers) check_expert_layer(layer, self.shape.hidden_size);
-        nb::gil_scoped_release unlocked;
-        return self.serve(device, worker, layers);
-      });
+      .def("serve",
+           [](Channel& self, Device& device, int worker, const std::map<int, std::vector<ExpertLayer>>& layers) {
+             if (worker < 0 || worker >= self.shape.workers)
+               throw std::invalid_argument("the channel has no such worker");
+             for (const auto& [_, stacks] : layers) check_stacks(stacks, self.shape.hidden_size);
+             nb::gil_scoped_release unlocked;
+             return self.serve(device, worker, layers);
+           });
 }
 
 void bind_cache(nb::module_& module) {

@@ -232,7 +232,7 @@ bool Channel::await_job(Report& own) {
   return shared.submitted.value() != done;
 }
 
-bool Channel::serve(Device& device, int worker, const std::map<int, ExpertLayer>& layers) {
+bool Channel::serve(Device& device, int worker, const std::map<int, std::vector<ExpertLayer>>& layers) {
   const Routing chosen = routing();
   const Rows out = sums(worker);
   Report& own = report(worker);
@@ -240,9 +240,9 @@ bool Channel::serve(Device& device, int worker, const std::map<int, ExpertLayer>
     if (!await_job(own)) continue;
     const Stopwatch clock;
     const int tokens = std::min(header().job[1], shape.capacity);
-    if (const auto layer = layers.find(header().job[0]); layer != layers.end()) {
+    if (const auto layer = layers.find(header().job[0]); layer != layers.end() && !layer->second.empty()) {
       own.bytes += run_experts(device, layer->second, inputs(), tokens, &chosen, out);
-    } else {  // there are more workers than the layer has experts
+    } else {  // the layer is too small for every worker to have a part
       std::fill(out[0], out[tokens], 0.0f);
     }
     own.seconds += clock.seconds();

@@ -87,9 +87,9 @@ class Channel {
   // Of the jobs since the last call. Any thread may ask.
   Costs take_costs();
 
-  // A worker's side: does the engine's jobs. It returns about every 100 ms so that Python can handle signals, and
-  // returns false once the engine is gone.
-  bool serve(Device& device, int worker, const std::map<int, ExpertLayer>& layers);
+  // A worker's side: does the engine's jobs, with some stacks for each layer. It returns about every 100 ms so that
+  // Python can handle signals, and returns false once the engine is gone.
+  bool serve(Device& device, int worker, const std::map<int, std::vector<ExpertLayer>>& layers);
 
  private:
   struct Header;

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "ops/rows.h"
@@ -21,11 +22,17 @@ struct ExpertLayer {
   std::shared_ptr<const ExpertBiases> biases;  // may be null
   std::optional<Clamp> clamp;
   bool is_gelu = false;  // in place of SiLU, where there is no clamp
+  int expert_step = 1;   // between the model's numbers for two that follow each other here
 };
 
 // out = the weighted sum of each token's experts, added in the order of their numbers.
 // Without a routing, every token goes to the first expert with weight one.
 // An expert that is not held here, such as -1, adds nothing. Returns the bytes of the experts that were used.
 size_t run_experts(Device& device, const ExpertLayer& layer, Rows x, int tokens, const Routing* routing, Rows out);
+
+// The same for several stacks, which hold different experts of one layer and differ only in their inner size. The
+// sum takes the stacks in turn.
+size_t run_experts(Device& device, std::span<const ExpertLayer> stacks, Rows x, int tokens, const Routing* routing,
+                   Rows out);
 
 }  // namespace kt

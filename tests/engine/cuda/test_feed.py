@@ -53,7 +53,10 @@ def fed(card, in_memory=LAYERS, in_files=LAYERS):
         for worker in range(WORKERS):
             device = cpp_ext.Device(2, cpp_ext.instruction_sets()[0])
             parts = {index: slice_experts(weights, worker, WORKERS) for index, weights in in_memory.items()}
-            slices = {index: load_slice(NativeWeights(device), part, from_file=False) for index, part in parts.items()}
+            slices = {
+                index: [load_slice(NativeWeights(device), part, from_file=False) for part in each]
+                for index, each in parts.items()
+            }
             reader = FileReader(in_files, worker, WORKERS, 1, CPUS)
             with ring.handing_over(worker) as descriptors:
                 RingFiller(device, CPUS, LAYERS, slices, reader).start(*descriptors)

@@ -50,8 +50,8 @@ def assert_filled(make, format, inner, workers, *, mmap=False, reads_files=False
 
     native, fillers = NativeWeights(device), []
     for worker in range(workers):
-        part = slice_experts(layers[LAYER], worker, workers)
-        slices = {LAYER: load_slice(native, part, from_file=mmap)} if part else {}
+        parts = slice_experts(layers[LAYER], worker, workers)
+        slices = {LAYER: [load_slice(native, part, from_file=mmap) for part in parts]}
         fillers.append(RingFiller(device, [], layers, slices, FileReader(layers, worker, workers, 1, [])))
     if not (mmap or reads_files):  # so that a read of the file would show
         for array in itertools.chain(*files):

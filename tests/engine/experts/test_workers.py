@@ -132,8 +132,10 @@ def test_another_number_of_workers_is_refused(pair):
         logits(pair.model_copy(update={"expert_workers": 1}))
 
 
-def test_more_workers_than_experts_and_then_a_death(folder, expected):
-    with running_workers(folder, 3) as (settings, processes), engine(settings) as compute:
+def test_more_workers_than_blocks_and_then_a_death(tmp_path):
+    save_tiny_model("mixtral", tmp_path, **SHAPE | {"intermediate_size": 32})
+    expected = logits(Settings(model=str(tmp_path), expert_workers=0, cpu_infer=1))
+    with running_workers(tmp_path, 3) as (settings, processes), engine(settings) as compute:
         assert np.array_equal(compute(), expected), "each token's one expert is whole in one worker"
         processes[1].send_signal(signal.SIGTERM)
         assert processes[1].wait() == 0 and not settings.worker_socket(1).exists()
