@@ -64,6 +64,13 @@ class MtpPredictor(Protocol):
         Call it once after every step, even for no rows, since later drafts attend to what it stores.
         """
 
+    def chain(self, chunks: Sequence[Chunk], sources: Sequence[int]) -> list[int]:
+        """One draft deeper, for chunks of one token: a draft, at the position after the row that gave it.
+
+        `sources` says which of the last call's results each draft was. The layer reads the hidden state that it had
+        there, in place of the model's. That call had at most the capacity's outputs, and no step has run since.
+        """
+
 
 class Backend(Protocol[Logits]):
     """Owns the loaded weights and the cache pools, and computes steps. One thread runs them, one at a time."""
@@ -84,7 +91,7 @@ class Backend(Protocol[Logits]):
 
     @property
     def predictor(self) -> MtpPredictor | None:
-        """There is one exactly with `--speculate mtp`."""
+        """There is one exactly if the model's MTP layer was loaded."""
 
     def reserve_pages(self, num_pages: int) -> None:
         """Until the next call, the paged groups use only their first `num_pages` pages, and the rest may be lost.

@@ -1,12 +1,12 @@
 """Where a request's drafts come from, and how often they have been right.
 
-A drafter is scored on every token, whether or not its guess was run. So it costs no step to learn
-that drafting would pay again.
+A guess is scored whether or not it was verified. So it costs no step to learn that drafting would pay again.
 """
 
 from array import array
 from collections import deque
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +21,8 @@ _SEARCHED_LENGTHS = (_SHORTEST_MATCH, 3, 5, 8, 16)
 _FIRST_CHANCES = (0.0, 0.0, 0.25, 0.35, 0.5, 0.6, 0.6, 0.7, 0.8, 0.9)
 _LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 6, 7, *[8] * 8, 9)
 _LEARNING_RATE = 0.06
+_FASTEST_LEARNING_RATE = 0.25
+_SLOW_LEARNING_RATE = 0.02
 _TOKEN_BYTES = array("I").itemsize
 # Searching ahead must not outlast a step. It covers this many drafts, and gives up on a token that occurs more often.
 _ANTICIPATED_DRAFTS = 1
@@ -31,8 +33,11 @@ _Matches = dict[int, dict[int, int]]
 
 
 class Drafter(Protocol):
-    def guesses(self) -> Iterator[tuple[int, float]]:
-        """The next tokens, each with its chance of being right if those before it are."""
+    def guesses(self) -> Iterator[tuple[int | None, float]]:
+        """The next tokens, each with its chance of being right if those before it are.
+
+        None stands for a token that it would take one more pass of the MTP layer to draft.
+        """
 
     def note(self, token: int) -> None:
         """The reply's next token."""
@@ -116,17 +121,42 @@ def _class_of(length: int) -> int:
 
 
 class MtpDrafter:
-    """Holds the one token that the model's MTP layer gave."""
+    """Holds the chain of drafts that the model's MTP layer gave, and how often each depth has been right.
 
-    def __init__(self) -> None:
-        self.prediction: int | None = None
-        self._chance = 0.8
+    A request starts from the `typical` chances, which all requests update. So a useless layer is found out only once.
+    """
 
-    def guesses(self) -> Iterator[tuple[int, float]]:
-        if self.prediction is not None:
-            yield self.prediction, self._chance
+    FIRST_CHANCES = (0.8, 0.7, 0.6, 0.5)
+
+    def __init__(self, typical: list[float]) -> None:
+        self.drafts: list[int] = []
+        self._typical = typical
+        self._chances = list(typical)
+        self._num_right = 0  # of the drafts
+        self._num_unscored = 0  # tokens, since the last that had a draft
+
+    def restart(self) -> None:
+        """The next draft is for the reply's next token."""
+        self.drafts, self._num_right = [], 0
+
+    def guesses(self) -> Iterator[tuple[int | None, float]]:
+        return zip_longest(self.drafts, self._chances)
 
     def note(self, token: int) -> None:
-        if self.prediction is not None:
-            self._chance += _LEARNING_RATE * ((token == self.prediction) - self._chance)
-        self.prediction = None
+        depth = self._num_right
+        if depth >= len(self.drafts):
+            self._num_unscored += 1
+            return
+        is_right = token == self.drafts[depth]
+        # While the layer is only probed, its last scores are many tokens old, so a new one counts for more.
+        rate = min(_LEARNING_RATE * max(self._num_unscored, 1), _FASTEST_LEARNING_RATE)
+        self._chances[depth] += rate * (is_right - self._chances[depth])
+        self._typical[depth] += _SLOW_LEARNING_RATE * (is_right - self._typical[depth])
+        self._num_unscored = 0
+        if not is_right:
+            self.restart()
+            return
+        self._num_right += 1
+        if self._num_right == len(self.drafts) < MAX_MTP_DRAFT:
+            # A depth that is no longer drafted is never scored, so its chance creeps up until it is tried again.
+            self._chances[depth + 1] += _SLOW_LEARNING_RATE * max(self._chances[depth] - self._chances[depth + 1], 0)

@@ -65,8 +65,9 @@ class OverlappedRunner(StepRunner):
         self._device.sample(self._queries)
         self._device.overlap()
         for sequence, tokens in drafts.items():
-            if isinstance(sequence.drafter, NgramDrafter) and not self._device.is_done():
-                sequence.drafter.anticipate(tokens)
+            for drafter in sequence.drafters:
+                if isinstance(drafter, NgramDrafter) and not self._device.is_done():
+                    drafter.anticipate(tokens)
 
     def is_done(self) -> bool:
         return not self._batch.chunks or self._device.is_done()

@@ -33,6 +33,10 @@ class StateRollback:
             kept += [(count, self._slots[self.spare.pop()]) for count in counts - {num_certain}]
         return chunk._replace(kept_states=sorted(kept))
 
+    def divert_state(self, chunk: Chunk, index: int) -> Chunk:
+        """Has the chunk leave its state in the spare slot of this index, which the step may still use afterwards."""
+        return chunk._replace(kept_states=[(len(chunk.tokens), self._slots[self.spare[index]])])
+
     def tables_at(self, chunk: Chunk, position: int) -> list[Sequence[int]]:
         """The chunk's tables, with the state that it kept at this position."""
         slot = dict(chunk.kept_states)[position - chunk.start]

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from engine.backends.interface import Backend, Chunk, MtpPredictor
+from engine.backends.interface import Backend, Chunk
 from engine.model.lookups import MAX_PRECEDING
 from engine.sampling.guide import Guides, MaskDeadline
-from engine.speculation.drafters import Drafter, MtpDrafter, NgramDrafter
-from engine.speculation.policy import DraftPolicy
+from engine.step.drafting import Drafting
 from engine.step.pools import SnapshotMemory, describe_groups
 from engine.step.rollback import StateRollback
 from engine.step.sequence import Sequence
@@ -58,8 +57,7 @@ class StepRunner:
         self._snapshot_memory = SnapshotMemory(backend)
         self._backend = backend
         self._guides = guides
-        self._speculate = speculate
-        self._draft_policy = DraftPolicy()
+        self._drafting = Drafting(speculate, backend.predictor, self._rollback)
         self._sequences: dict[str, Sequence] = {}
 
     def run(self, step: Step) -> StepResult:
@@ -79,7 +77,7 @@ class StepRunner:
         }
         is_decoding = all(len(chunk.tokens) == 1 for chunk in chunks.values())
         may_draft = any(each.num_lookahead_slots for each in step.chunks)
-        num_drafted = self._add_drafts(chunks, scheduled) if may_draft else 0
+        num_drafted = self._drafting.add_drafts(chunks, scheduled) if may_draft else 0
         wanted, outputs = self._choose_outputs(chunks)
         return Batch(step.step_id, started, deadline, scheduled, chunks, wanted, outputs, num_drafted, is_decoding)
 
@@ -88,8 +86,8 @@ class StepRunner:
         computed = self._collect(batch, rows) if batch.chunks else {}
         results = [computed.get(sequence) or _unused(sequence, each) for sequence, each in batch.scheduled.items()]
         seconds = time.perf_counter() - batch.started
-        if batch.chunks and batch.is_decoding:
-            self._draft_policy.record(len(batch.chunks), len(batch.chunks) + batch.num_drafted, seconds)
+        if batch.chunks:
+            self._drafting.record(len(batch.chunks), batch.num_drafted, seconds, is_decoding=batch.is_decoding)
         return StepResult(batch.step_id, results, seconds, batch.num_drafted)
 
     def _update_sequences(self, step: Step) -> None:
@@ -105,10 +103,7 @@ class StepRunner:
     def _admit(self, admission: Admission) -> Sequence:
         reply = admission.tokens[len(admission.tokens) - admission.num_output_tokens :]
         guide = self._guides.start(admission.sampling, reply) if self._guides else None
-        drafter: Drafter | None = None
-        if self._speculate != "off":
-            drafter = NgramDrafter(admission.tokens) if self._speculate == "ngram" else MtpDrafter()
-        return Sequence(admission, guide, drafter)
+        return Sequence(admission, guide, self._drafting.new_drafters(admission.tokens))
 
     def _prepare(self, sequence: Sequence, scheduled: ScheduledChunk, deadline: MaskDeadline) -> Chunk | None:
         """The chunk without its drafts, or None if the sequence sits this step out."""
@@ -134,19 +129,6 @@ class StepRunner:
             assert self._snapshots
             self._snapshot_memory.write(sequence.tables, first.start, self._snapshots.get(sequence.snapshot))
 
-    def _add_drafts(self, chunks: dict[Sequence, Chunk], scheduled: dict[Sequence, ScheduledChunk]) -> int:
-        offers = [
-            (
-                sequence.drafter,
-                scheduled[sequence].num_lookahead_slots if chunk.start + 1 == len(sequence.tokens) else 0,
-            )
-            for sequence, chunk in chunks.items()
-        ]
-        drafts = self._draft_policy.choose(offers, len(self._rollback.spare) if self._rollback else None)
-        for chunk, tokens in zip(chunks.values(), drafts, strict=True):
-            chunk.tokens.extend(tokens)
-        return sum(map(len, drafts))
-
     def _choose_outputs(self, chunks: dict[Sequence, Chunk]) -> tuple[list[list[int]], list[int]]:
         """Also has each chunk keep the states that its sequence may need."""
         outputs, wanted, first_row = [], [], 0
@@ -168,11 +150,12 @@ class StepRunner:
             result = self._sample(sequence, chunk, positions, rows, batch.deadline)
             # An error can follow accepted drafts. Those may end the reply, so the error is left for the next chunk.
             if result.tokens or sequence.error is None:
-                self._advance(sequence, chunk)
-                each, results[sequence] = batch.scheduled[sequence], result
-                result.num_unused = each.count + each.num_lookahead_slots - (sequence.num_computed - chunk.start)
-        if predictor := self._backend.predictor:
-            _predict(predictor, batch.chunks)
+                results[sequence] = result
+        self._drafting.predict(batch.chunks, batch.scheduled)
+        for sequence, result in results.items():
+            chunk, each = batch.chunks[sequence], batch.scheduled[sequence]
+            self._advance(sequence, chunk)
+            result.num_unused = each.count + each.num_lookahead_slots - (sequence.num_computed - chunk.start)
         return results
 
     def _sample(
@@ -206,18 +189,3 @@ def _unused(sequence: Sequence, scheduled: ScheduledChunk) -> ChunkResult:
     return ChunkResult(
         sequence.id, [], error=sequence.error, num_unused=scheduled.count + scheduled.num_lookahead_slots
     )
-
-
-def _predict(predictor: MtpPredictor, chunks: dict[Sequence, Chunk]) -> None:
-    """Gives each drafter its next draft. All rows go through the MTP layer, since it has a KV cache to fill too."""
-    next_tokens: list[int] = []
-    rows, drafters = [], []
-    for sequence, chunk in chunks.items():
-        start, length = chunk.start, len(chunk.tokens)
-        following = sequence.tokens[start + 1 : start + 1 + length]
-        if isinstance(sequence.drafter, MtpDrafter) and following and start + length + 1 >= len(sequence.tokens):
-            rows.append(len(next_tokens) + len(following) - 1)
-            drafters.append(sequence.drafter)
-        next_tokens += following + [0] * (length - len(following))  # padding, for rows that will be computed again
-    for drafter, token in zip(drafters, predictor.predict(next_tokens, rows), strict=True):
-        drafter.prediction = token

@@ -13,10 +13,10 @@ from ktcore.messages import Admission, ChunkResult, ScheduledChunk, TokenScore
 class Sequence:
     """Owns the engine's copy of a request's tokens, its page table in each cache group, and its sampling state.
 
-    `tokens` never has a draft that was not accepted. The guide, drafter and sampling state have seen exactly those.
+    `tokens` never has a draft that was not accepted. The guide, drafters and sampling state have seen exactly those.
     """
 
-    def __init__(self, admission: Admission, guide: Guide | None, drafter: Drafter | None) -> None:
+    def __init__(self, admission: Admission, guide: Guide | None, drafters: list[Drafter]) -> None:
         self.id = admission.request_id
         self.tokens = list(admission.tokens)
         self.tables: list[list[int]] = []  # its first chunk sets this and `num_computed`
@@ -26,7 +26,7 @@ class Sequence:
         self.num_scored_tokens = admission.num_scored_tokens
         self.error: str | None = None
         self.guide = guide
-        self.drafter = drafter
+        self.drafters = drafters
         self._last_to_add: ScheduledChunk | None = None
         self._alternatives = admission.sampling.num_logprobs
         self._sampling_state = SamplingState(
@@ -87,8 +87,8 @@ class Sequence:
         result.tokens.append(token)
         if score:
             result.scores.append(score)
-        if self.drafter:
-            self.drafter.note(token)
+        for drafter in self.drafters:
+            drafter.note(token)
 
     def queries(self, positions: list[int], drafts: list[int], masks: list[Mask | None]) -> list[RowQuery]:
         """What to do with the logits of each position, worked out before any of them is sampled.

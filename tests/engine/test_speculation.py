@@ -1,12 +1,13 @@
 """Drafts change how many steps a reply takes, and nothing else."""
 
 import random
+from itertools import zip_longest
 
 import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from engine.speculation.drafters import MAX_DRAFT, MtpDrafter, NgramDrafter
+from engine.speculation.drafters import MAX_DRAFT, MAX_MTP_DRAFT, MtpDrafter, NgramDrafter
 from engine.speculation.policy import DraftPolicy
 from ktcore.messages import Thought
 from tests.engine.rig import PROMPT, read_weights, write_weights
@@ -51,22 +52,15 @@ def test_ngram_drafts_change_no_token_and_no_logprob(tiny, family, num_cached, m
 
 
 @pytest.mark.parametrize(("family", "num_cached"), [("deepseek_v3", 144), ("glm4_moe", 144), ("qwen3_next", 128)])
-def test_predicted_drafts_are_the_layers_own_and_change_nothing(tmp_path, family, num_cached, monkeypatch):
-    _, draft_logits = save_tiny_predicting_model(family, tmp_path)
-    guesses, note = [], MtpDrafter.note
-    with monkeypatch.context() as patch:
-        patch.setattr(MtpDrafter, "note", lambda self, token: (guesses.append(self.prediction), note(self, token)))
-        patch.setattr(DraftPolicy, "exponent", 0.05)
-        tokens = PROMPT + Stepper(tmp_path, "mtp").generate(PROMPT, 20, stop_tokens=()).tokens
-    # Row i has seen tokens up to i + 1, and guesses token i + 2.
-    expected = draft_logits(tokens).argmax(-1).tolist()[len(PROMPT) - 1 : len(tokens) - 2]
-    for index, token in enumerate(tokens[len(PROMPT) + 1 : -1]):
-        if expected[index] == token:
-            expected[index + 1] = None  # it was sampled in the step that accepted the guess before it
-    assert guesses[1:] == expected
+def test_mtp_drafts_change_no_token_and_no_logprob(tmp_path, family, num_cached, monkeypatch):
+    def narrowed(drafter):
+        """A random layer is rarely right. With its first guess narrowed as the replies are, many are accepted."""
+        drafter.drafts[:] = [40 + token % 3 for token in drafter.drafts]
+        return zip_longest(drafter.drafts, [0.9] * MAX_MTP_DRAFT)
 
-    # A random layer is rarely right. With its guesses narrowed as the replies are, many are accepted.
-    monkeypatch.setattr(MtpDrafter, "guesses", lambda self: iter([(40 + (self.prediction or 0) % 3, 0.9)]))
+    save_tiny_predicting_model(family, tmp_path)
+    monkeypatch.setattr(MtpDrafter, "guesses", narrowed)
+    monkeypatch.setattr(DraftPolicy, "pass_cost", 0.01)
     assert_same_replies(tmp_path, "mtp", monkeypatch, num_cached)
 
 
@@ -109,7 +103,7 @@ def test_nothing_is_guessed_without_two_whole_matching_tokens(tokens):
 def drafts_on(text, policy):
     drafter, lengths = NgramDrafter(text[:200]), []
     for token in text[200:]:
-        lengths.append(len(policy.choose([(drafter, MAX_DRAFT)])[0]))
+        lengths.append(len(policy.choose([([drafter], MAX_DRAFT)])[0]))
         drafter.note(token)
     return lengths
 

@@ -55,7 +55,7 @@ class CpuBackend:
                 self._recorder.begin_program()
                 mtp = _Recording(self._recorder, decoder.head(decoder.draft_hidden()))
                 self._recordings.append(mtp)
-                self.predictor = CpuMtpPredictor(self._step, mtp)
+                self.predictor = CpuMtpPredictor(self._step, mtp, decoder)
         self._workers = workers
         self.capacity = capacity
         self.sampler = HostSampler()
@@ -117,14 +117,22 @@ class _Recording:
 
 
 class CpuMtpPredictor:
-    """Replays the MTP layer's program over the positions of the step that was just run."""
+    """Replays the MTP layer's program: over the positions of the step that was just run, and then beyond them."""
 
-    def __init__(self, step: _Recording, mtp: _Recording) -> None:
+    def __init__(self, step: _Recording, mtp: _Recording, decoder: Decoder[Buffer]) -> None:
+        assert decoder.final_rows and decoder.draft_rows
         self._step = step
         self._mtp = mtp
+        self._inputs, self._results = decoder.final_rows.array, decoder.draft_rows.array
 
     def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
-        chunks = with_next_tokens(self._step.last_chunks, next_tokens)
+        return self._draft(with_next_tokens(self._step.last_chunks, next_tokens), outputs)
+
+    def chain(self, chunks: Sequence[Chunk], sources: Sequence[int]) -> list[int]:
+        self._inputs[: len(sources)] = self._results[list(sources)]
+        return self._draft(chunks, list(range(len(chunks))))
+
+    def _draft(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> list[int]:
         return [int(row.argmax()) for row in self._mtp.run(chunks, outputs)]
 
 

@@ -12,7 +12,7 @@ import torch
 from engine.backends.cuda.cards import Rows
 from engine.backends.cuda.driver import Event
 from engine.backends.cuda.graphs import Graph
-from engine.backends.cuda.model_runner import ForwardResult, ModelRunner
+from engine.backends.cuda.model_runner import Drafts, ForwardResult, ModelRunner
 from engine.backends.cuda.sampler import MOST_ROWS, DeviceRow, DeviceSampler, QueuedRows
 from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.transfers import download, upload
@@ -55,6 +55,7 @@ class CudaBackend:
         self.pools = runner.pools.as_bytes()
         self.prepares = self.predictor is None  # the MTP layer runs after a step, on the inputs that step had
         self._last: _LastStep | None = None
+        self._drafted: tuple[Rows, Sequence[int]] | None = None  # the MTP layer's last rows, and each draft's
         self._queued: list[QueuedRows] = []
         self._prepared: dict[int, _Prepared] = {}  # by the bucket's rows
         self._uploaded: list[Event] = []  # on each card, just before the step in flight
@@ -73,14 +74,11 @@ class CudaBackend:
     def launch(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> None:
         runner, lengths = self.runner, [len(chunk.tokens) for chunk in chunks]
         graph = self._graph_for(sum(lengths))
-        self._last, self._queued = None, []  # which frees its rows for this step
-        try:
+        self._last, self._drafted, self._queued = None, None, []  # which frees their rows for this step
+        with self._abandoning():
             step = self._fill(graph, chunks) if graph else runner.eager_step(chunks, outputs)
             self._uploaded = self._record_events()
             result = graph.launch() if graph else runner.hidden(step)
-        except BaseException:
-            self.abandon()
-            raise
         self._prepared = {}
         self._last = _LastStep(lengths, outputs, step, graph, result, download(result.is_finite))
         self._done = self._record_events()
@@ -126,18 +124,27 @@ class CudaBackend:
         assert self._last
         lengths, _, step, graph, result, _ = self._last
         check_next_tokens(sum(lengths), next_tokens)
-        try:
+        with self._abandoning():
             self.runner.replace_tokens(step, next_tokens)
             if graph:
-                drafts = graph.replay_drafts()
-            else:
-                drafts = self.runner.drafts(replace(step, outputs=outputs), result.final_rows)
-        except BaseException:
-            self.abandon()
-            raise
-        self.runner.finish()
-        tokens: list[int] = drafts.tokens.tolist()
-        return [tokens[row] for row in outputs] if graph else tokens[: len(outputs)]
+                return self._read_drafts(graph.replay_drafts(), outputs)
+            drafts = self.runner.drafts(replace(step, outputs=outputs), result.final_rows)
+            return self._read_drafts(drafts, range(len(outputs)))
+
+    def chain(self, chunks: Sequence[Chunk], sources: Sequence[int]) -> list[int]:
+        assert self._drafted
+        runner, graph, outputs = self.runner, self._graph_for(len(chunks)), range(len(chunks))
+        last, rows = self._drafted
+        with self._abandoning():
+            runner.cards.use(last.card)
+            hidden = Rows(_take_rows(last.values, [rows[source] for source in sources]), last.card)
+            if graph is None:
+                return self._read_drafts(runner.drafts(runner.eager_step(chunks, outputs), hidden), outputs)
+            runner.refill(graph.step, chunks)
+            captured = graph.result.final_rows
+            assert captured is not None
+            captured.values[: len(chunks)] = runner.cards.to_card(hidden, captured.card)
+            return self._read_drafts(graph.replay_drafts(), outputs)
 
     def reserve_pages(self, num_pages: int) -> None:
         self.runner.experts.reserve_pages(num_pages)
@@ -151,6 +158,19 @@ class CudaBackend:
     def take_profile(self) -> Profile:
         attention_seconds = self.runner.mixer_timer.take_seconds()
         return replace(self.runner.experts.take_profile(), attention_seconds=attention_seconds)
+
+    @contextlib.contextmanager
+    def _abandoning(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.abandon()
+            raise
+
+    def _read_drafts(self, drafts: Drafts, rows: Sequence[int]) -> list[int]:
+        self.runner.finish()
+        self._drafted, tokens = (drafts.hidden, rows), drafts.tokens.tolist()
+        return [tokens[row] for row in rows]
 
     def _graph_for(self, tokens: int) -> Graph | None:
         for graph in self.graphs:

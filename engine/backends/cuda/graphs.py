@@ -93,7 +93,7 @@ def measure_graphs(runner: ModelRunner, sizes: Sequence[int], context: int) -> d
 def _forget_step(runner: ModelRunner) -> None:
     """The last step's tensors would keep part of the graphs' memory."""
     runner.operations.begin(StepInputs())
-    runner.decoder.final_rows = None
+    runner.decoder.final_rows = runner.decoder.draft_rows = None
 
 
 @contextlib.contextmanager

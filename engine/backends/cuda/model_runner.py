@@ -33,7 +33,7 @@ class ForwardResult(NamedTuple):
 
 
 class Drafts(NamedTuple):
-    hidden: Rows
+    hidden: Rows  # what the next draft of a chain starts from
     tokens: torch.Tensor
 
 
@@ -175,8 +175,9 @@ class ModelRunner:
         """Runs the MTP layer on a step's final rows, once each of the step's tokens has been replaced by the next."""
         self.operations.begin(step)
         self.decoder.final_rows = final_rows
-        hidden = self.decoder.draft_hidden()
-        return Drafts(hidden, self.decoder.head(hidden).values.argmax(1))
+        tokens = self.decoder.head(self.decoder.draft_hidden()).values.argmax(1)
+        assert self.decoder.draft_rows is not None
+        return Drafts(self.decoder.draft_rows, tokens)
 
     def finish(self, events: Sequence[Event] = ()) -> None:
         """Waits for the step, or for events that follow it, and raises if a worker was lost in it."""

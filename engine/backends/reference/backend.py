@@ -82,7 +82,15 @@ class ReferenceBackend:
         return iter(logits.numpy())
 
     def predict(self, next_tokens: Sequence[int], outputs: Sequence[int]) -> list[int]:
-        self._operations.begin_step(with_next_tokens(self._chunks, next_tokens), outputs)
+        return self._draft(with_next_tokens(self._chunks, next_tokens), outputs)
+
+    def chain(self, chunks: Sequence[Chunk], sources: Sequence[int]) -> list[int]:
+        assert self._decoder.draft_rows is not None
+        self._decoder.final_rows = self._decoder.draft_rows[list(sources)]
+        return self._draft(chunks, range(len(chunks)))
+
+    def _draft(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> list[int]:
+        self._operations.begin_step(chunks, outputs)
         with torch.inference_mode():
             return self._decoder.head(self._decoder.draft_hidden()).argmax(-1).tolist()
 
