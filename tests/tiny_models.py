@@ -2,7 +2,6 @@
 
 import copy
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -160,6 +159,11 @@ SPARSE_FAMILIES = {
         "index_topk_blocks": INDEX_BUDGET // 8,
     },
 }
+# The MTP layers that keep the model's residual streams.
+_LAYERS_WITH_STREAMS = {
+    "deepseek_v4": {"compress_ratios": [0], "num_hash_layers": 0},
+    "qwen4_exp_text": {"layer_types": ["full_attention"], "ple_layer_ids": []},
+}
 _ZERO_CENTRED_FAMILIES = (*HYBRID_FAMILIES, "qwen4_exp_text", "minimax_m3_vl_text")
 # An indexer's choice is discrete, so rounding could tip a near tie. With these weights the tests' prompt meets none.
 _SEEDS = {"qwen4_exp_text": 5, "deepseek_v32": 3, "glm5_next": 1, "minimax_m3_vl_text": 1}
@@ -225,6 +229,8 @@ def save_tiny_predicting_model(family: str, folder: Path, **config_overrides):
     Returns the model, and a function from n + 1 tokens to that layer's logits for the token after each next one.
     """
     model = save_tiny_model(family, folder, **config_overrides)
+    if family in _LAYERS_WITH_STREAMS:
+        return model, _add_mtp_layer_with_streams(family, folder, model, config_overrides)
     text, trunk = model.config.get_text_config(), model.get_decoder()
     index, size = text.num_hidden_layers, text.hidden_size
     is_qwen = family in HYBRID_FAMILIES
@@ -236,17 +242,10 @@ def save_tiny_predicting_model(family: str, folder: Path, **config_overrides):
     own = {name: _random_weight(name, shape, generator) for name, shape in shapes.items()}
     copies = {"embed_tokens": trunk.embed_tokens.weight, "shared_head.head": model.lm_head.weight}
 
-    prefix, file = f"model.{'language_model.' * (family == 'glm5_next')}layers.{index}.", folder / "model.safetensors"
-    with tempfile.TemporaryDirectory() as scratch:
-        deeper.save_pretrained(scratch)  # which gives each expert its own tensors
-        block = {name: weight for name, weight in load_file(f"{scratch}/{file.name}").items() if prefix in name}
-        block = {name: weight for name, weight in block.items() if ".hc_" not in name}
-        extras = {f"{prefix}{name}.weight": weight.clone() for name, weight in (own | copies).items()}
-        layer = _as_qwen_stores_it(block, own, prefix) if is_qwen else block | extras
-        save_file(load_file(file) | layer, f"{scratch}/joined", {"format": "pt"})
-        shutil.move(f"{scratch}/joined", file)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    prefix = f"model.{'language_model.' * (family == 'glm5_next')}layers.{index}."
+    block = {name: weight for name, weight in _as_saved(deeper).items() if prefix in name and ".hc_" not in name}
+    extras = {f"{prefix}{name}.weight": weight.clone() for name, weight in (own | copies).items()}
+    _store_mtp_layer(folder, _as_qwen_stores_it(block, own, prefix) if is_qwen else block | extras)
 
     def norm(x, name):
         return torch.nn.functional.rms_norm(x, [size], own[name], text.rms_norm_eps)
@@ -269,6 +268,58 @@ def save_tiny_predicting_model(family: str, folder: Path, **config_overrides):
         return model.lm_head(norm(x, "shared_head.norm"))[0].numpy()
 
     return model, draft_logits
+
+
+def _add_mtp_layer_with_streams(family, folder, model, config_overrides):
+    """The layer, with its own merge of the streams, is a transformers model of one layer whose input we replace.
+
+    That input is as in DeepSeek's inference code for V4, and as in vLLM and SGLang for Qwen3.8.
+    """
+    is_qwen, size, trunk = family == "qwen4_exp_text", model.config.hidden_size, model.get_decoder()
+    single = tiny_model(family, **config_overrides | _LAYERS_WITH_STREAMS[family] | {"num_hidden_layers": 1})
+    width = size * (model.config.hc_count if is_qwen else 1)
+    generator = torch.Generator().manual_seed(2)
+    shapes = {"enorm": [size], "hnorm": [width], "e_proj": [size, size], "h_proj": [size, size]}
+    own = {name: _random_weight(name, shape, generator) for name, shape in shapes.items()}
+    saved = {name.removeprefix("model."): weight for name, weight in _as_saved(single).items()}
+    if is_qwen:
+        stored = {name: weight for name, weight in saved.items() if name.startswith(("layers.", "hyper_"))}
+        stored |= {"fc_embedding.weight": own["e_proj"], "pre_fc_norm_embedding.weight": own["enorm"] - 1}
+        stored |= {"fc_hidden.weight": own["h_proj"], "pre_fc_norm_hidden.weight": own["hnorm"] - 1}
+    else:
+        kept = {name: weight for name, weight in saved.items() if name.startswith(("layers.", "hc_head", "norm"))}
+        kept |= {f"{name}.weight": weight for name, weight in own.items()}
+        stored = {f"0.{name.removeprefix('layers.0.').replace('head.hc_', 'head_')}": kept[name] for name in kept}
+    _store_mtp_layer(folder, {f"mtp.{name}": weight for name, weight in stored.items()})
+
+    def project(x, part):
+        normed = torch.nn.functional.rms_norm(x, x.shape[-1:], own[f"{part}norm"], model.config.rms_norm_eps)
+        return normed.reshape(1, x.shape[1], -1, size) @ own[f"{part}_proj"].T
+
+    def draft_logits(tokens):
+        tokens, streams = torch.tensor([tokens]), []
+        with trunk.layers[-1].register_forward_hook(lambda module, inputs, output: streams.append(output)):
+            trunk(tokens[:, :-1])
+        x = (project(trunk.embed_tokens(tokens[:, 1:]), "e") + project(streams[0], "h")).reshape(streams[0].shape)
+        with single.model.layers[0].register_forward_pre_hook(lambda module, inputs: (x,)):
+            return model.lm_head(single.model(tokens[:, 1:], use_cache=False).last_hidden_state)[0].numpy()
+
+    return draft_logits
+
+
+def _as_saved(model):
+    """Saving gives the tensors their published names, and each expert its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save_pretrained(scratch)
+        return load_file(f"{scratch}/model.safetensors")
+
+
+def _store_mtp_layer(folder, tensors):
+    file = folder / "model.safetensors"
+    save_file(load_file(file) | tensors, folder / "joined", {"format": "pt"})
+    (folder / "joined").replace(file)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
 
 
 def _as_qwen_stores_it(block, own, prefix):

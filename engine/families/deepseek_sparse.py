@@ -43,7 +43,7 @@ def with_indexer(layer: LayerSource, attention: LatentAttention, indexer: Indexe
 
 
 def _shares_selection(layer: LayerSource) -> bool:
-    if "nextn_hidden_proj" in layer:  # an MTP layer runs in a pass of its own
+    if layer.is_mtp:  # it runs in a pass of its own
         return False
     config = layer.config
     if "indexer_types" not in config and (pattern := config.get("index_topk_pattern")) is not None:

@@ -51,6 +51,8 @@ def _attention(layer: LayerSource) -> CompressedAttention:
 
 def _compression(layer: LayerSource) -> tuple[int, bool]:
     """The layer's ratio, or zero, and whether it has an indexer."""
+    if layer.is_mtp:  # it has only the window, and transformers' list of types leaves it out
+        return 0, False
     config = layer.own("layer_types", "compress_ratios")
     if "layer_types" in config:
         kind = config.choice("layer_types", *_RATIOS)
@@ -92,7 +94,9 @@ def _routing(layer: LayerSource) -> RoutingRule:
     config = layer.own("mlp_layer_types")
     config.choice("scoring_func", "sqrtsoftplus")
     config.choice("norm_topk_prob", True)
-    if "mlp_layer_types" in config:
+    if layer.is_mtp:
+        is_hashed = False
+    elif "mlp_layer_types" in config:
         is_hashed = config.choice("mlp_layer_types", "moe", "hash_moe") == "hash_moe"
     else:
         is_hashed = config.is_set("num_hash_layers") and layer.index < config.count("num_hash_layers")
@@ -162,5 +166,4 @@ DEEPSEEK_V4 = Family(
     },
     folder_keys={f"compress_rates.{kind}": kind for kind in _RATIOS},
     settle=_settle,
-    has_plain_mtp=False,
 )

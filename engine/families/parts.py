@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
-from engine.families.config import Config
+from engine.families.config import Config, count_layers
 from engine.families.rope import build_rope
 from engine.weights.tensor import Tensor
 from ktcore.description import (
@@ -31,6 +31,10 @@ class LayerSource:
     config: Config
     tensors: dict[str, Tensor]  # the whole model's; a family may rearrange its layer's
     index: int
+
+    @property
+    def is_mtp(self) -> bool:
+        return self.index >= count_layers(self.config)
 
     def __contains__(self, name: str) -> bool:
         return self._full(name) in self.tensors
@@ -138,7 +142,6 @@ class Family:
     settle: Callable[[Config, Checkpoint], Config] = _as_stated  # adds the settings that only the tensors tell
     arrange: Callable[[dict[str, Tensor], Config], None] = _as_named  # the tensors that are in no layer
     activations: tuple[str, ...] = ("silu", "swish")  # what hidden_act may say
-    has_plain_mtp: bool = True  # its MTP layer, if any, reads one residual stream and is of the form in mtp.py
 
 
 def head_size(config: Config) -> int:

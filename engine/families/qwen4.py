@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from itertools import accumulate
 
-from engine.families import qwen_hybrid
+from engine.families import mtp, qwen_hybrid
 from engine.families.config import Config
 from engine.families.parts import (
     Family,
@@ -55,6 +55,9 @@ def describe_layer(layer: LayerSource) -> Layer:
 
 def _indexer(layer: LayerSource, attention: GroupedQueryAttention) -> Indexer:
     config = layer.own("compress_ratios")
+    if layer.is_mtp and config.is_gguf and not config.is_set("compress_ratios"):
+        # Early converters wrote a zero here. The layer was trained with an indexer like the others'.
+        config = config.with_values({"compress_ratios": max(layer.config.whole_numbers("compress_ratios"), default=0)})
     require_indexer(layer, "indexer_qk" if "indexer_qk" in layer else "indexer_q")
     config.choice("indexer_kv_heads", 1)
     heads, size, ratio = (config.count(key) for key in ("index_n_heads", "index_head_dim", "compress_ratios"))
@@ -179,7 +182,7 @@ QWEN4_EXP = Family(
     defaults={"hc_lowrank": 320},
     zero_centred_norms=(
         *("attn_q_norm", "attn_k_norm", "indexer_q_norm", "indexer_k_norm", "hc_attn_norm", "hc_ffn_norm"),
-        *("output_hc_norm", "ple_norm_key", "ple_norm_query", "ple_norm_conv"),
+        *("output_hc_norm", "ple_norm_key", "ple_norm_query", "ple_norm_conv", *mtp.NORMS),
     ),
     gguf_keys={
         "hyper_connection.low_rank": "hc_lowrank",
@@ -199,5 +202,4 @@ QWEN4_EXP = Family(
     },
     settle=_read_hash_constants,
     arrange=_arrange,
-    has_plain_mtp=False,
 )

@@ -72,11 +72,11 @@ class Decoder(Generic[Rows]):
         x = self._residual.start(self._model, self._embed())
         for index in range(last + 1):
             x = self._layer(x, index, selecting=selects_early and index == last)
-        x = self._residual.finish(self._model, x)
+        streams, x = x, self._residual.finish(self._model, x)
         if self._output_norm:
             x = self._ops.rms_norm(x, self._output_norm, description.norm_epsilon)
         if description.prediction_layer:
-            self.final_rows = x
+            self.final_rows = streams if description.residual_of(last + 1) else x
         return x if selects_early else self._ops.select_outputs(x)
 
     def draft_hidden(self) -> Rows:
@@ -87,12 +87,18 @@ class Decoder(Generic[Rows]):
         """
         assert self.final_rows is not None
         index = len(self._description.layers)
-        block = self._blocks[index]
+        block, rule = self._blocks[index], self._description.residual_of(index)
         embedded = block.project_through(block.norm(self._embed(), "nextn_enorm"), "nextn_embedding_proj")
-        hidden = block.project_through(block.norm(self.final_rows, "nextn_hnorm"), "nextn_hidden_proj")
-        x = self._layer(self._ops.add(embedded, hidden, 1.0), index, selecting=True)
-        self.draft_rows = block.norm(x, "nextn_shared_head_norm")  # after the norm, as vLLM and llama.cpp pass it on
-        return self.draft_rows
+        # DeepSeek-V4 normalises each stream by itself. Qwen3.8 normalises them as one, so its weight is as wide as all.
+        hidden = block.norm(self.final_rows, "nextn_hnorm", block.tensor("nextn_hnorm").columns)
+        hidden = block.project_through(hidden, "nextn_hidden_proj")
+        x = self._ops.spread(embedded, rule.streams, None, hidden) if rule else self._ops.add(embedded, hidden, 1.0)
+        streams = self._layer(x, index, selecting=True)
+        x = residual_for(rule).finish(Block(block.model, self._ops, f"blk.{index}.nextn_"), streams)
+        if self._has_input_norms:
+            x = block.norm(x, "nextn_shared_head_norm")
+        self.draft_rows = streams if rule else x  # one stream goes on after its norm, as in vLLM and llama.cpp
+        return x
 
     def _embed(self) -> Rows:
         return self._ops.embed(self._model.tensor("token_embd"), self._description.embedding_scale)

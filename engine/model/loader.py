@@ -7,7 +7,7 @@ from pathlib import Path
 
 from engine.families import FAMILIES, find_family
 from engine.families.config import Config, count_layers, folder_config, gguf_config
-from engine.families.mtp import arrange_mtp_layer
+from engine.families.mtp import arrange_mtp_layer, take_from_mtp_file
 from engine.families.names import name_tensors
 from engine.families.parts import Family, LayerSource
 from engine.families.unread import check_unread_settings
@@ -18,6 +18,7 @@ from engine.weights.quantize import QuantizeCache
 from engine.weights.tensor import Tensor
 from ktcore.description import Experts, LatentAttention, ModelDescription
 from ktcore.errors import UserError
+from ktcore.files import mtp_file
 from ktcore.files.checkpoint import Checkpoint, open_checkpoint
 from ktcore.files.locate import ModelFiles, locate_model
 from ktcore.settings import Settings
@@ -59,6 +60,8 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     config = gguf_config(checkpoint) if checkpoint.is_gguf else folder_config(checkpoint)
     if not checkpoint.is_gguf and (name := unsupported_quantization(checkpoint.config)):
         raise config.complaint(f"{name} quantisation is not supported; use a GGUF, or 16-bit, FP8, FP4 or INT4 weights")
+    if mtp_file.is_only_a_layer(checkpoint.tensors):
+        raise config.complaint("this file holds only an MTP layer; name the model, and give this file to --mtp-path")
     family = find_family(config, checkpoint.tensors)
     if checkpoint.is_gguf and checkpoint.config:
         folder = folder_config(checkpoint)
@@ -69,17 +72,16 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     if (activation := config.text("hidden_act", "silu")) not in family.activations:
         raise config.complaint(f"the activation {activation!r} is not supported")
 
-    layers, has_mtp = count_layers(config), settings.speculate == "mtp"
-    if has_mtp and not family.has_plain_mtp:
-        raise config.complaint(
-            f"--speculate mtp is not supported for {config.architecture}, whose MTP layer has hyper-connections; "
-            "use --speculate ngram"
-        )
-    tensors = name_tensors(checkpoint, config, family, layers, has_mtp)
+    layers = count_layers(config)
+    tensors = name_tensors(checkpoint, config, family, layers, settings.uses_mtp and not files.mtp_shards)
     description = family.finish(_describe(family, config, tensors), config)
-    if has_mtp:
+    if settings.uses_mtp:
         source = LayerSource(config, tensors, layers)
-        arrange_mtp_layer(source)
+        if files.mtp_shards:
+            separate = open_checkpoint(ModelFiles(files.name, files.mtp_shards, None), check_sizes=check_sizes)
+            source = _add_mtp_file(source, family, separate)
+            config = replace(config, source=source.config.source)
+        arrange_mtp_layer(source, description)
         description = replace(description, prediction_layer=family.describe_layer(source))
     tensors.pop("rope_freqs", None)  # now part of the description
     is_tied = "output" not in tensors if config.is_gguf else config.flag("tie_word_embeddings", "output" not in tensors)
@@ -96,6 +98,15 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     tensors |= (cache.tensors if cache else {}) | mtp_tensors | (mtp_cache.tensors if mtp_cache else {})
     tensors.setdefault("output", tensors["token_embd"])
     return Model(family, description, tensors, cache, tuple(each.path for each in (cache, mtp_cache) if each))
+
+
+def _add_mtp_file(layer: LayerSource, family: Family, separate: Checkpoint) -> LayerSource:
+    """The layer keeps the model's settings, but for the lists by layer: only the file's own reach as far as it."""
+    own = gguf_config(separate).with_spellings(family.gguf_keys)
+    lists = {key: value for key, value in own.values.items() if isinstance(value, list)}
+    config = replace(layer.config.with_values(lists), source=f"{layer.config.source} with {own.source}")
+    layer.tensors.update(take_from_mtp_file(name_tensors(separate, own, family, layer.index, True), layer.index))
+    return replace(layer, config=config)
 
 
 def _count_key_heads(config: Config) -> int:

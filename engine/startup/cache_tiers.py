@@ -6,7 +6,7 @@ from importlib.metadata import version
 from engine.startup.loading import LoadedModel
 from engine.step.pools import PagedMemory, SnapshotMemory
 from ktcore.errors import UserError
-from ktcore.files.identity import model_id, weight_files
+from ktcore.files.identity import fingerprint, weight_files
 from ktcore.files.locate import ModelFiles
 from ktcore.hardware import available_memory
 from ktcore.sizes import describe_size
@@ -64,6 +64,7 @@ def _check_fits(flag: str, nbytes: int) -> None:
 def _identity(loaded: LoadedModel, files: ModelFiles) -> str:
     """Everything that changes a page's bits. The files' times catch an edit that sampling them would miss."""
     settings = loaded.settings
-    weights = model_id(files), [path.stat().st_mtime_ns for path in weight_files(files)], settings.quantize
+    paths = [*weight_files(files), *(files.mtp_shards if loaded.model.description.prediction_layer else ())]
+    weights = fingerprint(paths), [path.stat().st_mtime_ns for path in paths], settings.quantize
     arithmetic = version("ktserve"), [pool.identity for pool in loaded.backend.pools.values()], settings.expert_workers
     return repr((weights, loaded.model.description, arithmetic))

@@ -31,10 +31,21 @@ def expected_shapes(description: ModelDescription) -> Shapes:
         own |= _layer(layer, hidden, description.vocab_size)
         shapes |= {f"blk.{index}.{name}": shape for name, shape in own.items()}
     if description.prediction_layer:
-        prefix = f"blk.{len(description.layers)}.nextn"
-        shapes |= {f"{prefix}_{name}": (1, 1, hidden) for name in ("enorm", "hnorm", "shared_head_norm")}
-        shapes |= {f"{prefix}_{name}": (1, hidden, hidden) for name in ("embedding_proj", "hidden_proj")}
+        index = len(description.layers)
+        shapes |= _named(f"blk.{index}.nextn", _mtp(description.residual_of(index), hidden))
     return shapes
+
+
+def _mtp(rule: ResidualRule, hidden: int) -> Shapes:
+    """What an MTP layer has before and after an ordinary layer's tensors."""
+    streams, head = rule.streams if rule else 1, _residual(rule, hidden, "output")
+    return {
+        "enorm": (1, 1, hidden),
+        "hnorm": (1, 1, hidden * streams if isinstance(rule, GatedStreams) else hidden),
+        "embedding_proj": (1, hidden, hidden),
+        "hidden_proj": (streams, hidden, hidden),
+        **{"shared_head_norm" if name == "output_norm" else name: shape for name, shape in head.items()},
+    }
 
 
 def _residual(rule: ResidualRule, hidden: int, reader: str) -> Shapes:

@@ -49,7 +49,7 @@ class ServedModel:
 
 
 def load_model(settings: Settings) -> ServedModel:
-    files = locate_model(settings)
+    files = locate_model(settings, mtp=False)
     first_shard = files.gguf_shards[0] if files.gguf_shards else None
     metadata = read_gguf_header(first_shard).metadata if first_shard else {}
     generation_config = read_config(files.folder / "generation_config.json") if files.folder else {}

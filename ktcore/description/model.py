@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ktcore.description.caches import CacheSpec
 from ktcore.description.feed_forward import Experts, FeedForward
 from ktcore.description.mixers import Attention, GatedDeltaNet, Mixer
-from ktcore.description.residuals import NgramEmbedding, ResidualRule
+from ktcore.description.residuals import HyperConnections, NgramEmbedding, ResidualRule
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ModelDescription:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies what each mixer and feed-forward adds
     logit_scale: float = 1.0
-    prediction_layer: Layer | None = None  # for multi-token prediction (MTP); None unless --speculate is mtp
+    prediction_layer: Layer | None = None  # for multi-token prediction (MTP); None unless --speculate uses it
     residual: ResidualRule = None
     logit_cap: float | None = None  # the logits become cap * tanh(logits / cap)
 
@@ -46,8 +46,18 @@ class ModelDescription:
         return (*self.layers, self.prediction_layer) if self.prediction_layer else self.layers
 
     def residual_of(self, layer: int) -> ResidualRule:
-        """An MTP layer has one stream, whatever the others have."""
-        return self.residual if layer < len(self.layers) else None
+        """An MTP layer has the model's streams, and merges them by weights of its own.
+
+        Where the model only averages its streams, as GLM-5.3 does, the layer reads that average and has one stream.
+        """
+        is_averaged = isinstance(self.residual, HyperConnections) and not self.residual.has_learned_head
+        return None if is_averaged and layer >= len(self.layers) else self.residual
+
+    @property
+    def mtp_input_size(self) -> int:
+        """Of the hidden state that an MTP layer reads, and that it hands on to a deeper draft."""
+        rule = self.residual_of(len(self.layers))
+        return self.hidden_size * (rule.streams if rule else 1)
 
     @property
     def attention_layers(self) -> dict[int, Attention]:

@@ -1,7 +1,7 @@
 """Brings the files that a hub name stands for into the Hugging Face cache, and no others.
 
 A complete model in the cache is used with no network call. Completeness is judged from the files alone,
-so they are fetched in an order that makes this sound: the tokenizer, then config.json, then the weights.
+so they are fetched in an order that makes this sound: the tokenizer, config.json, a separate MTP file, the weights.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ktcore.errors import PermanentError, UserError
-from ktcore.files import hub_cache, naming
+from ktcore.files import hub_cache, mtp_file, naming
 from ktcore.files.disk import explaining_full_disk
 from ktcore.files.hub_headers import copy_headers
 from ktcore.files.hub_repository import HubError, Repository
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w./-]+))?", re.ASCII)
 _WHOLE_FOLDER = "."  # the path of a safetensors model within its repository
+_WITHOUT_MTP = "carrying on without %s: %s"
 
 
 @dataclass(frozen=True)
@@ -51,34 +52,53 @@ def find_cached_model(name: HubName, *, prefer_gguf: bool) -> Path | None:
     return next((snapshot / model for snapshot, model in found[:1] if _is_best_match(name, snapshot, model)), None)
 
 
-def download_model(name: HubName, *, prefer_gguf: bool, check: Callable[[Path], object] | None = None) -> Path:
+def in_each_snapshot(name: HubName, model: Path) -> list[Path]:
+    """Where a cached model is, and where it would be in the other snapshots. Its MTP file may have come later."""
+    snapshots = hub_cache.cached_snapshots(name.repo)
+    within = [model.relative_to(snapshot) for snapshot in snapshots if model.is_relative_to(snapshot)]
+    return [model, *(snapshot / path for path in within for snapshot in snapshots)]
+
+
+def download_model(
+    name: HubName, *, prefer_gguf: bool, with_mtp: bool = False, check: Callable[[Path], object] | None = None
+) -> Path:
     """The safetensors folder or first GGUF shard. Files that an earlier attempt finished are kept.
 
-    `check` is first given the same, as files that hold only their headers, and may refuse the model.
+    `check` is first given the same, as files that hold only their headers, and may refuse the model. `with_mtp`
+    also fetches a GGUF's separate MTP file, if the model needs one. A failure to fetch that is only a warning.
     """
     repository = Repository(name.repo)
     model, weights = _choose_weights(name, repository, prefer_gguf)
-    if check:
+    mtp = _choose_mtp(repository, model) if with_mtp else []
+    if check or mtp:
         try:
-            with _headers(repository, weights) as folder:
-                check(folder / model)
+            with _headers(repository, weights, mtp) as folder:
+                if check:
+                    check(folder / model)
+                mtp = mtp if mtp and mtp_file.is_needed(folder / model) else []
         except HubError:
             raise
         except UserError as error:
             raise PermanentError(f"{error} (the weights were not downloaded)") from error
-    repository.download(weights)
+    _download_weights(repository, weights, mtp)
     repository.record_as_main()
     if naming.is_ud_variant(model, name.quant):
         hub_cache.note_absent(repository.snapshot, naming.without_ud(model))
     return repository.snapshot / model
 
 
+def download_mtp(name: HubName) -> None:
+    """For a cached GGUF that came without its MTP file. The model itself is not updated."""
+    repository = Repository(name.repo)
+    repository.download(_choose_mtp(repository, _choose_gguf(name, repository.files)))
+
+
 @contextlib.contextmanager
-def remote_headers(name: HubName, *, prefer_gguf: bool) -> Iterator[Path]:
+def remote_headers(name: HubName, *, prefer_gguf: bool, with_mtp: bool = False) -> Iterator[Path]:
     """What `download_model` would return, as temporary files that hold only their headers."""
     repository = Repository(name.repo)
     model, weights = _choose_weights(name, repository, prefer_gguf)
-    with _headers(repository, weights) as folder:
+    with _headers(repository, weights, _choose_mtp(repository, model) if with_mtp else []) as folder:
         yield folder / model
 
 
@@ -135,8 +155,31 @@ def _choose_weights(name: HubName, repository: Repository, prefer_gguf: bool) ->
     return model, weights
 
 
+def _choose_mtp(repository: Repository, model: str) -> list[str]:
+    return [] if model == _WHOLE_FOLDER else naming.mtp_shards(repository.files, model)
+
+
+def _download_weights(repository: Repository, weights: Sequence[str], mtp: Sequence[str]) -> None:
+    try:
+        repository.download([*mtp, *weights])
+    except UserError as error:
+        if all((repository.snapshot / file).is_file() for file in mtp):
+            raise
+        logger.warning(_WITHOUT_MTP, mtp[0], error)
+        repository.download(weights)
+
+
+def _copy_mtp_headers(repository: Repository, mtp: Sequence[str], folder: Path) -> None:
+    try:
+        copy_headers(repository, mtp, folder)
+    except UserError as error:
+        logger.warning(_WITHOUT_MTP, mtp[0], str(error).replace(str(folder), repository.repo))
+        for file in mtp:
+            (folder / file).unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
-def _headers(repository: Repository, weights: Sequence[str]) -> Iterator[Path]:
+def _headers(repository: Repository, weights: Sequence[str], mtp: Sequence[str]) -> Iterator[Path]:
     """A complaint about the copies names the repository, and not their temporary folder."""
     config = naming.config_file(repository.snapshot)
     small_files = [file for file in (config, INDEX_FILE) if (repository.snapshot / file).is_file()]
@@ -144,6 +187,7 @@ def _headers(repository: Repository, weights: Sequence[str]) -> Iterator[Path]:
         try:
             with explaining_full_disk(Path(folder).parent, "set TMPDIR to a folder on another disk"):
                 copy_headers(repository, [*small_files, *weights], Path(folder))
+                _copy_mtp_headers(repository, mtp, Path(folder))
             yield Path(folder)
         except UserError as error:
             raise type(error)(str(error).replace(folder, repository.repo)) from error

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from ktcore.files import naming
@@ -12,6 +13,7 @@ _SAMPLE_BYTES = 4096
 
 
 def weight_files(files: ModelFiles) -> list[Path]:
+    """Without a separate MTP file, which changes no reply and which the gateway need not have."""
     if files.gguf_shards or files.folder is None:
         return list(files.gguf_shards)
     return [files.folder / name for name in naming.safetensors_files(files.folder, naming.list_folder(files.folder))]
@@ -19,8 +21,12 @@ def weight_files(files: ModelFiles) -> list[Path]:
 
 def model_id(files: ModelFiles) -> str:
     """The same for every copy of a model, on any machine. Models that differ in few weights may share it."""
+    return fingerprint(weight_files(files))
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
-    for path in weight_files(files):
+    for path in paths:
         with path.open("rb", buffering=0) as file:
             digest.update(sample_file(file.fileno()))
     return digest.hexdigest()[:32]

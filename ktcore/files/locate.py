@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ktcore import notify
 from ktcore.errors import UserError
-from ktcore.files import hub, naming
+from ktcore.files import hub, mtp_file, naming
 from ktcore.files.hub import HubName
 from ktcore.files.naming import CONFIG_FILE
 from ktcore.settings import Settings, absolute_path
@@ -25,41 +25,46 @@ class ModelFiles:
     name: str  # what the API reports
     gguf_shards: tuple[Path, ...]
     folder: Path | None  # Hugging Face config and tokenizer files; the weights too when there are no shards
+    mtp_shards: tuple[Path, ...] = ()  # a separate GGUF with the MTP layer, unless --speculate rules out its use
 
 
 def locate_model(
-    settings: Settings, *, weights: bool = True, check: Callable[[ModelFiles], object] | None = None
+    settings: Settings, *, weights: bool = True, mtp: bool = True, check: Callable[[ModelFiles], object] | None = None
 ) -> ModelFiles:
     """Downloads what is missing. With `weights` off, a model whose weights are not here yet is refused.
 
     Before a download, `check` is given files that hold only their headers, and may refuse the model.
+    With `mtp` off, no separate MTP file is looked for.
     """
-    source = _Source(settings)
+    source = _Source(settings, mtp=mtp)
     found = source.find_local()
     if found is None and not weights:
         raise UserError(f"{source.hub_name} is not on this machine, and a plan needs local files or their headers")
     check_path = (lambda path: check(source.files_at(path))) if check else None
-    return source.files_at(
-        found or hub.download_model(source.hub_name, prefer_gguf=source.prefers_gguf, check=check_path)
+    found = found or hub.download_model(
+        source.hub_name, prefer_gguf=source.prefers_gguf, with_mtp=source.seeks_mtp, check=check_path
     )
+    if weights and source.must_fetch_mtp(found):
+        hub.download_mtp(source.hub_name)
+    return source.files_at(found)
 
 
 @contextlib.contextmanager
 def locate_headers(settings: Settings) -> Iterator[ModelFiles]:
     """Downloads no weights. For a model that is not on this machine, the files hold only their headers."""
     source = _Source(settings)
-    if found := source.find_local():
+    if (found := source.find_local()) and not source.must_fetch_mtp(found):
         yield source.files_at(found)
     else:
-        with hub.remote_headers(source.hub_name, prefer_gguf=source.prefers_gguf) as path:
+        with hub.remote_headers(source.hub_name, prefer_gguf=source.prefers_gguf, with_mtp=source.seeks_mtp) as path:
             yield source.files_at(path)
 
 
 def wait_for_model(settings: Settings) -> ModelFiles:
     """For the gateway. It cannot tell whether a model would run, so it leaves the download to an engine beside it."""
     if settings.scheduler_url or settings.engine_url:
-        return locate_model(settings)
-    source = _Source(settings)
+        return locate_model(settings, mtp=False)
+    source = _Source(settings, mtp=False)
     if (found := source.find_local()) is None:
         logger.info("waiting for kt-engine to download %s", source.hub_name)
         notify.status(f"waiting for kt-engine to download {source.hub_name}")
@@ -88,6 +93,7 @@ def with_local_paths(settings: Settings, files: ModelFiles) -> Settings:
             "gguf_path": str(files.gguf_shards[0]) if files.gguf_shards else None,
             "model_path": str(files.folder) if files.folder else None,
             "model_name": files.name,
+            "mtp_path": files.mtp_shards[0] if files.mtp_shards else None,
         }
     )
 
@@ -95,7 +101,7 @@ def with_local_paths(settings: Settings, files: ModelFiles) -> Settings:
 class _Source:
     """Where the settings say that the weights are: a path, or else a hub name."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, mtp: bool = True) -> None:
         text = settings.gguf_path or settings.model or settings.model_path
         if not text:
             raise UserError("no model is named; give a hub name, a safetensors folder, or a GGUF file or folder")
@@ -103,6 +109,9 @@ class _Source:
             logger.warning("--gguf-path names the weights, so %r is ignored", settings.model)
         self._settings, self._text, self._path = settings, text, absolute_path(text)
         self.prefers_gguf = bool(settings.gguf_path)
+        may_use_mtp = mtp and (settings.uses_mtp or settings.speculate == "auto")
+        self._mtp_path = settings.mtp_path if may_use_mtp else None
+        self.seeks_mtp = may_use_mtp and settings.mtp_path is None
         with _explaining_os_errors():
             self._is_path = self._path.exists()
             _refuse_raw_parts(self._path)
@@ -124,7 +133,45 @@ class _Source:
         with _explaining_os_errors():
             if files.gguf_shards and settings.model_path and (settings.gguf_path or settings.model):
                 files = replace(files, folder=_locate_config(settings.model_path))
+            files = replace(files, mtp_shards=self._locate_mtp(files.gguf_shards))
         return replace(files, name=settings.model_name or (files.name if self._is_path else str(self.hub_name)))
+
+    def must_fetch_mtp(self, path: Path) -> bool:
+        """A cached model costs no network call, unless --speculate asks outright for an MTP layer that is not here."""
+        if self._is_path or not (self.seeks_mtp and self._settings.uses_mtp):
+            return False
+        shards = self.weights_at(path).gguf_shards
+        return bool(shards) and not self._find_mtp(shards[0]) and not mtp_file.has_layer(shards)
+
+    def _locate_mtp(self, shards: tuple[Path, ...]) -> tuple[Path, ...]:
+        """--mtp-path comes first, then the model's own layer, and then a file that is found."""
+        if self._mtp_path:
+            return _named_mtp(self._mtp_path, shards)
+        found = self._find_mtp(shards[0]) if shards and self.seeks_mtp else ()
+        try:
+            if not found or mtp_file.has_layer(shards):
+                return ()
+            mtp_file.check_match(shards, found)
+        except UserError as error:
+            if self._settings.uses_mtp:
+                raise
+            logger.warning("ignoring an MTP file: %s", error)
+            return ()
+        return found
+
+    def _find_mtp(self, model: Path) -> tuple[Path, ...]:
+        places = [model] if self._is_path else hub.in_each_snapshot(self.hub_name, model)
+        return next(filter(None, map(mtp_file.find_beside, places)), ())
+
+
+def _named_mtp(path: Path, model_shards: tuple[Path, ...]) -> tuple[Path, ...]:
+    if not model_shards:
+        raise UserError("--mtp-path goes with GGUF weights, and the model is safetensors; leave it out")
+    if not path.is_file():
+        raise UserError(f"--mtp-path {path} is not a file; name an mtp-*.gguf on this machine")
+    shards = _from_gguf(path).gguf_shards
+    mtp_file.check_match(model_shards, shards)
+    return shards
 
 
 @contextlib.contextmanager

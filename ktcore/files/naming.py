@@ -30,6 +30,8 @@ _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<su
 # Pieces of one file, cut at arbitrary bytes to fit an upload limit. Unlike shards, they are not GGUF files.
 _RAW_PART = re.compile(r"(?P<whole>.*\.gguf)(?:\.part(?P<number>\d{1,4})of(?P<count>\d{1,4})|-split-[a-z]+)", re.I)
 _DRAFT_PREFIXES = ("mtp-", "dflash-", "eagle3-", "dspark-")  # small models that only draft for the one beside them
+_NAME_BREAK = re.compile(r"[-_ ]|\.(?!\d)")  # a version such as 3.5 is one word
+_NOT_OF_A_NAME = frozenset(("", "mtp", "shared", "ud"))  # a "shared" MTP file lacks the model's embedding and output
 _UD = r"(?<![a-z0-9])ud[-_]"  # Unsloth's mark on its own mixes of quant types
 _QUANT_TAG = re.compile(r"(?<![a-z0-9])(i?q\d|b?f16|f32|(?:mx|nv)fp4|f8_e4m3)", re.I)
 
@@ -58,6 +60,42 @@ def gguf_models(names: Iterable[str], quant: str | None = None) -> list[str]:
     tag = re.compile(rf"(?<![a-z0-9]){re.escape(model_stem(quant))}(?![a-z0-9_])", re.I)
     matching = [model for model in models if tag.search(model_stem(model))]
     return [model for model in matching if not is_ud_variant(model, quant)] or matching
+
+
+def mtp_folders(model: str) -> list[PurePosixPath]:
+    """Where a GGUF's separate MTP file may be, nearest first. A folder for one quant shares those of its parent."""
+    own = PurePosixPath(model).parent
+    homes = [own, own.parent] if _QUANT_TAG.search(own.name) else [own]
+    return list(dict.fromkeys(home / below for home in homes for below in ("", "MTP", "mtp")))
+
+
+def mtp_shards(names: Collection[str], model: str) -> list[str]:
+    """The files of the complete `mtp-*.gguf` among `names` that suits the GGUF `model` best, if any is named after it.
+
+    llama.cpp's converter may leave words of the model's name out, such as its size. The fullest name wins, then the
+    nearest folder, and then the quant nearest to the model's.
+    """
+    folders, stem = mtp_folders(model), model_stem(PurePosixPath(model).name)
+    ranked = []
+    for name in names:
+        path = PurePosixPath(name)
+        if not re.fullmatch(r"(?i)mtp-.*\.gguf", path.name) or path.parent not in folders:
+            continue
+        own, shards = model_stem(path.name), sibling_shards(name)
+        words = _words(_QUANT_TAG.split(own)[0])
+        if words <= _words(stem) and all(shard in names for shard in shards):
+            ranked.append((-len(words), folders.index(path.parent), abs(_bits(own) - _bits(stem)), shards))
+    return min(ranked)[-1] if ranked else []
+
+
+def _words(stem: str) -> set[str]:
+    return set(_NAME_BREAK.split(stem.lower())) - _NOT_OF_A_NAME
+
+
+def _bits(stem: str) -> int:
+    """For each weight, by the quant in a file's name. With none there, Q8_0 suits an MTP layer."""
+    tag = _QUANT_TAG.search(stem)
+    return int(re.findall(r"\d+", tag[0])[0]) if tag else 8
 
 
 def is_ud_variant(model: str, quant: str | None) -> bool:

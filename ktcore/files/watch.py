@@ -68,7 +68,7 @@ class ModelWatch(contextlib.ExitStack):
     def __init__(self, settings: Settings, files: ModelFiles) -> None:
         super().__init__()
         self._settings, self._files = settings, files
-        self._weights = self._open(weight_files(files))
+        self._weights = self._open([*weight_files(files), *files.mtp_shards])
         self._others = self._open(files.folder / name for name in _SHARED_FILES) if files.folder else []
         self._mapped: list[_OpenFile] = []
         self._marker = settings.runtime_dir / MODEL_MARKER

@@ -19,6 +19,9 @@ class ModelSettings(Group):
     model: str | None = Field(None, description="a hub name, a safetensors folder, or a GGUF file or folder")
     gguf_path: str | None = Field(None, description="GGUF weights: a file, any shard, a folder, or org/repo:QUANT")
     model_path: str | None = Field(None, description="a Hugging Face folder or hub name; beside GGUF, its config")
+    mtp_path: UserPath | None = Field(
+        None, description="a separate GGUF with the MTP layer (default: an mtp-*.gguf that is named after the model)"
+    )
     model_name: str | None = Field(
         None, description="the name that the API reports (default: the file, folder or hub name)"
     )

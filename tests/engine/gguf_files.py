@@ -33,6 +33,7 @@ _NAMED_LIKE = {
     "qwen4exp": "qwen35moe",
     **dict.fromkeys(("deepseek32", "deepseek4", "glm5-next", "minimax-m3"), "glm-dsa"),
 }
+_BY_LAYER = ("swiglu_clamp_exp", "swiglu_clamp_shexp", "attention.compress_ratios")
 _HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
 _PREDICTION_NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GLM4_MOE, 8)
 _KEYS = {
@@ -86,6 +87,24 @@ class Gguf:
         writer.write_tensors_to_file()
         writer.close()
         return path
+
+    def without_mtp(self):
+        """What llama.cpp's converter writes with --no-mtp."""
+        layers = self.metadata["block_count"] - 1
+        metadata = {key: value for key, value in self.metadata.items() if key != "nextn_predict_layers"}
+        metadata |= {key: metadata[key][:layers] for key in _BY_LAYER if key in metadata}
+        tensors = {name: values for name, values in self.tensors.items() if not name.startswith(f"blk.{layers}.")}
+        return Gguf(self.architecture, metadata | {"block_count": layers}, tensors)
+
+    def only_mtp(self):
+        """What it writes with --mtp. That has copies of the embedding and output, and no n-gram table."""
+        prefix = f"blk.{self.metadata['block_count'] - 1}."
+        kept = (prefix, "token_embd.", "output.", "output_norm.")
+        tensors = {name: values for name, values in self.tensors.items() if name.startswith(kept)}
+        if self.architecture == "deepseek4":
+            tensors = {name.replace(f"{prefix}nextn.hc_head", "output_hc"): values for name, values in tensors.items()}
+        metadata = {key: value for key, value in self.metadata.items() if not key.startswith("ple.")}
+        return Gguf(self.architecture, metadata, tensors)
 
     def rounded(self, type_of):
         """The weights that a file of these types stands for."""

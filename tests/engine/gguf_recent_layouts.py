@@ -62,11 +62,15 @@ def _qwen4(stored, config):
         "ple.head_offsets": stored.pop(f"{prefix}ngram_heads_offsets").tolist(),
         "ple.head_vocab_sizes": stored.pop(f"{prefix}ngram_heads_vocab_sizes").tolist(),
     }
+    if "mtp.fc_hidden.weight" in stored:
+        ratios.append(config["indexer_compress_ratio"])
+        stored["mtp.fc.weight"] = np.hstack([stored.pop(f"mtp.fc_{part}.weight") for part in ("embedding", "hidden")])
     stored = {name: values + 1 if "ple.norm" in name else values for name, values in stored.items()}
     stored = _renamed(
         arrange_hybrid(stored, config, split_qkvz=True),
         (r"hc_norm|input_mix_weight_(down|up)|block_(inject)_weight", lambda match: match[1] or match[2] or "norm"),
         (r"model\.hyper_connection_mixer\.", "output_hc_"),
+        (r"mtp\.hyper_connection_mixer\.", f"blk.{config['num_hidden_layers']}.nextn.hc_head_"),
         _in_layer(r"attn_hyper_connection\.(\w+)", r"hc_attn_\2.weight"),
         _in_layer(r"mlp_hyper_connection\.(\w+)", r"hc_ffn_\2.weight"),
         _in_layer(r"ple\.(\w+?)(?:_proj)?", r"ple_\2.weight"),
@@ -87,11 +91,17 @@ def _qwen4(stored, config):
 def _deepseek4(stored, config):
     attention = {"wq_a": "q_a", "wq_b": "q_b", "q_norm": "q_a_norm", "wkv": "kv", "(?:kv_)?norm": "kv_a_norm"}
     attention |= {"wo_a": "output_a", "wo_b": "output_b", "attn_sink": "sinks"}
+    index, has_mtp = config["num_hidden_layers"], "mtp.0.h_proj.weight" in stored
+    if has_mtp:
+        stored["mtp.0.eh_proj.weight"] = np.hstack([stored.pop(f"mtp.0.{part}_proj.weight") for part in "eh"])
     stored = _renamed(
         stored,
+        (r"^mtp\.0\.norm", "mtp.0.shared_head.norm"),
+        (r"^mtp\.0", f"layers.{index}"),
         (r"^(model\.)?", "model."),
         (r"model\.embed\.", "model.embed_tokens."),
         (r"model\.head\.", "lm_head."),
+        _in_layer(r"(hc_head_\w+)", r"nextn.\2.weight"),
         (r"model\.hc_head(?:_|\.hc_)(\w+)", r"output_hc_\1.weight"),
         *(_in_layer(rf"attn\.{theirs}", f"attn_{ours}.weight") for theirs, ours in attention.items()),
         _in_layer(r"(?:attn\.)?(attn|indexer)\.compressor\.w?(\w+)", r"\2_compressor_\3.weight"),
@@ -106,10 +116,11 @@ def _deepseek4(stored, config):
             for number, part in enumerate(("gate", "down", "up"), 1)
         ),
     )
+    ratios = [config["compress_rates"].get(kind, 0) for kind in config["layer_types"]]
     keys = {
         **_dsa_keys(config),
         **_mhc_keys(config),
-        "attention.compress_ratios": [config["compress_rates"].get(kind, 0) for kind in config["layer_types"]],
+        "attention.compress_ratios": ratios + [0] * has_mtp,
         "attention.compress_rope_freq_base": config["compress_rope_theta"],
         "rope.freq_base": config["rope_parameters"]["main"]["rope_theta"],
         "attention.sliding_window": config["sliding_window"],

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from engine.families.mtp import NoMtpLayer
 from ktcore.errors import UserError
 from tests.engine.gguf_files import convert
 from tests.engine.rig import (
@@ -18,9 +19,15 @@ from tests.engine.rig import (
     open_path,
     pages_of,
     random_tokens,
+    read_weights,
+    write_weights,
 )
 from tests.tiny_models import save_tiny_predicting_model
 
+FAMILIES = [
+    *("deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_moe_text", "glm_moe_dsa", "glm5_next"),
+    *("deepseek_v4", "qwen4_exp_text"),
+]
 PAGES = [3, 0, 2, 1]
 EDGES = [0, 21, 52, 53, 55]
 
@@ -35,12 +42,8 @@ def saved(request, tmp_path_factory):
 def step(backend, start, end, outputs=None):
     """The main logits and the drafts of some of PROMPT's rows, which follow another request's."""
     other, rows = random_tokens(4, seed=start), [3 + row for row in range(end - start)] if outputs is None else outputs
-    logits = [
-        row.copy()
-        for row in backend.run(
-            fitted(backend, [chunk_of(other[:3], 0, [7], state=1), chunk_of(PROMPT[start:end], start, PAGES)]), rows
-        )
-    ]
+    chunks = [chunk_of(other[:3], 0, [7], state=1), chunk_of(PROMPT[start:end], start, PAGES, preceding=PROMPT[:start])]
+    logits = [row.copy() for row in backend.run(fitted(backend, chunks), rows)]
     return logits, backend.predictor.predict(other[1:] + PROMPT[start + 1 : end + 1], rows)
 
 
@@ -50,9 +53,7 @@ def drafts_of(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
-@pytest.mark.parametrize(
-    "saved", ["deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_moe_text", "glm_moe_dsa", "glm5_next"], indirect=True
-)
+@pytest.mark.parametrize("saved", FAMILIES, indirect=True)
 def test_drafts_are_the_likeliest_tokens_of_the_plain_layer(saved, tmp_path, backend, kind):
     folder, expected = saved
     path = convert(folder).write(tmp_path / "model.gguf") if kind == "gguf" else folder
@@ -104,14 +105,16 @@ def test_quantising_keeps_the_layer_in_a_file_of_its_own(saved, tmp_path):
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text", "gpt_oss", "minimax_m2", "gemma4_text"])
 def test_a_model_without_the_layer_is_refused(tiny, family):
-    with pytest.raises(UserError, match=r"--speculate mtp needs.*have none"):
+    with pytest.raises(NoMtpLayer, match=r"--speculate mtp needs.*have none"):
         open_path(tiny(family).folder, speculate="mtp")
 
 
-@pytest.mark.parametrize("family", ["qwen4_exp_text", "deepseek_v4"])
-def test_a_layer_with_hyper_connections_is_refused(tiny, family):
-    with pytest.raises(UserError, match=f"--speculate mtp is not supported for {family}"):
-        open_path(tiny(family).folder, speculate="mtp")
+def test_a_dspark_drafter_is_refused_by_name(tiny):
+    folder, _ = tiny("deepseek_v4")
+    write_weights(folder, read_weights(folder) | {"mtp.0.main_proj.weight": np.ones((64, 192), "f4")})
+    assert open_path(folder).description.prediction_layer is None
+    with pytest.raises(NoMtpLayer, match="a DSpark drafter"):
+        open_path(folder, speculate="mtp")
 
 
 @pytest.mark.parametrize(
