@@ -1,4 +1,4 @@
-"""The GGUF metadata and tensor shapes of DeepSeek-R1 and three large models with sparse attention, whole or cut down.
+"""The GGUF metadata and tensor shapes of large models, whole or cut down.
 
 Keys and names are those that llama.cpp's converter writes and its `src/models/` reads. DeepSeek-V4-Flash and
 GLM-5.3-Flash have the sizes of transformers' default configs. V4's compression ratios and YaRN, GLM's pools of 4
@@ -68,6 +68,50 @@ def deepseek2(
         "output_norm": (hidden,),
     }
     return ModelShapes("deepseek2", metadata, tensors)
+
+
+def qwen35moe(layers: range = range(40), experts: int = 256, vocabulary: int = 248320) -> ModelShapes:
+    """Qwen3.5-35B-A3B. Every fourth layer has attention, and the others a delta net."""
+    hidden, values, channels = 2048, 4096, 8192
+    metadata = {
+        **_common(layers, vocabulary, hidden, 262144, experts, active=8, inner=512),
+        **{"expert_shared_feed_forward_length": 512, "full_attention_interval": 4},
+        **{"attention.head_count": 16, "attention.head_count_kv": 2},
+        **{"attention.key_length": 256, "attention.value_length": 256},
+        **{"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0], "rope.freq_base": 1e7},
+        **{"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.inner_size": values},
+        **{"ssm.group_count": 16, "ssm.time_step_rank": 32},
+    }
+    delta_net: Shapes = {
+        **{"attn_qkv": (channels, hidden), "attn_gate": (values, hidden), "ssm_conv1d": (channels, 4)},
+        **{"ssm_alpha": (32, hidden), "ssm_beta": (32, hidden), "ssm_a": (32,), "ssm_dt.bias": (32,)},
+        **{"ssm_norm": (128,), "ssm_out": (hidden, values)},
+    }
+    attention: Shapes = {
+        **{"attn_q": (2 * 4096, hidden), "attn_k": (512, hidden), "attn_v": (512, hidden)},
+        **{"attn_q_norm": (256,), "attn_k_norm": (256,), "attn_output": (hidden, 4096)},
+    }
+    every_layer: Shapes = {
+        **dict.fromkeys(("attn_norm", "post_attention_norm", "ffn_gate_inp_shexp"), (hidden,)),
+        **_experts(experts, 512, hidden),
+    }
+    tensors: Shapes = {
+        **dict.fromkeys(("token_embd", "output"), (vocabulary, hidden)),
+        **_blocks(every_layer | (attention if index % 4 == 3 else delta_net) for index in layers),
+        "output_norm": (hidden,),
+    }
+    return ModelShapes("qwen35moe", metadata, tensors)
+
+
+def with_mtp_layer(model: ModelShapes) -> ModelShapes:
+    """Adds an MTP layer that is built like the last one, as those of DeepSeek-R1 and Qwen3.5 are."""
+    layers, hidden = model.metadata["block_count"], model.metadata["embedding_length"]
+    last = f"blk.{layers - 1}."
+    layer = {name.removeprefix(last): shape for name, shape in model.tensors.items() if name.startswith(last)}
+    layer |= _named("nextn.", dict.fromkeys(("enorm", "hnorm", "shared_head_norm"), (hidden,)))
+    layer["nextn.eh_proj"] = (hidden, 2 * hidden)
+    metadata = model.metadata | {"block_count": layers + 1, "nextn_predict_layers": 1}
+    return ModelShapes(model.architecture, metadata, model.tensors | _named(f"blk.{layers}.", layer))
 
 
 def qwen4exp(
