@@ -9,6 +9,7 @@ last layer's experts only for the last token.
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,8 @@ _METADATA = {
 }
 
 
-def write_hybrid(path: Path, layers: int) -> None:
+def hybrid_model(layers: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The metadata and the tensors."""
     vocabulary = _REAL_VOCABULARY * layers // _REAL_LAYERS
     tensors = {
         "token_embd": random_tensor("Q4_K", 1, vocabulary, _HIDDEN),
@@ -42,7 +44,7 @@ def write_hybrid(path: Path, layers: int) -> None:
         "output_norm": _constant(1, _HIDDEN),
         **{f"blk.{index}.{name}": tensor for index in range(layers) for name, tensor in _layer(index).items()},
     }
-    write_model(path, "qwen35moe", _METADATA | {"block_count": layers, "vocab_size": vocabulary}, tensors)
+    return _METADATA | {"block_count": layers, "vocab_size": vocabulary}, tensors
 
 
 def _layer(index: int) -> dict[str, Tensor]:
@@ -107,7 +109,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = options.file or Path(folder) / "hybrid.gguf"
         if not path.exists():
-            write_hybrid(path, options.layers)
+            write_model(path, "qwen35moe", *hybrid_model(options.layers))
         compare(path, options, options.prompt_tokens, titles=("decode", f"prefill of {options.prompt_tokens}"))
 
 

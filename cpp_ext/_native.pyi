@@ -169,6 +169,10 @@ class Costs:
     hand_off_seconds: float
     expert_bytes: int
 
+class TracedLoop:
+    serial_seconds: float  # since the loop before
+    task_seconds: list[list[float]]  # for each of the loop's ranges of tasks
+
 class RoutingRule:
     def __init__(
         self,
@@ -284,6 +288,9 @@ class Program:
     def select_outputs(self, x: _Rows, out: _Rows, /) -> None: ...
     def run(self, batch: Batch, outputs: Sequence[int], /) -> None:
         """One step, with the GIL released."""
+
+    def trace(self, batch: Batch, outputs: Sequence[int], threads: int, /) -> list[TracedLoop]:
+        """`run` on one thread, with its loops cut for that many. The last entry is only the serial time at the end."""
 
     def rerun_outputs(self, outputs: Sequence[int], /) -> None: ...
     def finite_chunks(self) -> list[bool]: ...

@@ -68,6 +68,10 @@ class Program {
   void select_outputs(Rows x, Rows out);
 
   void run(const Batch& batch, std::span<const int32_t> outputs);
+  // `run` on this thread alone, with its loops cut for that many threads and timed.
+  std::vector<TracedLoop> trace(const Batch& batch, std::span<const int32_t> outputs, int threads) {
+    return device_->pool.trace(threads, [&] { run(batch, outputs); });
+  }
   // Repeats the operations from select_outputs on, for other rows of the last batch.
   void rerun_outputs(std::span<const int32_t> outputs);
 

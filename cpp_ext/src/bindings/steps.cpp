@@ -109,6 +109,9 @@ void bind_program(nb::module_& module) {
       .def_ro("expert_seconds", &Costs::expert_seconds)
       .def_ro("hand_off_seconds", &Costs::hand_off_seconds)
       .def_ro("expert_bytes", &Costs::expert_bytes);
+  nb::class_<TracedLoop>(module, "TracedLoop")
+      .def_ro("serial_seconds", &TracedLoop::serial_seconds)
+      .def_ro("task_seconds", &TracedLoop::task_seconds);
   nb::enum_<Function>(module, "Function")
       .value("identity", Function::kIdentity)
       .value("sigmoid", Function::kSigmoid)
@@ -187,6 +190,8 @@ void bind_program(nb::module_& module) {
           "run", [](Program& p, const Batch& batch, const Indices& outputs) { p.run(batch, outputs); }, Unlocked())
       .def(
           "rerun_outputs", [](Program& p, const Indices& outputs) { p.rerun_outputs(outputs); }, Unlocked())
+      .def("trace", [](Program& p, const Batch& batch, const Indices& outputs,
+                       int threads) { return p.trace(batch, outputs, threads); })
       .def("finite_chunks", &Program::finite_chunks)
       .def("take_costs", &Program::take_costs);
 }

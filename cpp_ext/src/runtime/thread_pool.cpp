@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <system_error>
@@ -57,8 +58,8 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::pin(std::span<const int> cpus) {
-  if (int(cpus.size()) != size()) throw std::invalid_argument("pinning needs one CPU for each thread");
-  for (int thread = 0; thread < size(); ++thread) {
+  if (int(cpus.size()) != count_threads()) throw std::invalid_argument("pinning needs one CPU for each thread");
+  for (int thread = 0; thread < count_threads(); ++thread) {
     cpu_set_t only;
     CPU_ZERO(&only);
     CPU_SET(cpus[thread], &only);  // ignores a number out of range, and the empty set is then refused
@@ -69,18 +70,46 @@ void ThreadPool::pin(std::span<const int> cpus) {
   }
 }
 
-void ThreadPool::run(int tasks, const void* context, Function function) {
-  context_ = context;
-  function_ = function;
-  unfinished_.store(tasks, std::memory_order_relaxed);
-  const uint64_t threads = shares_.size();
-  for (uint64_t thread = 0; thread < threads; ++thread) {
-    const uint64_t begin = ceil_div(tasks * thread, threads), end = ceil_div(tasks * (thread + 1), threads);
-    shares_[thread].range.store(end << 32 | begin, std::memory_order_release);
+std::vector<TracedLoop> ThreadPool::trace(int threads, const std::function<void()>& work) {
+  if (threads < 1) throw std::invalid_argument("a trace needs at least one thread");
+  trace_.emplace(threads);
+  try {
+    work();
+  } catch (...) {
+    trace_.reset();
+    throw;
+  }
+  std::vector<TracedLoop> loops = trace_->finish();
+  trace_.reset();
+  return loops;
+}
+
+void ThreadPool::run(std::span<const int> ranges, const void* context, Function function) {
+  const bool is_parallel = std::reduce(ranges.begin(), ranges.end()) > 1;
+  if (is_parallel && trace_) return trace_->run(ranges, [&](int range, int task) { function(context, range, task); });
+  if (is_parallel && count_threads() > 1) {
+    ranges_ = ranges;
+    context_ = context;
+    function_ = function;
+    return run_in_parallel();
+  }
+  for (size_t range = 0; range < ranges.size(); ++range) {
+    for (int task = 0; task < ranges[range]; ++task) function(context, range, task);
+  }
+}
+
+void ThreadPool::run_in_parallel() {
+  for (int thread = 0; thread < count_threads(); ++thread) {
+    int count = 0;
+    for (int tasks : ranges_) count += first_task(tasks, thread + 1) - first_task(tasks, thread);
+    shares_[thread].unfinished.store(count, std::memory_order_relaxed);
+    shares_[thread].unclaimed.store(count * kOneOffTheEnd, std::memory_order_release);
   }
   started_.advance();
   work(0);
-  for (int round = 0; unfinished_.load(std::memory_order_acquire) != 0; ++round) cpu_relax(round);
+  for (const Share& share : shares_) {
+    for (int round = 0; share.unfinished.load(std::memory_order_acquire) != 0; ++round) cpu_relax(round);
+  }
   if (has_failed_.load(std::memory_order_relaxed)) {
     has_failed_ = false;
     std::rethrow_exception(std::exchange(failure_, nullptr));
@@ -90,24 +119,37 @@ void ThreadPool::run(int tasks, const void* context, Function function) {
 void ThreadPool::for_each_when_idle(int tasks, bool caller_helps, const std::function<void(int)>& body) {
   idle_tasks_.begin(tasks, body);
   started_.advance();
-  while ((caller_helps || size() == 1) && idle_tasks_.run_one()) continue;
+  while ((caller_helps || count_threads() == 1) && idle_tasks_.run_one()) continue;
   idle_tasks_.finish();
 }
 
+// A thread that is still looking for tasks when the next loop starts goes back to its own share.
 void ThreadPool::work(int thread) {
-  for (int offset = 0; offset < size() && unfinished_.load(std::memory_order_relaxed) != 0; ++offset) {
-    std::atomic<uint64_t>& range = shares_[(thread + offset) % size()].range;
+  const uint32_t loop = started_.value();
+  for (int offset = 0; offset < count_threads() && (thread == 0 || started_.value() == loop); ++offset) {
+    const int owner = (thread + offset) % count_threads();
+    Share& share = shares_[owner];
     int finished = 0;
-    for (Tasks tasks = claim(range, offset == 0); tasks.begin < tasks.end; tasks = claim(range, offset == 0)) {
-      for (int task = tasks.begin; task < tasks.end; ++task, ++finished) attempt(task);
+    for (Tasks tasks; (tasks = claim(share.unclaimed, offset == 0)).begin < tasks.end;) {
+      run_claimed(owner, tasks.begin, tasks.end);
+      finished += tasks.end - tasks.begin;
     }
-    if (finished != 0) unfinished_.fetch_sub(finished, std::memory_order_release);
+    if (finished != 0) share.unfinished.fetch_sub(finished, std::memory_order_release);
   }
 }
 
-void ThreadPool::attempt(int task) noexcept {
+void ThreadPool::run_claimed(int owner, int begin, int end) {
+  for (int range = 0; end > 0; ++range) {
+    const int first = first_task(ranges_[range], owner), count = first_task(ranges_[range], owner + 1) - first;
+    for (int task = std::max(begin, 0); task < std::min(end, count); ++task) attempt(range, first + task);
+    begin -= count;
+    end -= count;
+  }
+}
+
+void ThreadPool::attempt(int range, int task) noexcept {
   try {
-    function_(context_, task);
+    function_(context_, range, task);
   } catch (...) {
     if (!has_failed_.exchange(true)) failure_ = std::current_exception();
   }

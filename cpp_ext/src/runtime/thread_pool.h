@@ -3,11 +3,14 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <functional>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
 
 #include "runtime/idle_tasks.h"
+#include "runtime/loop_trace.h"
 #include "runtime/signal.h"
 
 namespace kt {
@@ -17,13 +20,15 @@ namespace kt {
 //
 // Each thread starts on a contiguous share of the tasks, so that it streams through memory, and then
 // takes from the others' shares. A loop ends when its tasks are done, whoever did them: a thread that
-// is descheduled holds up only the few that it has claimed.
+// is descheduled holds up only the few that it has claimed. Each share counts its own finished tasks and the caller
+// reads them all, so there is no cache line that every thread writes.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(shares_.size()); }
+  // The threads to cut tasks for.
+  int size() const { return trace_ ? trace_->threads : count_threads(); }
 
   // Thread i stays on cpus[i]. Thread 0 is the caller.
   void pin(std::span<const int> cpus);
@@ -31,39 +36,54 @@ class ThreadPool {
   // Calls body(task) for each task in [0, tasks). If any throws, so does this, once no task is running.
   template <class Body>
   void for_each(int tasks, const Body& body) {
-    if (tasks <= 1 || size() == 1) {
-      for (int task = 0; task < tasks; ++task) body(task);
-      return;
-    }
-    run(tasks, &body, [](const void* context, int task) { (*static_cast<const Body*>(context))(task); });
+    if (tasks == 1) return body(0);  // so a task may call this, for one task of its own
+    for_each_of({&tasks, 1}, [&](int, int task) { body(task); });
   }
+
+  // One loop over several ranges of tasks, which calls body(range, task) for each task in [0, ranges[range]). Thread t
+  // of n starts on the t-th n-th of every range, so it reads the same rows of a matrix whatever else is in the loop.
+  template <class Body>
+  void for_each_of(std::span<const int> ranges, const Body& body) {
+    run(ranges, &body,
+        [](const void* context, int range, int task) { (*static_cast<const Body*>(context))(range, task); });
+  }
+
+  // Calls `work`, whose loops are cut for this many threads but run on the caller alone, and returns their times.
+  std::vector<TracedLoop> trace(int threads, const std::function<void()>& work);
 
   // The same for work that can wait, from one other thread than the one that calls `for_each`. The pool's threads take
   // these tasks only between loops, and one at a time. Unless the caller helps, it sleeps and leaves its core to them.
   void for_each_when_idle(int tasks, bool caller_helps, const std::function<void(int)>& body);
 
  private:
-  using Function = void (*)(const void* context, int task);
+  using Function = void (*)(const void* context, int range, int task);
 
-  // The next task in the low half and the end in the high half, so that one exchange claims from either.
+  // One thread's tasks, numbered from 0 through its part of each range in turn.
   struct alignas(kCacheLine) Share {
-    std::atomic<uint64_t> range{0};
+    // The next task in the low half and the end in the high half, so that one exchange claims from either.
+    std::atomic<uint64_t> unclaimed{0};
+    std::atomic<int> unfinished{0};
   };
 
-  void run(int tasks, const void* context, Function function);
+  int count_threads() const { return static_cast<int>(shares_.size()); }
+  int first_task(int tasks, int thread) const { return ceil_div<int64_t>(int64_t{tasks} * thread, count_threads()); }
+  void run(std::span<const int> ranges, const void* context, Function function);
+  void run_in_parallel();
   void work(int thread);
-  void attempt(int task) noexcept;
+  void run_claimed(int owner, int begin, int end);
+  void attempt(int range, int task) noexcept;
   void stop();
   void serve(int thread);
 
   std::vector<Share> shares_;
   // Read only while holding a task, which keeps the loop that set them from ending.
+  std::span<const int> ranges_;
   const void* context_ = nullptr;
   Function function_ = nullptr;
   std::atomic<bool> stopping_{false};
   std::atomic<bool> has_failed_{false};
   std::exception_ptr failure_;  // set by whoever set has_failed_
-  alignas(kCacheLine) std::atomic<int> unfinished_{0};
+  std::optional<LoopTrace> trace_;
   Signal started_;
   IdleTasks idle_tasks_;
   std::vector<std::thread> threads_;
