@@ -62,6 +62,12 @@ class Matrices:
         """Take one matrix as [rows, bytes per row]. Unless resident, the caller keeps `source` alive."""
     def load_planes(self, device: Device, matrix: int, source: Planes, /) -> None:
         """As `load`, for a matrix that is joined as it is interleaved."""
+    @staticmethod
+    def load_parts(device: Device, parts: Sequence[tuple[Matrices, int, int, NDArray[np.uint8] | Planes]], /) -> None:
+        """Fill parts of resident stacks in one loop. A part is a stack, a matrix, its first row, and the rows.
+
+        It starts at a multiple of 32 rows, and ends at one or with the matrix.
+        """
 
 def unpack(
     device: Device, parts: Sequence[tuple[Matrices, Sequence[int], NDArray[np.uint8]]], *, caller_helps: bool

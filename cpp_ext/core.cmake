@@ -39,10 +39,11 @@ set(KT_CORE_FILES
   runtime/signal.cpp
   runtime/thread_pool.cpp
   self_check.cpp
-  weights/deinterleave.cpp
   weights/grids.cpp
+  weights/interleave.cpp
   weights/matrices.cpp
   weights/planes.cpp
+  weights/repacking.cpp
   weights/unpacking.cpp
 )
 list(TRANSFORM KT_CORE_FILES PREPEND ${KT_SOURCE}/)

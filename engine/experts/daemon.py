@@ -14,6 +14,7 @@ from engine.experts.slicing import slice_experts
 from engine.model import Model, fetch_model, open_model
 from engine.placement.memory_claims import MemoryClaim
 from engine.placement.preflight import resolve_settings
+from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.native import NativeWeights, choose_instruction_set
 from engine.weights.progress import LoadProgress
 from ktcore import notify, topology
@@ -61,10 +62,11 @@ class Worker:
 
             self._weights = NativeWeights(self._device, advance)
             from_file = settings.mmap != "none"
-            loaded = {
-                i: [load_slice(self._weights, part, from_file=from_file) for part in parts]
-                for i, parts in slices.items()
-            }
+            with self._weights.deferring(ChunkClaims(settings.runtime_dir, self._index, self._count)):
+                loaded = {
+                    i: [load_slice(self._weights, part, from_file=from_file) for part in parts]
+                    for i, parts in slices.items()
+                }
 
         self._layers = {i: [part.layer for part in parts] for i, parts in loaded.items()}
         reader = FileReader(whole, self._index, self._count, (settings.cpu_infer or 1) // self._count, cpus)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import xxhash
 from filelock import FileLock
 
 from engine.weights import formats
+from engine.weights.extents import Extent
 from engine.weights.progress import LoadProgress
 from engine.weights.stored import MappedFiles
 from engine.weights.tensor import Tensor
@@ -59,6 +60,9 @@ class _Conversion:
         checksums = self._tensors[_CHECKSUMS].read(0).view(np.uint64)[0].tolist()
         self._unchecked = dict(zip(matrices, checksums, strict=True))
 
+    def extents(self, name: str, matrix: int) -> Sequence[Extent]:
+        return self._tensors[name].extents(matrix)
+
     def read(self, name: str, matrix: int) -> formats.Bytes | None:
         """None if it is damaged."""
         rows = self._tensors[name].read(matrix)
@@ -91,7 +95,10 @@ class QuantizeCache:
         return self.tensors
 
     def _promise(self, name: str) -> Tensor:
-        return Tensor(self._format, *self._sources[name].shape, partial(self._read, name), is_mapped=True)
+        def extents(matrix: int) -> Sequence[Extent]:
+            return self._current().extents(name, matrix)
+
+        return Tensor(self._format, *self._sources[name].shape, partial(self._read, name), True, extents)
 
     def _read(self, name: str, matrix: int) -> formats.Bytes:
         stored = self._current()
@@ -158,21 +165,22 @@ class QuantizeCache:
         checksums: list[int] = []
         with ThreadPoolExecutor(usable_cores()) as pool, LoadProgress("converting", total) as progress:
             for source in self._sources.values():
-                matrices = np.stack([self._encode(pool, source, i) for i in range(source.count)])
+                matrices = np.stack([self._encode(pool, source, i, progress) for i in range(source.count)])
                 writer.write_tensor_data(matrices)
                 checksums += map(_checksum, matrices)
-                progress.advance(source.nbytes)
         writer.write_tensor_data(np.array(checksums, np.uint64).view(np.int64))
         writer.close()
         with path.open("rb") as file:
             os.fsync(file.fileno())  # or a power cut could leave a whole-looking file of zeros
 
-    def _encode(self, pool: ThreadPoolExecutor, source: Tensor, matrix: int) -> formats.Bytes:
+    def _encode(self, pool: ThreadPoolExecutor, source: Tensor, matrix: int, progress: LoadProgress) -> formats.Bytes:
         def encode(rows: formats.Bytes) -> formats.Bytes:
             return formats.from_floats(self._format, formats.to_floats(source.format, rows))
 
         tasks = min(source.rows, max(1, source.rows * source.columns // _WEIGHTS_PER_TASK))
-        return np.concatenate(list(pool.map(encode, np.array_split(source.read(matrix), tasks))))
+        encoded = np.concatenate(list(pool.map(encode, np.array_split(source.read(matrix), tasks))))
+        progress.advance(source.nbytes // source.count)
+        return encoded
 
 
 def _checksum(rows: formats.Bytes) -> int:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.weights import formats
-from engine.weights.formats import EXPONENTS, RAW_BYTES, Bytes
+from engine.weights.extents import Extent
+from engine.weights.formats import EXPONENTS, RAW_BYTES
 from engine.weights.planes import JoiningReader, Planes, WidenedNvfp4
 from engine.weights.tensor import Tensor
 
@@ -24,7 +25,7 @@ def join_mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
     count, rows, blocks = exponents.shape
     if {codes.format, exponents.format} != {RAW_BYTES} or codes.shape != (count, rows, blocks * 16):
         raise ValueError(f"blocks of the shape {codes.shape} and scales of the shape {exponents.shape} are not MXFP4")
-    return _join("MXFP4", 2 * codes.columns, codes, exponents.read, _MX_TILE)
+    return _join("MXFP4", 2 * codes.columns, codes, exponents, _MX_TILE)
 
 
 def join_nvfp4(codes: Tensor, scales: Tensor, matrix_scales: Tensor) -> Tensor:
@@ -33,18 +34,18 @@ def join_nvfp4(codes: Tensor, scales: Tensor, matrix_scales: Tensor) -> Tensor:
         raise ValueError(f"codes of the shape {codes.shape} and scales of the shape {scales.shape} are not NVFP4")
     columns, scale_of = 2 * codes.columns, _one_for_each(codes, matrix_scales)
     if columns % formats.block_of("NVFP4")[0] == 0:
-        return _join("NVFP4", columns, codes, scales.read, _NVFP4_TILE, scale_of)
+        return _join("NVFP4", columns, codes, scales, _NVFP4_TILE, scale_of)
 
     def read(matrix: int) -> Planes:
         planes = codes.read(matrix), scales.read(matrix)
         return WidenedNvfp4("F32", range(rows), range(columns), *planes, _NVFP4_TILE, scale_of(matrix))
 
-    return Tensor("F32", count, rows, columns, JoiningReader(read))
+    return Tensor("F32", count, rows, columns, JoiningReader(read), extents=codes.whole_extents)
 
 
 def scale_nvfp4_blocks(blocks: Tensor, columns: int, matrix_scales: Tensor) -> Tensor:
     """GGUF's blocks already hold their scales, and lack only the matrix's own."""
-    return _join("NVFP4", columns, blocks, lambda _: None, (1, 1), _one_for_each(blocks, matrix_scales))
+    return _join("NVFP4", columns, blocks, None, (1, 1), _one_for_each(blocks, matrix_scales))
 
 
 def join_int4(codes: Tensor, scales: Tensor, tiles: Sequence[Tile]) -> Tensor:
@@ -55,7 +56,7 @@ def join_int4(codes: Tensor, scales: Tensor, tiles: Sequence[Tile]) -> Tensor:
     tile = _find_tile((codes.count, codes.rows, columns), scales, [*tiles, (1, columns)])
     if tile[1] % 32:
         raise ValueError(f"INT4 in groups of {tile[1]} is not supported, only in multiples of 32")
-    return _join(_INT4_FORMATS[scales.format], columns, codes, scales.read, tile)
+    return _join(_INT4_FORMATS[scales.format], columns, codes, scales, tile)
 
 
 def join_float8(codes: Tensor, scales: Tensor, tiles: Sequence[Tile]) -> Tensor:
@@ -67,11 +68,11 @@ def join_float8(codes: Tensor, scales: Tensor, tiles: Sequence[Tile]) -> Tensor:
     else:
         tile = _find_tile(codes.shape, scales, [*tiles, _MX_TILE, (1, columns)])
     if scales.format == EXPONENTS and tile[1] == 32 and columns % formats.block_of("MXFP8")[0] == 0:
-        return _join("MXFP8", columns, codes, scales.read, tile)
+        return _join("MXFP8", columns, codes, scales, tile)
     fitting = (name for name in ("F8_128", "F8_32") if math.gcd(columns, tile[1]) % formats.block_of(name)[0] == 0)
     format = next(fitting, "F32")  # rows that no block divides are widened, which loses nothing
     narrow_scales = None if scales.format == "F32" else scales.format
-    return _join(format, columns, codes, scales.read, tile, narrow_scales=narrow_scales)
+    return _join(format, columns, codes, scales, tile, narrow_scales=narrow_scales)
 
 
 def _find_tile(shape: tuple[int, int, int], scales: Tensor, tiles: Sequence[Tile]) -> Tile:
@@ -95,7 +96,7 @@ def _join(
     format: str,
     columns: int,
     codes: Tensor,
-    read_scales: Callable[[int], Bytes | None],
+    scales: Tensor | None,
     tile: Tile,
     row_scale: Callable[[int], float] = lambda _: 1.0,
     narrow_scales: str | None = None,
@@ -105,6 +106,10 @@ def _join(
 
     def read(matrix: int) -> Planes:
         extent = range(codes.rows), range(columns)
-        return Planes(format, *extent, codes.read(matrix), read_scales(matrix), tile, row_scale(matrix), narrow_scales)
+        planes = codes.read(matrix), scales.read(matrix) if scales else None
+        return Planes(format, *extent, *planes, tile, row_scale(matrix), narrow_scales)
 
-    return Tensor(format, codes.count, codes.rows, columns, JoiningReader(read), codes.is_mapped)
+    def extents(matrix: int) -> Sequence[Extent]:
+        return [*codes.extents(matrix), *(scales.extents(matrix) if scales else ())]
+
+    return Tensor(format, codes.count, codes.rows, columns, JoiningReader(read), codes.is_mapped, extents)

@@ -1,6 +1,5 @@
 """Reads a few rows from all over a table that stays in its file."""
 
-import ctypes
 import mmap
 
 import numpy as np
@@ -8,11 +7,9 @@ from numpy.typing import NDArray
 
 from engine.weights import formats
 from engine.weights.formats import Bytes, Floats
+from engine.weights.page_cache import madvise
 from engine.weights.planes import Planes
 from engine.weights.tensor import Tensor
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class ScatteredRows:
@@ -44,4 +41,4 @@ def _read_ahead(view: Bytes) -> None:
     """
     address = view.__array_interface__["data"][0]
     start = address - address % mmap.PAGESIZE
-    _madvise(start, address - start + view.nbytes, mmap.MADV_WILLNEED)
+    madvise(start, address - start + view.nbytes, mmap.MADV_WILLNEED)

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.weights import formats, scaled
+from engine.weights.extents import Extent
 from engine.weights.formats import Bytes
+from engine.weights.page_cache import HUGE_PAGE_BYTES
 from engine.weights.quantization_config import scale_tiles
 from engine.weights.tensor import Tensor, from_array, stack_shape
 from ktcore.errors import UserError
@@ -54,8 +56,8 @@ class MappedFiles:
         mapping = self._mappings[path]
         flat = np.frombuffer(mapping, np.uint8, rows * row_bytes, offset)
         # A fault may map a whole huge page of the file's cache, beyond the bytes that were asked for.
-        start = offset - offset % (2 << 20)
-        weakref.finalize(flat, mapping.madvise, mmap.MADV_DONTNEED, start, offset - start + flat.size).atexit = False
+        start, stop = offset - offset % HUGE_PAGE_BYTES, offset + flat.size + HUGE_PAGE_BYTES
+        weakref.finalize(flat, mapping.madvise, mmap.MADV_DONTNEED, start, stop - start).atexit = False
         return flat.reshape(rows, row_bytes)
 
     def tensor(self, name: str, entry: TensorEntry) -> Tensor:
@@ -73,10 +75,10 @@ class MappedFiles:
         count, rows, columns = stack_shape(entry.shape)
         row_bytes = formats.row_bytes(entry.dtype, columns)
 
-        def read(matrix: int) -> Bytes:
-            return self.view(entry.path, entry.offset + matrix * rows * row_bytes, rows, row_bytes)
+        def extents(matrix: int) -> list[Extent]:
+            return [Extent(entry.path, entry.offset + matrix * rows * row_bytes, rows, row_bytes)]
 
-        return Tensor(entry.dtype, count, rows, columns, read, is_mapped=True)
+        return Tensor(entry.dtype, count, rows, columns, lambda matrix: self.view(*extents(matrix)[0]), True, extents)
 
 
 def weight_names(checkpoint: Checkpoint) -> list[str]:

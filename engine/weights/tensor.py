@@ -1,13 +1,16 @@
 """A tensor that has not been read yet, and the ways to cut and join one without reading it."""
 
 import functools
+import itertools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from engine.weights import formats
+from engine.weights.extents import Extent, indivisible, narrow
 from engine.weights.formats import Bytes, Floats
 from engine.weights.planes import JoiningReader, Planes, StoredMatrix
 
@@ -22,6 +25,7 @@ class Tensor:
     columns: int
     read: Callable[[int], Bytes]  # one matrix, as [rows, bytes per row]
     is_mapped: bool = False  # `read_stored` returns views of a file, which cost no memory to keep
+    extents: Callable[[int], Sequence[Extent]] = lambda _: ()  # what `read` touches in the files, codes before scales
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -43,6 +47,10 @@ class Tensor:
         """As `read`, but a matrix whose file keeps the codes apart from the scales is left so."""
         return self.read.read_stored(matrix) if isinstance(self.read, JoiningReader) else self.read(matrix)
 
+    def whole_extents(self, matrix: int) -> Sequence[Extent]:
+        """The `extents` of a tensor that is computed from this one."""
+        return indivisible(self.extents(matrix))
+
     def floats(self, matrix: int = 0) -> Floats:
         return formats.to_floats(self.format, self.read(matrix))
 
@@ -51,11 +59,16 @@ class Tensor:
 
     def take_matrices(self, start: int, stop: int, step: int = 1) -> "Tensor":
         which = range(start, stop, step)
-        return replace(self, count=len(which), read=JoiningReader(lambda matrix: self.read_stored(which[matrix])))
+        read = JoiningReader(lambda matrix: self.read_stored(which[matrix]))
+        return replace(self, count=len(which), read=read, extents=lambda matrix: self.extents(which[matrix]))
 
     def take_rows(self, start: int, stop: int, step: int = 1) -> "Tensor":
         read = JoiningReader(lambda matrix: self.read_stored(matrix)[start:stop:step])
-        return replace(self, rows=len(range(start, stop, step)), read=read)
+
+        def extents(matrix: int) -> Sequence[Extent]:
+            return narrow(self.extents(matrix), self.rows, start, stop)
+
+        return replace(self, rows=len(range(start, stop, step)), read=read, extents=extents)
 
     def take_periodic_rows(self, period: int, start: int, stop: int) -> "Tensor":
         """The same span out of every `period` rows."""
@@ -69,7 +82,7 @@ class Tensor:
             periods = self.read(matrix).reshape(self.rows // period, period, -1)
             return np.ascontiguousarray(periods[:, start:stop]).reshape(rows, -1)
 
-        return Tensor(self.format, self.count, rows, self.columns, read)
+        return Tensor(self.format, self.count, rows, self.columns, read, extents=self.whole_extents)
 
     def take_columns(self, start: int, stop: int) -> "Tensor":
         """Both bounds are multiples of the block size."""
@@ -85,16 +98,23 @@ class Tensor:
         return replace(self, columns=stop - start, read=JoiningReader(read))
 
     def split_rows(self, count: int) -> "Tensor":
-        """One matrix as a stack of its consecutive parts. Reading may build it, so it is kept until its last part."""
+        """One matrix as a stack of its consecutive parts. Reading may build it, so it is kept until all are read."""
         rows, read_whole = self.rows // count, functools.cache(self.read_stored)
+        lock, reads = threading.Lock(), itertools.count(1)
 
         def read(part: int) -> StoredMatrix:
-            whole = read_whole(0)
-            if part == count - 1:
-                read_whole.cache_clear()
+            if self.is_mapped:
+                return self.read_stored(0)[part * rows : (part + 1) * rows]
+            with lock:
+                whole = read_whole(0)
+                if next(reads) % count == 0:
+                    read_whole.cache_clear()
             return whole[part * rows : (part + 1) * rows]
 
-        return replace(self, count=count, rows=rows, read=JoiningReader(read))
+        def extents(part: int) -> Sequence[Extent]:
+            return narrow(self.extents(0), self.rows, part * rows, (part + 1) * rows)
+
+        return replace(self, count=count, rows=rows, read=JoiningReader(read), extents=extents)
 
     def join_rows(self) -> "Tensor":
         """The stack as one matrix."""
@@ -102,7 +122,10 @@ class Tensor:
         def read(_: int) -> Bytes:
             return np.concatenate([self.read(matrix) for matrix in range(self.count)])
 
-        return Tensor(self.format, 1, self.count * self.rows, self.columns, read)
+        def extents(_: int) -> Sequence[Extent]:
+            return [extent for matrix in range(self.count) for extent in self.whole_extents(matrix)]
+
+        return Tensor(self.format, 1, self.count * self.rows, self.columns, read, extents=extents)
 
     def transpose(self) -> "Tensor":
         """Blocks cannot be turned, and requantising would add error, so such weights expand to 16 bits."""
@@ -112,7 +135,7 @@ class Tensor:
             rows = self.read(matrix) if format == self.format else formats.from_floats(format, self.floats(matrix))
             return np.ascontiguousarray(rows.view(f"u{formats.row_bytes(format, 1)}").T).view(np.uint8)
 
-        return Tensor(format, self.count, self.columns, self.rows, read)
+        return Tensor(format, self.count, self.columns, self.rows, read, extents=self.whole_extents)
 
     def map_floats(self, function: Callable[[Floats], Floats]) -> "Tensor":
         """The result is float32, so this is for small tensors."""
@@ -125,12 +148,16 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
     def read(matrix: int) -> Bytes:
         return np.concatenate([part.read(matrix) for part in parts])
 
-    return replace(parts[0], rows=sum(part.rows for part in parts), read=read, is_mapped=False)
+    def extents(matrix: int) -> Sequence[Extent]:
+        return [extent for part in parts for extent in part.whole_extents(matrix)]
+
+    return replace(parts[0], rows=sum(part.rows for part in parts), read=read, is_mapped=False, extents=extents)
 
 
 def stack(matrices: Sequence[Tensor]) -> Tensor:
     """All have the same format and shape."""
-    return replace(matrices[0], count=len(matrices), read=JoiningReader(lambda matrix: matrices[matrix].read_stored(0)))
+    read = JoiningReader(lambda matrix: matrices[matrix].read_stored(0))
+    return replace(matrices[0], count=len(matrices), read=read, extents=lambda matrix: matrices[matrix].extents(0))
 
 
 def from_array(values: Floats, format: str = "F32") -> Tensor:

@@ -5,6 +5,7 @@
 #include "program.h"
 #include "self_check.h"
 #include "weights/grids.h"
+#include "weights/repacking.h"
 #include "weights/unpacking.h"
 
 namespace kt {
@@ -84,6 +85,28 @@ void bind_unpacking(nb::module_& module) {
       "device"_a, "parts"_a, nb::kw_only(), "caller_helps"_a);
 }
 
+FileRows view_rows(const Matrices& matrices, nb::handle source, int rows) {
+  const auto bytes = view<const uint8_t>(source, rows);
+  if (size_t(bytes.width) != matrices.row_bytes()) throw std::invalid_argument("the rows have the wrong length");
+  return {reinterpret_cast<const std::byte*>(bytes.data), bytes.stride};
+}
+
+void load_parts(Device& device, const std::vector<std::tuple<Matrices*, int, int, nb::object>>& parts) {
+  std::vector<Repacking> checked;
+  for (const auto& [matrices, matrix, first_row, source] : parts) {
+    if (!matrices) throw std::invalid_argument("a part has no matrices");
+    if (nb::isinstance<Planes>(source)) {
+      const auto& planes = nb::cast<const Planes&>(source);
+      checked.push_back({matrices, matrix, first_row, planes.rows(), planes});
+    } else {
+      const int rows = nb::len(source);
+      checked.push_back({matrices, matrix, first_row, rows, view_rows(*matrices, source, rows)});
+    }
+  }
+  nb::gil_scoped_release unlocked;
+  repack(device, checked);
+}
+
 void bind_weights(nb::module_& module) {
   module.def("set_grid", [](std::string_view format, const std::vector<uint16_t>& entries) {
     set_grid(find_format(format), entries);
@@ -93,12 +116,12 @@ void bind_weights(nb::module_& module) {
       .def("__init__",
            [](Matrices* self, Device& device, std::string_view format, int count, int rows, int columns,
               bool resident) { new (self) Matrices(device, find_format(format), count, rows, columns, resident); })
+      .def_static("load_parts", load_parts)
       .def("load_planes", nb::overload_cast<Device&, int, const Planes&>(&Matrices::load), Unlocked())
       .def("load", [](Matrices& self, Device& device, int matrix, nb::handle source) {
-        const auto bytes = view<const uint8_t>(source, self.rows());
-        if (size_t(bytes.width) != self.row_bytes()) throw std::invalid_argument("the rows have the wrong length");
+        const FileRows rows = view_rows(self, source, self.rows());
         nb::gil_scoped_release unlocked;
-        self.load(device, matrix, FileRows{reinterpret_cast<const std::byte*>(bytes.data), bytes.stride});
+        self.load(device, matrix, rows);
       });
 
   using Weights = std::shared_ptr<Matrices>;

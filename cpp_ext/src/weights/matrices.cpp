@@ -4,30 +4,31 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "weights/deinterleave.h"
+#include "ops/checks.h"
+#include "weights/interleave.h"
 
 namespace kt {
 
 namespace {
 
-template <int kBytes>
-void scatter(const std::byte* from, int pieces, std::byte* to, int stride) {
-  for (int piece = 0; piece < pieces; ++piece) std::memcpy(to + piece * stride, from + piece * kBytes, kBytes);
-}
-
-// The words come first and the odd bytes of a block last, which keeps the words aligned.
-void interleave_block(const Format& format, const std::byte* block, int lane, int lanes, std::byte* out) {
-  const int words = format.words(), stride = lanes * format.word_bytes;
-  const std::byte* body = block + format.lead_bytes;
-  if (format.word_bytes == 4) {
-    scatter<4>(body, words, out + lane * 4, stride);
-  } else {
-    scatter<2>(body, words, out + lane * 2, stride);
+// The rows from `first` on, up to kTileRows of them. Rows that had to be joined or padded are valid until this thread
+// asks for others. `padded_bytes` is a row's length with its last block filled up.
+FileRows tile_rows(const RowSource& source, int first, int count, size_t row_bytes, size_t padded_bytes) {
+  const auto* rows = std::get_if<FileRows>(&source);
+  if (rows && count == kTileRows && row_bytes == padded_bytes) return {rows->data + first * rows->stride, rows->stride};
+  thread_local Scratch scratch;
+  std::byte* joined = scratch.reserve<std::byte>(kTileRows * padded_bytes);
+  for (int row = 0; row < count; ++row) {
+    std::byte* out = joined + row * padded_bytes;
+    if (rows) {
+      std::memcpy(out, rows->data + (first + row) * rows->stride, row_bytes);
+    } else {
+      std::get<Planes>(source).join_row(first + row, out);
+    }
+    std::memset(out + row_bytes, 0, padded_bytes - row_bytes);
   }
-  const std::byte* odd = format.lead_bytes ? block : body + words * format.word_bytes;
-  const int odd_bytes = format.lead_bytes + format.trail_bytes;
-  if (odd_bytes == 2) std::memcpy(out + words * stride + lane * 2, odd, 2);
-  if (odd_bytes == 1) out[words * stride + lane] = *odd;
+  std::memset(joined + count * padded_bytes, 0, (kTileRows - count) * padded_bytes);
+  return {joined, padded_bytes};
 }
 
 }  // namespace
@@ -43,60 +44,54 @@ Matrices::Matrices(Device& device, int format, int count, int rows, int columns,
   if (count < 1 || rows < 1 || columns < 1) throw std::invalid_argument("a matrix cannot be empty");
   if (block_size != kFloatBlock && columns % block_size) throw std::invalid_argument("rows must be whole blocks");
   blocks_ = ceil_div(columns, block_size);
-  sources_.resize(count);
-  if (resident) packed_ = device.arena.allocate(strip_bytes() * strips() * count);
-}
-
-void Matrices::load(Device& device, int matrix, FileRows source) {
-  sources_.at(matrix) = source;
-  pack(device, matrix);
-}
-
-void Matrices::load(Device& device, int matrix, const Planes& source) {
-  if (source.format() != format_ || source.rows() != rows_ || source.columns() != columns_) {
-    throw std::invalid_argument("the planes have another format or shape");
+  if (resident) {
+    packed_ = device.arena.allocate(strip_bytes() * strips() * count);
+  } else {
+    sources_.resize(count);
   }
-  sources_.at(matrix) = source;
-  pack(device, matrix);
 }
 
-void Matrices::pack(Device& device, int matrix) {
-  if (!packed_) return;
-  std::byte* out = packed_.get() + strip_bytes() * strips() * matrix;
-  device.pool.for_each(strips(), [&](int strip) { interleave(matrix, strip, out + strip * strip_bytes()); });
+void Matrices::load_from(Device& device, int matrix, const RowSource& source) {
+  check(matrix, 0, rows_, source);
+  if (packed_) {
+    device.pool.for_each(strips(), [&](int strip) { pack(matrix, strip, source, 0); });
+  } else {
+    sources_[matrix] = source;
+  }
+}
+
+void Matrices::check(int matrix, int first_row, int rows, const RowSource& source) const {
+  const int64_t end = int64_t{first_row} + rows;
+  require(matrix >= 0 && matrix < count_, "the stack has no such matrix");
+  require(first_row >= 0 && first_row % kStripRows == 0 && rows > 0 && end <= rows_ &&
+              (end == rows_ || end % kStripRows == 0),
+          "the rows are not whole strips of the matrix");
+  const auto* planes = std::get_if<Planes>(&source);
+  require(!planes || (planes->format() == format_ && planes->rows() == rows && planes->columns() == columns_),
+          "the planes have another format or shape");
+}
+
+void Matrices::pack(int matrix, int strip, const RowSource& source, int first_row) {
+  interleave(source, first_row, strip, packed_.get() + (size_t(matrix) * strips() + strip) * strip_bytes());
 }
 
 bool Matrices::is_loaded() const {
-  return std::ranges::none_of(sources_,
-                              [](const Source& source) { return std::holds_alternative<std::monostate>(source); });
+  return std::ranges::all_of(sources_, [](const auto& source) { return source.has_value(); });
 }
 
-// A row that had to be joined is valid until this thread asks for another.
-const std::byte* Matrices::file_row(int matrix, int row) const {
-  if (const auto* rows = std::get_if<FileRows>(&sources_[matrix])) return rows->data + row * rows->stride;
-  thread_local Scratch scratch;
-  std::byte* joined = scratch.reserve<std::byte>(row_bytes());
-  std::get<Planes>(sources_[matrix]).join_row(row, joined);
-  return joined;
-}
-
-void Matrices::interleave(int matrix, int strip, std::byte* out) const {
-  const int lanes = kernels_.panel_rows, block_bytes = format().block_bytes;
-  const int rows = std::min(kStripRows, rows_ - strip * kStripRows);
-  const int whole_blocks = columns_ / format().block_size;
+void Matrices::interleave(const RowSource& source, int first_row, int strip, std::byte* out) const {
+  const int lanes = kernels_.panel_rows, rows = std::min(kStripRows, rows_ - strip * kStripRows);
+  const size_t blocks_bytes = size_t(blocks_) * format().block_bytes;
   if (rows < kStripRows) std::memset(out, 0, strip_bytes());
-  for (int row = 0; row < rows; ++row) {
-    const std::byte* from = file_row(matrix, strip * kStripRows + row);
-    std::byte* to = out + size_t(row / lanes) * blocks_ * block_bytes * lanes;
-    for (int block = 0; block < whole_blocks; ++block, from += block_bytes, to += block_bytes * lanes) {
-      interleave_block(format(), from, row % lanes, lanes, to);
+  for (int row = 0; row < rows; row += kTileRows) {
+    const FileRows tile = tile_rows(source, strip * kStripRows - first_row + row, std::min(kTileRows, rows - row),
+                                    row_bytes(), blocks_bytes + row_scale_bytes_);
+    const int lane = row % lanes;
+    interleave_tile(format_, tile.data, tile.stride, blocks_, lane, lanes, out + (row - lane) * blocks_bytes);
+    for (int each = 0; row_scale_bytes_ && each < kTileRows; ++each) {
+      const std::byte* scale = tile.data + each * tile.stride + blocks_bytes;
+      std::memcpy(out + panels_bytes() + (row + each) * sizeof(float), scale, sizeof(float));
     }
-    if (whole_blocks < blocks_) {
-      std::byte padded[kFloatBlock * sizeof(float)] = {};
-      std::memcpy(padded, from, row_bytes() % block_bytes);
-      interleave_block(format(), padded, row % lanes, lanes, to);
-    }
-    if (row_scale_bytes_) std::memcpy(out + panels_bytes() + row * sizeof(float), from, sizeof(float));
   }
 }
 
@@ -104,8 +99,12 @@ void Matrices::unpack(int matrix, int strip, RowTarget target) const {
   const int first = strip * kStripRows, rows = std::min(kStripRows, rows_ - first), lanes = kernels_.panel_rows;
   std::byte* out = target.data + first * target.stride;
   if (!packed_) {
-    for (int row = 0; row < rows; ++row) {
-      copy_uncached(out + row * target.stride, file_row(matrix, first + row), target.width);
+    for (int row = 0; row < rows; row += kTileRows) {
+      const int count = std::min(kTileRows, rows - row);
+      const FileRows tile = tile_rows(*sources_[matrix], first + row, count, row_bytes(), row_bytes());
+      for (int each = 0; each < count; ++each) {
+        copy_uncached(out + (row + each) * target.stride, tile.data + each * tile.stride, target.width);
+      }
     }
     return;
   }
@@ -140,7 +139,7 @@ const std::byte* Matrices::fetch(int matrix, int strip) const {
   if (packed_) return locate(matrix, strip);
   thread_local Scratch scratch;
   std::byte* out = scratch.reserve<std::byte>(strip_bytes());
-  interleave(matrix, strip, out);
+  interleave(*sources_[matrix], 0, strip, out);
   return out;
 }
 

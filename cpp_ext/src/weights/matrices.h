@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct FileRows {
   const std::byte* data = nullptr;
   size_t stride = 0;
 };
+
+using RowSource = std::variant<FileRows, Planes>;
 
 // Where a matrix's rows go, as a file holds them. `width` is a row's bytes, with or without its row scale.
 struct RowTarget {
@@ -39,8 +42,13 @@ class Matrices {
   Matrices(Device& device, int format, int count, int rows, int columns, bool resident);
 
   // Unless resident, `source` must outlive this object.
-  void load(Device& device, int matrix, FileRows source);
-  void load(Device& device, int matrix, const Planes& source);
+  void load(Device& device, int matrix, FileRows source) { load_from(device, matrix, source); }
+  void load(Device& device, int matrix, const Planes& source) { load_from(device, matrix, source); }
+
+  // The steps of `load` for a resident stack, so that one loop can fill parts of many. `source` starts at `first_row`
+  // of the matrix. `check` throws unless its rows are whole strips, each of which may then be packed on any thread.
+  void check(int matrix, int first_row, int rows, const RowSource& source) const;
+  void pack(int matrix, int strip, const RowSource& source, int first_row);
 
   const Format& format() const { return kFormats[format_]; }
   int count() const { return count_; }
@@ -48,6 +56,8 @@ class Matrices {
   int columns() const { return columns_; }
   int strips() const { return ceil_div(rows_, kStripRows); }
   size_t row_bytes() const { return format().row_bytes(columns_); }
+  bool is_resident() const { return packed_ != nullptr; }
+  // Whether every matrix has memory behind it. A resident stack may be recorded in a program, and filled afterwards.
   bool is_loaded() const;
 
   // A strip's address, as a hint for prefetching. It is null if the weights are not resident, or past the last strip.
@@ -64,20 +74,17 @@ class Matrices {
   void unpack(int matrix, int strip, RowTarget target) const;
 
  private:
-  using Source = std::variant<std::monostate, FileRows, Planes>;
-
   size_t panels_bytes() const { return size_t(blocks_) * format().block_bytes * kStripRows; }
   size_t strip_bytes() const { return panels_bytes() + row_scale_bytes_ * kStripRows; }
-  void pack(Device& device, int matrix);
-  const std::byte* file_row(int matrix, int row) const;
+  void load_from(Device& device, int matrix, const RowSource& source);
   const std::byte* fetch(int matrix, int strip) const;
-  void interleave(int matrix, int strip, std::byte* out) const;
+  void interleave(const RowSource& source, int first_row, int strip, std::byte* out) const;
 
   const Kernels& kernels_;
   int format_, count_, rows_, columns_, blocks_;
   size_t row_scale_bytes_;
   std::shared_ptr<std::byte> packed_;
-  std::vector<Source> sources_;
+  std::vector<std::optional<RowSource>> sources_;  // empty if resident
 };
 
 }  // namespace kt

@@ -22,6 +22,7 @@ from engine.model.lookups import is_lookup_table
 from engine.placement.capacity import Capacity
 from engine.placement.devices import count_weight_bytes, place
 from engine.sampling.sampler import HostSampler
+from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.formats import Floats
 from engine.weights.native import NativeWeights, choose_instruction_set
 from engine.weights.progress import LoadProgress
@@ -43,8 +44,9 @@ class CpuBackend:
             device.pin(sorted(os.sched_getaffinity(0)))
         loaded = {name: tensor for name, tensor in model.tensors.items() if not is_lookup_table(name)}
         held = {tensor for name, tensor in loaded.items() if not (workers and name.endswith("_exps"))}
-        with LoadProgress("loading weights", sum(tensor.nbytes for tensor in held)) as progress:
-            weights = NativeWeights(device, progress.advance)
+        progress = LoadProgress("loading weights", sum(tensor.nbytes for tensor in held))
+        weights = NativeWeights(device, progress.advance)
+        with progress, weights.deferring(ChunkClaims(settings.runtime_dir)):
             groups, mmap = model.description.cache_groups, settings.mmap or "none"
             self._recorder = Recorder(device, groups, capacity, weights, mmap, workers, settings.kv_dtype)
             decoder = Decoder(model, self._recorder)
