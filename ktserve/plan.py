@@ -10,6 +10,7 @@ from rich.table import Table
 from engine.model import Model, open_model
 from engine.placement.devices import CPU
 from engine.placement.modules import Role
+from engine.placement.mtp import add_mtp_layer
 from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.preflight import obstacle_to_cuda
 from engine.placement.rules import Rules, rules_of
@@ -24,12 +25,13 @@ from ktcore.sizes import describe_size
 def show_plan(settings: Settings, gpus: list[int] | None, ram: int | None) -> None:
     with locate_headers(settings) as files:
         model = open_model(settings, files, check_sizes=False)
-    obstacle = None
-    if gpus is None:  # then the plan is the one that `ktserve run` would follow here
-        if settings.backend is None and (cards := hardware.gpu_memory("total")):
-            obstacle = obstacle_to_cuda(settings, model, cards)
-        gpus = [] if obstacle else hardware.gpu_memory()
-    machine, rules = Machine(hardware.available_memory() if ram is None else ram, gpus), rules_of(settings)
+        obstacle = None
+        if gpus is None:  # then the plan is the one that `ktserve run` would follow here
+            if settings.backend is None and (cards := hardware.gpu_memory("total")):
+                obstacle = obstacle_to_cuda(settings, model, cards)
+            gpus = [] if obstacle else hardware.gpu_memory()
+        machine, rules = Machine(hardware.available_memory() if ram is None else ram, gpus), rules_of(settings)
+        model = add_mtp_layer(model, settings, files, lambda: machine, check_sizes=False)
     plan = make_plan(model, settings, machine, rules)
 
     console = Console(markup=False, highlight=False, emoji=False)
@@ -45,7 +47,8 @@ def _summary(model: Model) -> str:
     weights = describe_size(sum(tensor.nbytes for tensor in set(model.tensors.values())))
     experts = next(iter(model.description.expert_layers.values()), None)
     mixture = f"{experts.routing.active} of {experts.count} experts per token" if experts else "dense"
-    return f"{model.family.model_types[0]}, {len(model.description.layers)} layers, {mixture}, {weights} of weights"
+    layers = f"{len(model.description.layers)} layers{' and an MTP layer' * bool(model.description.prediction_layer)}"
+    return f"{model.family.model_types[0]}, {layers}, {mixture}, {weights} of weights"
 
 
 def _table(plan: Plan) -> Table:

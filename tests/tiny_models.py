@@ -3,6 +3,7 @@
 import copy
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -227,6 +228,7 @@ def save_tiny_predicting_model(family: str, folder: Path, **config_overrides):
     """The same model with a multi-token-prediction (MTP) layer, stored as that family stores it.
 
     Returns the model, and a function from n + 1 tokens to that layer's logits for the token after each next one.
+    Its second argument says how many of the last tokens are the layer's own drafts.
     """
     model = save_tiny_model(family, folder, **config_overrides)
     if family in _LAYERS_WITH_STREAMS:
@@ -250,9 +252,8 @@ def save_tiny_predicting_model(family: str, folder: Path, **config_overrides):
     def norm(x, name):
         return torch.nn.functional.rms_norm(x, [size], own[name], text.rms_norm_eps)
 
-    def draft_logits(tokens):
-        tokens, positions = torch.tensor([tokens]), torch.arange(len(tokens) - 1)[None]
-        hidden, embedded = trunk(tokens[:, :-1]).last_hidden_state, trunk.embed_tokens(tokens[:, 1:])
+    def run_layer(next_tokens, hidden):
+        embedded, positions = trunk.embed_tokens(next_tokens), torch.arange(hidden.shape[1])[None]
         x = torch.cat([norm(embedded, "enorm"), norm(hidden, "hnorm")], -1) @ own["eh_proj"].T
         mask = torch.full((1, 1, x.shape[1], x.shape[1]), -torch.inf).triu(1)
         if family in SPARSE_FAMILIES:
@@ -265,9 +266,20 @@ def save_tiny_predicting_model(family: str, folder: Path, **config_overrides):
         layer = deeper.get_decoder().layers[index]
         x = x + layer.self_attn(layer.input_layernorm(x), attention_mask=mask, position_embeddings=turns)[0]
         x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return model.lm_head(norm(x, "shared_head.norm"))[0].numpy()
+        x = norm(x, "shared_head.norm")
+        return model.lm_head(x), x
 
-    return model, draft_logits
+    return model, partial(_draft_logits, lambda tokens: trunk(tokens).last_hidden_state, run_layer)
+
+
+def _draft_logits(run_model, run_layer, tokens, num_drafts=0):
+    """The model never sees a draft, so in its row the layer reads what it gave in the row before."""
+    tokens = torch.tensor([tokens])
+    hidden = run_model(tokens[:, : tokens.shape[1] - 1 - num_drafts])
+    for _ in range(num_drafts + 1):
+        logits, own = run_layer(tokens[:, 1 : 1 + hidden.shape[1]], hidden)
+        hidden = torch.cat([hidden, own[:, -1:]], 1)
+    return logits[0].numpy()
 
 
 def _add_mtp_layer_with_streams(family, folder, model, config_overrides):
@@ -296,15 +308,18 @@ def _add_mtp_layer_with_streams(family, folder, model, config_overrides):
         normed = torch.nn.functional.rms_norm(x, x.shape[-1:], own[f"{part}norm"], model.config.rms_norm_eps)
         return normed.reshape(1, x.shape[1], -1, size) @ own[f"{part}_proj"].T
 
-    def draft_logits(tokens):
-        tokens, streams = torch.tensor([tokens]), []
-        with trunk.layers[-1].register_forward_hook(lambda module, inputs, output: streams.append(output)):
-            trunk(tokens[:, :-1])
-        x = (project(trunk.embed_tokens(tokens[:, 1:]), "e") + project(streams[0], "h")).reshape(streams[0].shape)
-        with single.model.layers[0].register_forward_pre_hook(lambda module, inputs: (x,)):
-            return model.lm_head(single.model(tokens[:, 1:], use_cache=False).last_hidden_state)[0].numpy()
+    def run_with_streams(decoder, tokens):
+        streams = []
+        with decoder.layers[-1].register_forward_hook(lambda module, inputs, output: streams.append(output)):
+            return decoder(tokens, use_cache=False).last_hidden_state, streams[0]
 
-    return draft_logits
+    def run_layer(next_tokens, hidden):
+        x = (project(trunk.embed_tokens(next_tokens), "e") + project(hidden, "h")).reshape(hidden.shape)
+        with single.model.layers[0].register_forward_pre_hook(lambda module, inputs: (x,)):
+            merged, streams = run_with_streams(single.model, next_tokens)
+        return model.lm_head(merged), streams
+
+    return partial(_draft_logits, lambda tokens: run_with_streams(trunk, tokens)[1], run_layer)
 
 
 def _as_saved(model):

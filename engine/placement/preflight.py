@@ -8,6 +8,7 @@ from typing import Literal
 from engine.model import Model, open_model
 from engine.placement.capacity import round_up_to_pages
 from engine.placement.memory_claims import held_by_daemons
+from engine.placement.mtp import add_mtp_layer, resolve_speculation
 from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
@@ -28,20 +29,28 @@ def preflight(settings: Settings, files: ModelFiles) -> Settings:
 
     The exception is the default pool on a card, which the engine sizes from what it measures there.
     """
-    model = open_model(settings, files)
-    settings = _plan(_choose_backend(settings, model), model, hardware.available_memory(), "free")
+    ram = hardware.available_memory()
+    model = _open(settings, files, ram, "free")
+    settings = _plan(_choose_backend(resolve_speculation(settings, model), model), model, ram, "free")
     RoutingCounts(model.description, settings.routing_counts)  # refuses a damaged file
     if model.quantize_cache:
         model.quantize_cache.ensure()
     return settings
 
 
+def open_for_daemon(settings: Settings, files: ModelFiles) -> Model:
+    """The model to give to `resolve_settings`: with its MTP layer if that is asked for, or is the default here."""
+    if settings.speculate != "auto":
+        return open_model(settings, files)
+    return _open(settings, files, _ram_of_daemons(settings), "total")
+
+
 def resolve_settings(settings: Settings, model: Model) -> Settings:
     """For a daemon. Its peers may have taken their memory already, and it must reach the answer that they did."""
-    settings = _choose_backend(settings, model)
+    settings = _choose_backend(resolve_speculation(settings, model), model)
     has_pool = settings.cache_lens or settings.backend == "cuda"
     if not all((has_pool, settings.chunk_size, settings.max_batch_size, settings.cpu_infer, settings.mmap)):
-        return _plan(settings, model, hardware.available_memory() + held_by_daemons(settings.runtime_dir), "total")
+        return _plan(settings, model, _ram_of_daemons(settings), "total")
     choose_instruction_set(settings)
     return settings.model_copy(update=_reconcile_sizes(settings, model) | _choose_threads_and_workers(settings, model))
 
@@ -52,6 +61,22 @@ def obstacle_to_cuda(settings: Settings, model: Model, cards: Sequence[int]) -> 
         return obstacle
     plan = make_plan(model, settings, Machine(sys.maxsize, cards), rules_of(settings))
     return next(iter(plan.shortfalls()), None)
+
+
+def _ram_of_daemons(settings: Settings) -> int:
+    return hardware.available_memory() + held_by_daemons(settings.runtime_dir)
+
+
+def _open(settings: Settings, files: ModelFiles, ram: int, card_memory: Literal["free", "total"]) -> Model:
+    model = open_model(settings, files)
+
+    def machine() -> Machine:
+        """The backend is chosen for the model alone, so the MTP layer never drives it off the cards."""
+        cards = hardware.gpu_memory("total") if settings.backend in (None, "cuda") else []
+        uses_cards = cards and (settings.backend or not obstacle_to_cuda(settings, model, cards))
+        return Machine(ram, hardware.gpu_memory(card_memory) if uses_cards else [])
+
+    return add_mtp_layer(model, settings, files, machine)
 
 
 def _choose_backend(settings: Settings, model: Model) -> Settings:

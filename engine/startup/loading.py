@@ -9,11 +9,11 @@ from typing import Any
 
 from engine.backends.interface import Backend, Chunk
 from engine.experts.client import ExpertWorkers
-from engine.model import Model, open_model
+from engine.model import Model
 from engine.placement.capacity import Capacity, page_size_for
 from engine.placement.memory_claims import MemoryClaim
 from engine.placement.plan import roomy_pool_tokens
-from engine.placement.preflight import resolve_settings
+from engine.placement.preflight import open_for_daemon, resolve_settings
 from engine.placement.routing_counts import RoutingCounts
 from engine.startup.backend import load_backend
 from ktcore.errors import UserError
@@ -41,7 +41,7 @@ class LoadedModel:
 
 @contextlib.contextmanager
 def loading(settings: Settings, files: ModelFiles) -> Iterator[LoadedModel]:
-    model = open_model(settings, files)
+    model = open_for_daemon(settings, files)
     settings = resolve_settings(settings, model)
     capacity = _capacity(settings, model)
     counts = RoutingCounts(model.description, _routing_counts_path(settings, model, files))

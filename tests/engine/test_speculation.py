@@ -1,7 +1,6 @@
 """Drafts change how many steps a reply takes, and nothing else."""
 
 import random
-from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from engine.speculation.policy import DraftPolicy
 from ktcore.messages import Thought
 from tests.engine.rig import PROMPT, read_weights, write_weights
 from tests.engine.stepping import Stepper
-from tests.tiny_models import save_tiny_predicting_model
 
 # Few likely tokens, so that a random model repeats itself often but not always.
 NARROW = [(token, 30.0) for token in (40, 41, 42)]
@@ -49,19 +47,6 @@ def assert_same_replies(folder, speculate, monkeypatch, num_cached=144):
 )
 def test_ngram_drafts_change_no_token_and_no_logprob(tiny, family, num_cached, monkeypatch):
     assert_same_replies(tiny(family).folder, "ngram", monkeypatch, num_cached)
-
-
-@pytest.mark.parametrize(("family", "num_cached"), [("deepseek_v3", 144), ("glm4_moe", 144), ("qwen3_next", 128)])
-def test_mtp_drafts_change_no_token_and_no_logprob(tmp_path, family, num_cached, monkeypatch):
-    def narrowed(drafter):
-        """A random layer is rarely right. With its first guess narrowed as the replies are, many are accepted."""
-        drafter.drafts[:] = [40 + token % 3 for token in drafter.drafts]
-        return zip_longest(drafter.drafts, [0.9] * MAX_MTP_DRAFT)
-
-    save_tiny_predicting_model(family, tmp_path)
-    monkeypatch.setattr(MtpDrafter, "guesses", narrowed)
-    monkeypatch.setattr(DraftPolicy, "pass_cost", 0.01)
-    assert_same_replies(tmp_path, "mtp", monkeypatch, num_cached)
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "qwen3_next", "gpt_oss"])
@@ -123,3 +108,74 @@ def test_the_cost_of_a_row_is_learnt_through_drift_and_hiccups(exponent):
     assert policy.exponent == pytest.approx(exponent, abs=0.1)
     if exponent == 1:
         assert sum(drafts_on([1, 2, 3, 1, 2, 4] * 40, policy)) == 0
+
+
+class Simulation:
+    """One request after another, on a machine with known costs and an MTP layer that is right at a known rate."""
+
+    def __init__(self, exponent, pass_cost):
+        self.exponent, self.pass_cost, self.random = exponent, pass_cost, random.Random(0)
+        self.policy, self.typical = DraftPolicy(), list(MtpDrafter.FIRST_CHANCES)
+
+    def speed(self, text, rates):
+        """Against plain decoding, for each stretch of the text, which has one of `rates`."""
+        mtp, ngrams, position, speeds = MtpDrafter(self.typical), NgramDrafter(text[:1]), 1, []
+        for stretch, rate in enumerate(rates, 1):
+            start, seconds = position, 0.0
+            while position < (len(text) - MAX_DRAFT) * stretch // len(rates):
+                num_tokens, step_seconds = self._step(mtp, ngrams, text[position:], rate)
+                position, seconds = position + num_tokens, seconds + step_seconds
+            speeds.append((position - start) / seconds)
+        return speeds
+
+    def _step(self, mtp, ngrams, ahead, rate):
+        def draft():
+            mtp.drafts.append(ahead[len(mtp.drafts)] if self.random.random() < rate else -1)
+
+        mtp.restart()
+        if self.policy.wants_mtp([([ngrams, mtp], MAX_DRAFT)]):
+            draft()
+        (drafts,) = self.policy.choose([([ngrams, mtp] if mtp.drafts else [ngrams], MAX_DRAFT)])
+        for _ in range(drafts.count(None)):
+            draft()
+        drafts, passes = list(mtp.drafts) if None in drafts else drafts, [self.pass_cost] * len(mtp.drafts)
+        num_tokens = 1 + next((i for i, token in enumerate(drafts) if token != ahead[i]), len(drafts))
+        for token in ahead[:num_tokens]:
+            mtp.note(token)
+            ngrams.note(token)
+        seconds = (1 + len(drafts)) ** self.exponent
+        self.policy.record(1, 1 + len(drafts), seconds * self.random.uniform(0.9, 1.1), passes)
+        return num_tokens, seconds + sum(passes)
+
+    def best_fixed_speed(self, rate):
+        return max(
+            sum(rate**i for i in range(1 + depth)) / ((1 + depth) ** self.exponent + depth * self.pass_cost)
+            for depth in range(1 + MAX_MTP_DRAFT)
+        )
+
+
+NO_REPEATS = list(range(3000))
+
+
+@pytest.mark.parametrize("rate", [0, 0.4, 0.7, 0.9, 1])
+@pytest.mark.parametrize(("exponent", "pass_cost"), [(0.2, 0.03), (0.6, 0.05), (0.4, 0.25), (1, 0.05)])
+def test_the_depth_that_is_chosen_is_nearly_as_fast_as_the_best(exponent, pass_cost, rate):
+    simulation = Simulation(exponent, pass_cost)
+    assert simulation.speed(NO_REPEATS, [rate])[0] > 0.95 * simulation.best_fixed_speed(rate)
+
+
+def test_a_useless_layer_costs_even_short_replies_little():
+    simulation = Simulation(0.6, 0.2)
+    speeds = [simulation.speed(NO_REPEATS[:60], [0])[0] for _ in range(30)]
+    assert speeds[0] < 0.98 < min(speeds[-10:])
+
+
+def test_a_layer_is_used_again_when_the_text_suits_it_again():
+    simulation = Simulation(0.4, 0.1)
+    assert simulation.speed(NO_REPEATS, [0.9, 0, 0.9, 0.9])[-1] > 0.9 * simulation.best_fixed_speed(0.9)
+
+
+def test_ngrams_take_over_on_a_copy():
+    simulation = Simulation(0.4, 0.1)
+    fresh, copied = simulation.speed(NO_REPEATS[:1000] * 2, [0.8, 0.8])
+    assert fresh > 0.9 * simulation.best_fixed_speed(0.8) and copied > 2 * simulation.best_fixed_speed(1)

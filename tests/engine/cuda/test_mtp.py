@@ -10,8 +10,10 @@ import torch
 from benchmarks.stand_in import StandInCard
 from engine.backends.cuda import driver
 from engine.backends.cuda.model_runner import ModelRunner
+from tests.engine.cuda.test_overlap import harness_for
 from tests.engine.cuda.whole import PAGES, logits_of, settings_for, started, two_cards, workers_for
 from tests.engine.rig import FLOAT16_CACHE_ERROR, PROMPT, assert_close, chunk_of
+from tests.engine.test_mtp_chain import assert_chains_are_the_layers_own, watch_chains
 from tests.tiny_models import save_tiny_predicting_model
 
 FLAGS = {"speculate": "mtp", "max_batch_size": 1}
@@ -72,6 +74,20 @@ def test_a_graph_whose_drafts_keep_their_first_rows_is_dropped(saved, monkeypatc
     monkeypatch.setattr(ModelRunner, "drafts", stale)
     with started(settings_for(saved[0], **FLAGS), [StandInCard()]) as backend:
         assert [graph.rows for graph in backend.graphs] == [1, 4, 8]
+
+
+@pytest.mark.parametrize(
+    ("family", "use_cuda_graph"), [("qwen3_next", True), ("deepseek_v4", True), ("deepseek_v3", False)]
+)
+def test_chains_in_the_engines_own_loop(tmp_path, monkeypatch, family, use_cuda_graph):
+    _, draft_logits = save_tiny_predicting_model(family, tmp_path)
+    chains = watch_chains(monkeypatch)
+    with harness_for(tmp_path, "mtp", cards=two_cards(), use_cuda_graph=use_cuda_graph) as harness:
+        assert bool(harness.backend.graphs) == use_cuda_graph
+        for length, count in ((12, 7), (15, 9)):
+            harness.submit(PROMPT[length : 2 * length], count, stop_tokens=())
+        harness.serve()
+    assert_chains_are_the_layers_own(chains, draft_logits, FLOAT16_CACHE_ERROR)
 
 
 @pytest.mark.gpu
