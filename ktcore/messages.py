@@ -117,6 +117,11 @@ class Loading:
     activity: str
     share: float | None = None  # of the activity that is done, if that is known
 
+    @property
+    def stage(self) -> str:
+        """The activity without its figures, which follow a colon."""
+        return self.activity.partition(":")[0]
+
 
 @dataclass(frozen=True, slots=True)
 class NotServing:

@@ -16,6 +16,7 @@ from engine.placement.plan import roomy_pool_tokens
 from engine.placement.preflight import open_for_daemon, resolve_settings
 from engine.placement.routing_counts import RoutingCounts
 from engine.startup.backend import load_backend
+from ktcore import notify
 from ktcore.errors import UserError
 from ktcore.files.identity import model_id
 from ktcore.files.locate import ModelFiles
@@ -41,6 +42,7 @@ class LoadedModel:
 
 @contextlib.contextmanager
 def loading(settings: Settings, files: ModelFiles) -> Iterator[LoadedModel]:
+    notify.status("opening the model")
     model = open_for_daemon(settings, files)
     settings = resolve_settings(settings, model)
     capacity = _capacity(settings, model)
@@ -54,6 +56,7 @@ def loading(settings: Settings, files: ModelFiles) -> Iterator[LoadedModel]:
         if workers:
             cleanup.callback(MemoryClaim(settings.engine_socket).close)
             workers.connect()
+        notify.status("running a first step")
         _warm_up(backend)
         yield LoadedModel(settings, model, backend, workers, counts)
 

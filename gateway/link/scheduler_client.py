@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterator, Sequence
 
 from gateway.errors import ApiError, unavailable
 from gateway.link.dispatcher import Dispatcher
+from gateway.link.reload_progress import ReloadProgress
 from gateway.link.submission import Inbox
 from gateway.observability.metrics import Metrics
 from ktcore.link import Connection, PeerLost
@@ -30,6 +32,7 @@ class SchedulerClient:
         self.dispatcher = Dispatcher(self._send, metrics)
         self._outage = "it is still loading"
         self._lost_daemons: set[str] = set()  # in this outage
+        self._reload = ReloadProgress()  # likewise
         self._has_served = False
         self._is_draining = False
         self._wait_is_over = asyncio.Event()  # for new requests; clear only during an outage that may pass
@@ -89,10 +92,7 @@ class SchedulerClient:
         if not self._wait_is_over.is_set():
             self._num_at_the_door += 1
             try:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self.settings.recovery_timeout):
-                        while not self._wait_is_over.is_set():  # another outage may begin before this task runs
-                            await self._wait_is_over.wait()
+                await self._wait_out_outage()
             finally:
                 self._num_at_the_door -= 1
         return self.require_serving()
@@ -112,6 +112,19 @@ class SchedulerClient:
         finally:
             self.dispatcher.close(inbox)
 
+    async def _wait_out_outage(self) -> None:
+        since = time.monotonic()
+        while not self._wait_is_over.is_set():  # another outage may begin before this task runs
+            if (seconds := self._seconds_left(since)) <= 0:
+                raise self._stalled()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._wait_is_over.wait()
+
+    def _seconds_left(self, waiting_since: float) -> float:
+        """Each sign of progress starts --recovery-timeout anew."""
+        return max(waiting_since, self._reload.advanced_at) + self.settings.recovery_timeout - time.monotonic()
+
     def _require_room(self, num_choices: int) -> None:
         limit = self.settings.max_queue
         if num_choices > limit:
@@ -122,8 +135,11 @@ class SchedulerClient:
             message = f"The queue is full: {self.num_open} of {limit} generations are open (--max-queue)"
             raise ApiError(429, message, code="queue_full", retry_after=_RETRY_AFTER_SECONDS)
 
-    def _unavailable(self) -> ApiError:
-        error = unavailable(_SHUTTING_DOWN if self._is_draining else self._outage)
+    def _stalled(self) -> ApiError:
+        return self._unavailable(f", and {self._reload.explain_stall(self.settings.recovery_timeout)}")
+
+    def _unavailable(self, details: str = "") -> ApiError:
+        error = unavailable(_SHUTTING_DOWN if self._is_draining else self._outage + details)
         error.retry_after = _RETRY_AFTER_SECONDS
         return error
 
@@ -156,6 +172,7 @@ class SchedulerClient:
                 self._metrics.record_profile(message)
             case Loading():
                 self.loading[message.daemon] = message
+                self._reload.note(message, time.monotonic())
             case Serving() if message.model_id not in ("", self._model_id):
                 self._refuse_model(message.model_id)
             case Serving():
@@ -193,13 +210,12 @@ class SchedulerClient:
         self._outage = reason
         if self.serving is None:
             return
-        self.serving = None
+        self.serving, self._reload = None, ReloadProgress()
         self.dispatcher.stop_sending()
         if not self._is_draining:
             self._wait_is_over.clear()
         if inboxes := self.dispatcher.inboxes:
-            timeout = self.settings.recovery_timeout
-            logger.warning("%s; %d open requests wait up to %g s for a restart", reason, len(inboxes), timeout)
+            logger.warning("%s; %d open requests wait for as long as a restart makes progress", reason, len(inboxes))
         for inbox in inboxes:
             self._set_deadline(inbox)
 
@@ -216,6 +232,12 @@ class SchedulerClient:
         self._wait_is_over.set()
 
     def _set_deadline(self, inbox: Inbox) -> None:
-        inbox.deadline = asyncio.get_running_loop().call_later(
-            self.settings.recovery_timeout, lambda: self.dispatcher.fail(inbox, self._unavailable())
-        )
+        loop, since = asyncio.get_running_loop(), time.monotonic()
+
+        def check() -> None:
+            if (seconds := self._seconds_left(since)) > 0:
+                inbox.deadline = loop.call_later(seconds, check)
+            else:
+                self.dispatcher.fail(inbox, self._stalled())
+
+        inbox.deadline = loop.call_later(self.settings.recovery_timeout, check)

@@ -69,7 +69,9 @@ class ServiceSettings(Group):
     ssl_certfile: UserPath | None = Field(None, description="the PEM certificate for HTTPS")
 
     max_queue: int = Field(4096, ge=1, description="most open generations; more get a 429")
-    recovery_timeout: float = Field(60, ge=0, description="seconds that a request waits for a daemon to restart")
+    recovery_timeout: float = Field(
+        60, ge=0, description="seconds that a request waits for a restart that makes no progress"
+    )
     step_timeout: float = Field(300, gt=0, description="seconds without progress after which a daemon counts as hung")
     drain_timeout: float = Field(30, ge=0, description="seconds that open requests get to finish after SIGTERM")
     client_timeout: float = Field(
