@@ -30,6 +30,8 @@ from cpp_ext._native import (
     WorkerLost,
     find_disagreement,
     instruction_sets,
+    interleave_memory,
+    nodes_of_pages,
     unpack,
 )
 from cpp_ext.grids import install_grids
@@ -64,6 +66,8 @@ __all__ = [
     "WorkerLost",
     "find_disagreement",
     "instruction_sets",
+    "interleave_memory",
+    "nodes_of_pages",
     "unpack",
 ]
 

@@ -28,6 +28,11 @@ def find_disagreement(instruction_set: str, /) -> str | None:
     """The first kernel that differs from its portable form on random input, if any does."""
 
 def set_grid(format: str, entries: Sequence[int], /) -> None: ...
+def interleave_memory(nodes: Sequence[int], /) -> None:
+    """Set the memory policy of this thread and of those that it starts. RuntimeError if the kernel refuses."""
+
+def nodes_of_pages(thread_nodes: Sequence[int], nbytes: int, /) -> list[int]:
+    """Where `Device.bind_weights` puts each huge page of a matrix that starts at the start of one."""
 
 class Device:
     """A thread pool and a choice of kernels. Only one thread may use it at a time."""
@@ -35,6 +40,12 @@ class Device:
     def __init__(self, threads: int, instruction_set: str, /) -> None: ...
     def pin(self, cpus: Sequence[int], /) -> None:
         """Thread i stays on cpus[i]. Thread 0 is the caller."""
+
+    def bind_weights(self, thread_nodes: Sequence[int], /) -> None:
+        """Bind each part of later Matrices to the node of the thread that starts on it. RuntimeError if refused."""
+
+    def relax_binding(self, node: int, /) -> None:
+        """Let the pages that were or will be bound to this node, and are not yet touched, come from others too."""
 
     def measure_read_bandwidth(self, nbytes: int, /) -> float:
         """Bytes per second, with all threads reading a buffer of this size."""
@@ -231,6 +242,9 @@ class Channel:
 
     def flags(self) -> tuple[NDArray[np.int32], ...]:
         """`submitted`, `job`, `lost` and `finished`, as in channel.h. A worker's `finished` is the first of its row."""
+
+    def take_turns(self) -> None:
+        """After the next job, hand each CPU to a worker's thread and back. It needs as many threads on both sides."""
 
     def expect_jobs(self) -> None:
         """Call it before each step in which a GPU submits jobs, and only once the workers are connected."""

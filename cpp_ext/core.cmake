@@ -36,8 +36,10 @@ set(KT_CORE_FILES
   runtime/device.cpp
   runtime/idle_tasks.cpp
   runtime/memory.cpp
+  runtime/memory_policy.cpp
   runtime/signal.cpp
   runtime/thread_pool.cpp
+  runtime/turns.cpp
   self_check.cpp
   weights/grids.cpp
   weights/interleave.cpp

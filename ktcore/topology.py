@@ -1,6 +1,7 @@
-"""The NUMA nodes that this process may use, and which of their CPUs each expert worker gets."""
+"""The NUMA nodes that this process may use, and which of their CPUs the engine and each expert worker get."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
@@ -19,14 +20,25 @@ _Item = TypeVar("_Item")
 
 def usable_nodes() -> list[Node]:
     """The nodes with both CPUs and memory for us. CPUs with no memory of their own join the nearest that has some."""
-    allowed = os.sched_getaffinity(0)
-    online = _parse_list(read_system_file(_NODES / "online"))
-    with_memory = _nodes_with_memory(online)
-    cpus: defaultdict[int, set[int]] = defaultdict(set)
-    for node in online if with_memory else ():
-        ours = allowed.intersection(_parse_list(read_system_file(_NODES / f"node{node}/cpulist")))
-        cpus[node if node in with_memory else _nearest(node, with_memory, online)] |= ours
-    return [_cores_of(cpus[node]) for node in sorted(cpus) if cpus[node]] or [_cores_of(allowed)]
+    return [_cores_of(cpus) for cpus in _cpus_by_node().values()]
+
+
+def has_several_nodes() -> bool:
+    """Whether a page could come from more than one node, even if all our CPUs are on one."""
+    return len(_nodes_with_memory(_online_nodes())) > 1
+
+
+def nodes_of(cpus: Sequence[int]) -> list[int]:
+    """The kernel's number for the node whose memory each of these allowed CPUs uses."""
+    homes = {cpu: node for node, members in _cpus_by_node().items() for cpu in members}
+    return [homes.get(cpu, 0) for cpu in cpus]
+
+
+def node_memory(node: int) -> tuple[int, int]:
+    """Its available bytes, among which the page cache counts, and all its bytes."""
+    lines = re.findall(r"(\S+): +(\d+) kB", read_system_file(_NODES / f"node{node}/meminfo"))
+    sizes = defaultdict(int, {name: int(kilobytes) << 10 for name, kilobytes in lines})
+    return sizes["MemFree"] + sizes["Active(file)"] + sizes["Inactive(file)"], sizes["MemTotal"]
 
 
 def default_worker_count() -> int:
@@ -44,13 +56,20 @@ def assign_cpus(nodes: Sequence[Node], workers: int, threads: int) -> list[list[
     return [[cpu for owner, cpu in taken if owner == worker] for worker in range(workers)]
 
 
-def fills_machine(threads: int) -> bool:
-    """Whether there is a thread for every CPU that we may use.
+def pinned_cpus(workers: int, threads: int) -> list[list[int]]:
+    """As `assign_cpus`, in the order of the nodes, or nothing if the threads are better left to the kernel.
 
-    An engine and its workers take turns. Left to the kernel, two threads of one process often share a CPU while
-    the other process idles on the next. Pinning cures that, and here it leaves no idle CPU unused.
+    An engine on the CPU takes all the lists end to end, so that each CPU has one of its threads and one of a worker's.
+    Servers that share a machine would pick the same CPUs. So we pin only for workers on several nodes, or with a thread
+    for every core, when no core is left unused. On one node with no workers there is nothing to gain.
     """
-    return threads == len(os.sched_getaffinity(0))
+    nodes = usable_nodes()
+    fills_machine = sum(map(len, nodes)) <= threads <= len(os.sched_getaffinity(0))
+    is_pinned = (workers or fills_machine) if len(nodes) > 1 else (workers and fills_machine)
+    if not is_pinned:
+        return []
+    shares = assign_cpus(nodes, max(workers, 1), threads)
+    return [[cpu for _, cpu in sorted(zip(nodes_of(cpus), cpus, strict=True))] for cpus in shares]
 
 
 def _share_cores(nodes: Sequence[Node], workers: int) -> list[list[Core]]:
@@ -62,6 +81,20 @@ def _share_cores(nodes: Sequence[Node], workers: int) -> list[list[Core]]:
         for node, tenants in zip(nodes, _split(range(workers), len(nodes)), strict=True)
         for index, share in enumerate(_split(node, len(tenants)))
     ]
+
+
+def _cpus_by_node() -> dict[int, set[int]]:
+    allowed, online = os.sched_getaffinity(0), _online_nodes()
+    with_memory = _nodes_with_memory(online)
+    cpus: defaultdict[int, set[int]] = defaultdict(set)
+    for node in online if with_memory else ():
+        ours = allowed.intersection(_parse_list(read_system_file(_NODES / f"node{node}/cpulist")))
+        cpus[node if node in with_memory else _nearest(node, with_memory, online)] |= ours
+    return {node: cpus[node] for node in sorted(cpus) if cpus[node]} or {0: allowed}
+
+
+def _online_nodes() -> list[int]:
+    return _parse_list(read_system_file(_NODES / "online"))
 
 
 def _nodes_with_memory(online: list[int]) -> list[int]:

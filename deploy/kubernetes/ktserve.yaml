@@ -60,6 +60,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            # On several NUMA nodes, add SYS_NICE. Without it the default seccomp profile may refuse to bind memory.
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: state, mountPath: /var/lib/ktserve}

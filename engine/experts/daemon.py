@@ -13,6 +13,7 @@ from engine.experts.filling import FileReader, RingFiller, load_slice
 from engine.experts.slicing import slice_experts
 from engine.model import Model, fetch_model, open_model
 from engine.placement.memory_claims import MemoryClaim
+from engine.placement.numa import WeightBinding
 from engine.placement.preflight import resolve_settings
 from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.native import NativeWeights, choose_instruction_set
@@ -28,18 +29,15 @@ logger = logging.getLogger(__name__)
 
 
 def start_device(settings: Settings) -> tuple[cpp_ext.Device, list[int]]:
-    """Call it before loading: a page lives on the node of the thread that first writes to it.
-
-    The list has a CPU for each thread. It is empty if they are not pinned.
-    """
-    nodes = topology.usable_nodes()
-    cpus = topology.assign_cpus(nodes, settings.expert_workers, settings.cpu_infer or 1)[settings.worker_index]
-    device = cpp_ext.Device(len(cpus), choose_instruction_set(settings))
-    # Otherwise nothing is pinned, since servers that share the machine would pick the same cores.
-    if len(nodes) == 1 and not topology.fills_machine(settings.cpu_infer or 1):
+    """The list has a CPU for each thread. It is empty if they are not pinned."""
+    workers, index, threads = settings.expert_workers, settings.worker_index, settings.cpu_infer or 1
+    own_threads = len(topology.assign_cpus(topology.usable_nodes(), workers, threads)[index])
+    device = cpp_ext.Device(own_threads, choose_instruction_set(settings))
+    if not (shares := topology.pinned_cpus(workers, threads)):
         return device, []
+    cpus = shares[index]
     device.pin(cpus)
-    logger.info("worker %d is pinned to CPUs %s", settings.worker_index, ",".join(map(str, sorted(cpus))))
+    logger.info("worker %d is pinned to CPUs %s", index, ",".join(map(str, sorted(cpus))))
     return device, cpus
 
 
@@ -51,6 +49,7 @@ class Worker:
         self._model = model
         self._terms = handshake.terms_for(model, settings)
         self._device, cpus = start_device(settings)
+        binding = WeightBinding(self._device, cpus, model)
         whole = {layer: model.gated_weights(layer, "_exps") for layer in self._terms.layers}
         slices = {i: slice_experts(each, self._index, self._count) for i, each in whole.items()}
         total = sum(part.nbytes for parts in slices.values() for part in parts)
@@ -58,6 +57,7 @@ class Worker:
 
             def advance(nbytes: int) -> None:
                 progress.advance(nbytes)
+                binding.check_room()
                 on_loaded()
 
             self._weights = NativeWeights(self._device, advance)

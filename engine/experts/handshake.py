@@ -21,6 +21,8 @@ from ktcore.settings import Settings
 MAX_MESSAGE_BYTES = 4096
 MISMATCH = "another release, model, rule file, --speculate or --expert-workers"
 
+_CHANNEL_VERSION = 2  # of its layout and of the slices, which the messages between the other daemons do not depend on
+
 
 def open_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -49,7 +51,7 @@ class Terms:
 
 def terms_for(model: Model, settings: Settings) -> Terms:
     layout = sorted((name, tensor.format, tensor.shape) for name, tensor in model.tensors.items())
-    digest = hashlib.sha256(repr(layout).encode())
+    digest = hashlib.sha256(repr((_CHANNEL_VERSION, layout)).encode())
     # Two releases of one architecture have the same layout. Two quantisations of one release have the same routers too.
     for name in ("ffn_gate_inp", "ffn_down_exps"):
         digest.update(model.tensors[f"blk.{min(model.description.expert_layers)}.{name}"].read(0).tobytes())

@@ -74,6 +74,19 @@ def test_systemd_accepts_the_units_without_a_warning(analyze, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_sandbox_allows_pinning_and_memory_policies():
+    settings = (DEPLOY / "systemd/kt-.service.d/common.conf").read_text()
+    (line,) = re.findall(r"^SystemCallFilter=(.*)", settings, re.MULTILINE)
+    pending, allowed = line.split(), set()
+    while pending:
+        allowed.add(name := pending.pop())
+        if name.startswith("@"):
+            listing = subprocess.run(["systemd-analyze", "syscall-filter", name], capture_output=True, text=True).stdout
+            pending += set(re.findall(r"^ +([@\w-]+)$", listing, re.MULTILINE)) - allowed
+    assert {"sched_setaffinity", "mbind", "set_mempolicy", "futex"} <= allowed
+
+
+@pytest.mark.slow
 def test_the_sandbox_is_tight(analyze):
     verdict = analyze("security", "--offline=true", "--threshold=30", units=UNITS[1:])
     assert verdict.returncode == 0, verdict.stdout

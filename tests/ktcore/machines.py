@@ -49,6 +49,11 @@ THREADRIPPER = Machine(  # two of its four dies have no memory
 )
 
 
+def node_meminfo(node, free, cached):
+    sizes = {"MemTotal": 32 << 30, "MemFree": free, "Active(file)": cached // 2, "Inactive(file)": cached // 2}
+    return "\n".join(f"Node {node} {name}: {size >> 10:15} kB" for name, size in sizes.items())
+
+
 def install(machine, root, monkeypatch, affinity=None, memory_nodes=None, quota=None):
     """Has ktcore see `machine`, with 64 GiB free."""
     files = {
@@ -62,6 +67,7 @@ def install(machine, root, monkeypatch, affinity=None, memory_nodes=None, quota=
     for node, (cpus, distances) in enumerate(zip(machine.cpulists, machine.distances, strict=True)):
         files[f"sys/devices/system/node/node{node}/cpulist"] = cpus
         files[f"sys/devices/system/node/node{node}/distance"] = distances
+        files[f"sys/devices/system/node/node{node}/meminfo"] = node_meminfo(node, free=8 << 30, cached=24 << 30)
     for cpu in range(2 * machine.cores):
         files[f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = machine.siblings(cpu)
         if machine.cores_per_cache:

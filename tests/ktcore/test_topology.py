@@ -68,6 +68,29 @@ def test_a_quota_is_shared_between_nodes_and_spread_over_chiplets(use):
     assert plan() == [[0, 4, 8, 12], [16, 20, 24, 28]]
 
 
+@pytest.mark.parametrize(
+    ("machine", "workers", "threads", "expected"),
+    [
+        (XEON, 2, 16, [span(0, 8), span(8, 16)]),
+        (XEON, 2, 4, [[0, 1], [8, 9]]),
+        (XEON_ALTERNATING, 0, 16, [span(0, 16, 2) + span(1, 16, 2)]),
+        (XEON_ALTERNATING, 1, 4, [[0, 2, 1, 3]]),
+        (XEON, 0, 4, []),
+        (ONE_SOCKET, 1, 8, [span(0, 8)]),
+        (ONE_SOCKET, 1, 7, []),
+        (ONE_SOCKET, 0, 8, []),
+    ],
+)
+def test_pinned_threads_come_in_the_order_of_their_nodes(use, machine, workers, threads, expected):
+    use(machine)
+    assert topology.pinned_cpus(workers, threads) == expected
+
+
+def test_a_cpu_with_no_memory_of_its_own_uses_the_nearest_node(use):
+    use(THREADRIPPER)
+    assert topology.nodes_of([0, 8, 4, 12, 28]) == [0, 0, 2, 2, 2]
+
+
 def test_threads_beyond_the_cores_go_to_siblings(use):
     use(XEON)
     assert plan(threads=19) == [[*span(0, 8), 16, 17], [*span(8, 16), 24]]

@@ -199,6 +199,7 @@ void bind_channel(nb::module_& module) {
                               shared_array(self, finished.data, {size_t(self.shape.workers), finished.stride}));
           },
           kShared)
+      .def("take_turns", &Channel::take_turns)
       .def("expect_jobs", &Channel::expect_jobs)
       .def("take_costs", &Channel::take_costs)
       .def("serve",
@@ -250,10 +251,15 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def("find_disagreement", [](std::string_view name) { return find_disagreement(find_kernels(name)); });
+  module.def("interleave_memory", [](const std::vector<int>& nodes) { interleave_memory(nodes); });
+  module.def("nodes_of_pages",
+             [](const std::vector<int>& thread_nodes, size_t bytes) { return nodes_of_pages(thread_nodes, bytes, 0); });
   nb::class_<Device>(module, "Device")
       .def("__init__",
            [](Device* self, int threads, std::string_view name) { new (self) Device(threads, find_kernels(name)); })
       .def("pin", [](Device& self, const std::vector<int>& cpus) { self.pool.pin(cpus); })
+      .def("bind_weights", [](Device& self, std::vector<int> nodes) { self.arena.binder.set_nodes(std::move(nodes)); })
+      .def("relax_binding", [](Device& self, int node) { self.arena.binder.relax(node); })
       .def("measure_read_bandwidth", measure_read_bandwidth, Unlocked());
   bind_planes(module);
   bind_weights(module);

@@ -1,6 +1,7 @@
 #include "ops/channel.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -15,15 +16,18 @@ using Clock = std::chrono::steady_clock;
 struct Channel::Header {
   Signal submitted;
   Signal doorbell;                 // what idle workers sleep on
+  Signal awaited;                  // the last job that the engine has waited for, if the sides take turns
   int32_t job[2];                  // the layer, and the number of tokens
   std::atomic<int32_t> lost;       // one more than the index of a worker that has died
   std::atomic<int32_t> is_polled;  // whether jobs may come with no doorbell
+  std::atomic<int32_t> takes_turns;
 };
 
 struct Channel::Report {
   Signal finished;
   std::atomic<double> seconds;  // that all jobs so far took this worker
   std::atomic<uint64_t> bytes;  // of weights that they read
+  std::atomic<int32_t> threads;
 
   // The rest is the worker's own.
   uint32_t rings_heard;
@@ -38,14 +42,18 @@ constexpr auto kSpinLimit = 2000us;
 // How long a GPU may work between two jobs. After that the workers sleep, and look only once in a liveness interval.
 constexpr auto kPollLimit = 250ms;
 constexpr auto kLivenessInterval = 100ms;
-constexpr size_t kHeaderBytes = 3 * kCacheLine, kReportBytes = 2 * kCacheLine;
+constexpr size_t kHeaderBytes = 4 * kCacheLine, kReportBytes = 2 * kCacheLine;
+constexpr int kMaxBatons = CPU_SETSIZE;
+
+size_t batons_offset(const ChannelShape& shape) { return kHeaderBytes + shape.workers * kReportBytes; }
 
 size_t hidden_stride(const ChannelShape& shape) {
   return (round_up(shape.hidden_size * sizeof(float), kCacheLine) | kCacheLine) / sizeof(float);
 }
 
 size_t hidden_offset(const ChannelShape& shape, int index) {
-  return kHeaderBytes + shape.workers * kReportBytes + index * hidden_stride(shape) * shape.capacity * sizeof(float);
+  return batons_offset(shape) + kMaxBatons * sizeof(Signal) +
+         index * hidden_stride(shape) * shape.capacity * sizeof(float);
 }
 
 bool has_closed(int socket) {
@@ -116,6 +124,7 @@ void Channel::submit(Device& device, int layer, Rows x, int tokens, Routing chos
 
 void Channel::wait(Device& device, Rows out) {
   const double seconds_before_waiting = job_clock_.seconds();
+  if (device.pool.turns.is_seated()) give_turn(device.pool);
   if (!await_reports()) throw WorkerLost(*failure());
   for_each_row(device, header().job[1], [&](int token) {
     std::copy_n(sums(0)[token], out.width, out[token]);
@@ -124,6 +133,37 @@ void Channel::wait(Device& device, Rows out) {
     }
   });
   record_costs(seconds_before_waiting);
+  if (std::exchange(wants_turns_, false)) start_turns(device.pool);  // every worker has now stated its threads
+}
+
+std::vector<Seat> Channel::seats_of(int worker, Side side) const {
+  auto* baton = reinterpret_cast<Signal*>(memory_.get() + batons_offset(shape));
+  for (int earlier = 0; earlier < worker; ++earlier) baton += report(earlier).threads;
+  std::vector<Seat> seats;
+  for (int thread = 0; thread < report(worker).threads; ++thread) {
+    seats.push_back({side, {memory_, baton + thread}, &header().awaited, &report(worker).finished});
+  }
+  return seats;
+}
+
+void Channel::start_turns(ThreadPool& pool) {
+  int threads = 0;
+  for (int worker = 0; worker < shape.workers; ++worker) threads += report(worker).threads;
+  if (threads != pool.size() || threads > kMaxBatons) return;
+  std::vector<Seat> seats;
+  for (int worker = 0; worker < shape.workers; ++worker) {
+    std::ranges::move(seats_of(worker, Side::kEngine), std::back_inserter(seats));
+  }
+  header().awaited.publish(header().submitted.value());
+  pool.turns.take_seats(seats);
+  header().takes_turns = true;
+}
+
+// Returns when the first worker has finished or died.
+void Channel::give_turn(ThreadPool& pool) {
+  header().awaited.publish(header().submitted.value());
+  pool.wake();
+  while (!pool.turns.give_way(0, kLivenessInterval) && !has_closed(peers_.at(0))) continue;
 }
 
 void Channel::announce(int layer, int tokens) noexcept {
@@ -209,15 +249,25 @@ void Channel::record_costs(double seconds_before_waiting) {
   const std::lock_guard lock(costs_mutex_);
   const double slowest = add_reported_costs();
   // If the hand-off cost nothing, the job would last as long as the slowest worker, or as the engine's own work
-  // meanwhile. Any time beyond that is the hand-off's.
+  // meanwhile, or as both if they take turns. Any time beyond that is the hand-off's.
   const double meanwhile = seconds_before_waiting - seconds_submitting_;
-  costs_.hand_off_seconds += std::max(0.0, job_clock_.seconds() - std::max(slowest, meanwhile));
+  const double work = header().takes_turns ? slowest + meanwhile : std::max(slowest, meanwhile);
+  costs_.hand_off_seconds += std::max(0.0, job_clock_.seconds() - work);
 }
 
 Costs Channel::take_costs() {
   const std::lock_guard lock(costs_mutex_);
   add_reported_costs();  // of the jobs that a GPU submitted
   return std::exchange(costs_, {});
+}
+
+// Sleeps until the engine waits for a job. It gives up after a short while.
+bool Channel::await_turn(ThreadPool& pool, int worker) {
+  if (!pool.turns.is_seated()) {
+    pool.turns.take_seats(seats_of(worker, Side::kWorker));
+    pool.wake();
+  }
+  return pool.turns.give_way(0, kLivenessInterval);
 }
 
 // Spins if there has just been a job or a ring, and otherwise sleeps. Either way it gives up after a short while.
@@ -236,8 +286,9 @@ bool Channel::serve(Device& device, int worker, const std::map<int, std::vector<
   const Routing chosen = routing();
   const Rows out = sums(worker);
   Report& own = report(worker);
+  own.threads = device.pool.size();
   for (const auto deadline = Clock::now() + kLivenessInterval; Clock::now() < deadline;) {
-    if (!await_job(own)) continue;
+    if (!(header().takes_turns ? await_turn(device.pool, worker) : await_job(own))) continue;
     const Stopwatch clock;
     const int tokens = std::min(header().job[1], shape.capacity);
     if (const auto layer = layers.find(header().job[0]); layer != layers.end() && !layer->second.empty()) {
@@ -248,8 +299,11 @@ bool Channel::serve(Device& device, int worker, const std::map<int, std::vector<
     own.seconds += clock.seconds();
     own.finished.publish(header().submitted.value());
     own.last_active = Clock::now();
+    if (device.pool.turns.is_seated()) device.pool.wake();
   }
-  return !has_closed(peers_.at(0));
+  if (!has_closed(peers_.at(0))) return true;
+  device.pool.turns.leave_seats();
+  return false;
 }
 
 void kt_channel_submit(void* argument) noexcept {

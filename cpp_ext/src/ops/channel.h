@@ -50,8 +50,13 @@ class Channel {
   void submit(Device& device, int layer, Rows x, int tokens, Routing routing);
   void wait(Device& device, Rows out);
 
-  // The same for a caller who moves the rows itself and cannot take an exception, such as a CUDA stream.
-  // Once a worker is lost, both return at once and the sums mean nothing.
+  // For an engine whose threads are on the workers' CPUs. The workers then start a job at `wait`, and the two sides
+  // hand each CPU over instead of both spinning: see `Turns`. The engine's threads pair up with the workers', in order.
+  // If their numbers differ, this has no effect.
+  void take_turns() { wants_turns_ = true; }
+
+  // The same as `submit` and `wait` for a caller who moves the rows itself and cannot take an exception, such as a CUDA
+  // stream. Once a worker is lost, both return at once and the sums mean nothing.
   void announce(int layer, int tokens) noexcept;
   void await_sums() noexcept;
   std::optional<std::string> failure() const;
@@ -102,6 +107,10 @@ class Channel {
   void publish_job(int layer, int tokens);
   void ring_doorbell();
   void watch_workers(const std::stop_token& stop);
+  std::vector<Seat> seats_of(int worker, Side side) const;
+  void start_turns(ThreadPool& pool);
+  void give_turn(ThreadPool& pool);
+  bool await_turn(ThreadPool& pool, int worker);
   bool await_job(Report& own);
   bool await_reports();
   double add_reported_costs();
@@ -109,6 +118,7 @@ class Channel {
 
   std::shared_ptr<std::byte> memory_;
   std::vector<int> peers_;
+  bool wants_turns_ = false;
   std::map<std::pair<int, int>, Call> calls_;
 
   Stopwatch job_clock_;

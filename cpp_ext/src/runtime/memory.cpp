@@ -16,7 +16,6 @@
 namespace kt {
 namespace {
 
-constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kArenaChunk = size_t{256} << 20;
 
 }  // namespace
@@ -51,8 +50,14 @@ void fence_uncached_copies() {}
 #endif
 
 std::shared_ptr<std::byte> Arena::allocate(size_t bytes) {
+  std::shared_ptr<std::byte> allocation = take(bytes);
+  binder.bind(allocation, bytes);
+  return allocation;
+}
+
+std::shared_ptr<std::byte> Arena::take(size_t bytes) {
   bytes = round_up(bytes, kCacheLine);
-  if (bytes > kArenaChunk / 2) return map_huge_pages(bytes);
+  if (bytes > kArenaChunk / 2) return map_huge_pages(round_up(bytes, kHugePage));
   if (used_ + bytes > capacity_) {
     chunk_ = map_huge_pages(kArenaChunk);
     capacity_ = kArenaChunk;

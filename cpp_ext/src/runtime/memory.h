@@ -4,7 +4,11 @@
 #include <cstddef>
 #include <memory>
 
+#include "runtime/memory_policy.h"
+
 namespace kt {
+
+inline constexpr size_t kHugePage = size_t{2} << 20;
 
 // Zeroed, and committed only as it is touched.
 std::shared_ptr<std::byte> map_huge_pages(size_t bytes);
@@ -20,7 +24,11 @@ class Arena {
  public:
   std::shared_ptr<std::byte> allocate(size_t bytes);
 
+  NodeBinder binder;  // of every allocation
+
  private:
+  std::shared_ptr<std::byte> take(size_t bytes);
+
   std::shared_ptr<std::byte> chunk_;
   size_t used_ = 0;
   size_t capacity_ = 0;

@@ -40,7 +40,7 @@ Tasks claim(std::atomic<uint64_t>& share, bool is_owner) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
+ThreadPool::ThreadPool(int threads) : turns(std::max(threads, 1)), shares_(std::max(threads, 1)) {
   try {
     for (int thread = 1; thread < threads; ++thread) threads_.emplace_back([this, thread] { serve(thread); });
   } catch (const std::system_error& error) {
@@ -53,6 +53,7 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   stopping_ = true;
+  turns.leave_seats();
   started_.advance();
   for (std::thread& thread : threads_) thread.join();
 }
@@ -157,6 +158,7 @@ void ThreadPool::attempt(int range, int task) noexcept {
 
 void ThreadPool::serve(int thread) {
   for (uint32_t seen = started_.value(); !stopping_; seen = started_.value()) {
+    turns.give_way(thread, 1h);
     work(thread);
     if (idle_tasks_.has_any() && !started_.spin_past(seen, kIdleDelay)) {
       while (started_.value() == seen && idle_tasks_.run_one()) continue;

@@ -12,6 +12,7 @@
 #include "runtime/idle_tasks.h"
 #include "runtime/loop_trace.h"
 #include "runtime/signal.h"
+#include "runtime/turns.h"
 
 namespace kt {
 
@@ -54,6 +55,11 @@ class ThreadPool {
   // The same for work that can wait, from one other thread than the one that calls `for_each`. The pool's threads take
   // these tasks only between loops, and one at a time. Unless the caller helps, it sleeps and leaves its core to them.
   void for_each_when_idle(int tasks, bool caller_helps, const std::function<void(int)>& body);
+
+  // Has the threads look at whose turn it is, although there is no loop.
+  void wake() { started_.advance(); }
+
+  Turns turns;
 
  private:
   using Function = void (*)(const void* context, int range, int task);

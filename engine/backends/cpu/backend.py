@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 import cpp_ext
 from engine.backends.cpu.buffers import Buffer
 from engine.backends.cpu.recorder import Recorder
+from engine.backends.cpu.threads import start_device
 from engine.backends.interface import Chunk
 from engine.backends.mtp import with_next_tokens
 from engine.experts.client import ExpertWorkers
@@ -21,12 +21,12 @@ from engine.model.decoder import Decoder
 from engine.model.lookups import is_lookup_table
 from engine.placement.capacity import Capacity
 from engine.placement.devices import count_weight_bytes, place
+from engine.placement.numa import WeightBinding, running_on
 from engine.sampling.sampler import HostSampler
 from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.formats import Floats
 from engine.weights.native import NativeWeights, choose_instruction_set
 from engine.weights.progress import LoadProgress
-from ktcore import topology
 from ktcore.messages import Profile
 from ktcore.settings import Settings
 
@@ -39,23 +39,27 @@ class CpuBackend:
     def __init__(self, model: Model, capacity: Capacity, settings: Settings, workers: ExpertWorkers | None) -> None:
         threads, instruction_set = settings.cpu_infer or 1, choose_instruction_set(settings)
         logger.info("%s kernels on %d threads", instruction_set, threads)
-        device = cpp_ext.Device(threads, instruction_set)
-        if workers and topology.fills_machine(threads):
-            device.pin(sorted(os.sched_getaffinity(0)))
+        device, cpus = start_device(threads, instruction_set, workers)
+        binding = WeightBinding(device, cpus, model)
         loaded = {name: tensor for name, tensor in model.tensors.items() if not is_lookup_table(name)}
         held = {tensor for name, tensor in loaded.items() if not (workers and name.endswith("_exps"))}
         progress = LoadProgress("loading weights", sum(tensor.nbytes for tensor in held))
-        weights = NativeWeights(device, progress.advance)
+
+        def advance(nbytes: int) -> None:
+            progress.advance(nbytes)
+            binding.check_room()
+
+        weights = NativeWeights(device, advance)
         with progress, weights.deferring(ChunkClaims(settings.runtime_dir)):
             groups, mmap = model.description.cache_groups, settings.mmap or "none"
             self._recorder = Recorder(device, groups, capacity, weights, mmap, workers, settings.kv_dtype)
             decoder = Decoder(model, self._recorder)
-            self._step = _Recording(self._recorder, decoder.logits())
+            self._step = _Recording(self._recorder, decoder.logits(), cpus)
             self._recordings = [self._step]
             self.predictor = None
             if model.description.prediction_layer:
                 self._recorder.begin_program()
-                mtp = _Recording(self._recorder, decoder.head(decoder.draft_hidden()))
+                mtp = _Recording(self._recorder, decoder.head(decoder.draft_hidden()), cpus)
                 self._recordings.append(mtp)
                 self.predictor = CpuMtpPredictor(self._step, mtp, decoder)
         self._workers = workers
@@ -95,7 +99,8 @@ class CpuBackend:
 class _Recording:
     """A program, the buffers of its lookups, and the one where it leaves its logits."""
 
-    def __init__(self, recorder: Recorder, logits: Buffer) -> None:
+    def __init__(self, recorder: Recorder, logits: Buffer, cpus: Sequence[int]) -> None:
+        self._own_cpu = cpus[:1]
         self.program, self._lookups = recorder.program, recorder.lookups
         self.last_chunks: Sequence[Chunk] = []
         self._logits = logits
@@ -105,7 +110,8 @@ class _Recording:
         for lookup, buffer in self._lookups.items():
             rows = lookup.rows(chunks)
             buffer.array[: len(rows)] = rows
-        self.program.run(cpp_ext.Batch(chunks), outputs[: len(self._logits.array)])
+        with running_on(self._own_cpu):
+            self.program.run(cpp_ext.Batch(chunks), outputs[: len(self._logits.array)])
         return self._read_logits(outputs)
 
     def _read_logits(self, outputs: Sequence[int]) -> Iterator[Floats]:

@@ -153,6 +153,7 @@ def test_an_index_beyond_the_workers_names_both_flags(folder):
     [
         (XEON, 5, [("threads", 2), ("pin", [8, 9])]),
         (ONE_SOCKET, 5, [("threads", 2)]),
+        (ONE_SOCKET, 8, [("threads", 4), ("pin", [4, 5, 6, 7])]),
         (ONE_SOCKET, 16, [("threads", 8), ("pin", [4, 5, 6, 7, 12, 13, 14, 15])]),
     ],
 )
