@@ -49,7 +49,7 @@ class Worker:
         self._model = model
         self._terms = handshake.terms_for(model, settings)
         self._device, cpus = start_device(settings)
-        binding = WeightBinding(self._device, cpus, model)
+        binding = WeightBinding(self._device, cpus)
         whole = {layer: model.gated_weights(layer, "_exps") for layer in self._terms.layers}
         slices = {i: slice_experts(each, self._index, self._count) for i, each in whole.items()}
         total = sum(part.nbytes for parts in slices.values() for part in parts)

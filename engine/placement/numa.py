@@ -6,14 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 
 import cpp_ext
-from engine.model import Model
-from engine.model.lookups import is_lookup_table
 from ktcore import topology
 from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 
 _SHARE_KEPT_FREE = 1 / 32  # of a node, which is above the kernel's own watermarks
+_BYTES_BETWEEN_CHECKS = 1 << 30  # more than all the daemons on a node load in one batch each
 
 
 class WeightBinding:
@@ -23,12 +22,10 @@ class WeightBinding:
     A binding makes it evict, but gets the process killed once nothing is left. So it is relaxed just before that.
     """
 
-    def __init__(self, device: cpp_ext.Device, cpus: Sequence[int], model: Model) -> None:
+    def __init__(self, device: cpp_ext.Device, cpus: Sequence[int]) -> None:
         """`cpus` has one for each of the device's threads, or none if they are not pinned."""
         self._device = device
         self._bound: list[int] = []
-        # The most that all the processes on a node load between two checks.
-        self._step_bytes = max(tensor.nbytes for name, tensor in model.tensors.items() if not is_lookup_table(name))
         if not cpus or not topology.has_several_nodes():
             return
         nodes = topology.nodes_of(cpus)
@@ -44,7 +41,7 @@ class WeightBinding:
     def check_room(self) -> None:
         for node in list(self._bound):
             available, total = topology.node_memory(node)
-            if available < self._step_bytes + total * _SHARE_KEPT_FREE:
+            if available < _BYTES_BETWEEN_CHECKS + total * _SHARE_KEPT_FREE:
                 self._device.relax_binding(node)
                 self._bound.remove(node)
                 logger.warning(

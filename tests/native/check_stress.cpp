@@ -106,7 +106,20 @@ void check_pool() {
 }
 
 // The sanitizer tracks addresses, so the two sides share one mapping and one Channel.
-void check_channel() {
+// As a CUDA stream would: on a thread of its own, while the engine's thread asks for costs.
+void check_host_functions(Channel& channel) {
+  std::fill_n(channel.routing().experts[0], kActive, -1);
+  std::jthread stream([call = channel.call(5, 1)] {
+    kt_channel_submit(call);
+    kt_channel_wait(call);
+  });
+  const Costs costs = channel.take_costs();
+  stream.join();
+  expect(costs.expert_bytes > 0 && !channel.failure() && channel.sums(channel.shape.workers - 1)[0][0] == 0,
+         "the C functions run a job, whose experts of -1 add nothing");
+}
+
+void check_channel(bool takes_turns) {
   constexpr int kWorkers = 3;
   const ChannelShape shape{kTokens, kHidden, kActive, kWorkers};
   const int memory = memfd_create("channel", 0);
@@ -115,7 +128,7 @@ void check_channel() {
          "the channel opens");
   Channel channel(memory, shape, std::vector(kWorkers, sockets[0]));
 
-  Device engine(kThreads / 4, *supported_kernels().front());
+  Device engine(kWorkers * kThreads / 4, *supported_kernels().front());
   const std::map<int, std::vector<ExpertLayer>> layers{{5, {random_experts(engine)}}};
   std::vector<std::jthread> workers;
   for (int worker = 0; worker < kWorkers; ++worker) {
@@ -128,6 +141,7 @@ void check_channel() {
   Buffer weights(kTokens, kActive), local(kTokens, kHidden), remote(kTokens, kHidden);
   std::vector<int32_t> chosen(kTokens * kActive);
   const Routing routing{{chosen.data(), kActive, kActive}, weights};
+  if (takes_turns) channel.take_turns();
   bool sums_match = true;
   for (int job = 0; job < 150; ++job) {
     const int tokens = job % 10 ? 1 + job % 3 : kTokens;
@@ -140,17 +154,9 @@ void check_channel() {
       sums_match &= remote.values[index] == kWorkers * local.values[index];
   }
   expect(sums_match, "workers give the engine's own sums");
+  expect(engine.pool.turns.is_seated() == takes_turns, "the sides take turns if asked to");
 
-  // As a CUDA stream would: on a thread of its own, while the engine's thread asks for costs.
-  std::fill_n(channel.routing().experts[0], kActive, -1);
-  std::jthread stream([call = channel.call(5, 1)] {
-    kt_channel_submit(call);
-    kt_channel_wait(call);
-  });
-  const Costs costs = channel.take_costs();
-  stream.join();
-  expect(costs.expert_bytes > 0 && !channel.failure() && channel.sums(kWorkers - 1)[0][0] == 0,
-         "the C functions run a job, whose experts of -1 add nothing");
+  if (!takes_turns) check_host_functions(channel);
 
   close(sockets[1]);
   workers.clear();
@@ -288,7 +294,7 @@ std::vector<float> run_sparse_layer(int threads, const Kernels& kernels, bool pi
 
 int main() {
   check_pool();
-  check_channel();
+  for (const bool takes_turns : {false, true}) check_channel(takes_turns);
   for (const Kernels* kernels : supported_kernels()) {
     check_unpacking(*kernels);
     for (bool picks_blocks : {false, true}) {

@@ -40,7 +40,7 @@ class CpuBackend:
         threads, instruction_set = settings.cpu_infer or 1, choose_instruction_set(settings)
         logger.info("%s kernels on %d threads", instruction_set, threads)
         device, cpus = start_device(threads, instruction_set, workers)
-        binding = WeightBinding(device, cpus, model)
+        binding = WeightBinding(device, cpus)
         loaded = {name: tensor for name, tensor in model.tensors.items() if not is_lookup_table(name)}
         held = {tensor for name, tensor in loaded.items() if not (workers and name.endswith("_exps"))}
         progress = LoadProgress("loading weights", sum(tensor.nbytes for tensor in held))

@@ -109,9 +109,9 @@ def test_a_worker_on_a_node_that_is_too_small_warns_once_and_may_spill(model_and
     del worker
 
 
-def test_a_node_that_fills_while_loading_frees_the_pages_not_yet_touched(model_and_settings, two_nodes):
+def test_a_node_that_fills_while_loading_frees_the_pages_not_yet_touched(two_nodes):
     device = cpp_ext.Device(1, "portable")
-    binding = numa.WeightBinding(device, [0], model_and_settings[0])
+    binding = numa.WeightBinding(device, [0])
     (_, load_first), (_, load_second) = fill(device, 2), fill(device, 3)
     load_first()
     binding.check_room()
