@@ -26,6 +26,7 @@ set(KT_CORE_FILES
   ops/pages.cpp
   ops/routing.cpp
   ops/rowwise.cpp
+  ops/schedule.cpp
   ops/sparse_attention.cpp
   ops/sparse_cache.cpp
   ops/split_attention.cpp

@@ -21,26 +21,54 @@ void check_expert_layer(const ExpertLayer& layer, int hidden_size) {
 }
 
 Program::Program(std::shared_ptr<Device> device, int max_tokens, int max_outputs)
-    : device_(std::move(device)), max_tokens_(max_tokens), max_outputs_(max_outputs) {}
+    : device_(std::move(device)),
+      max_tokens_(max_tokens),
+      max_outputs_(max_outputs),
+      for_all_rows_(*device_, max_tokens),
+      for_outputs_(*device_, max_outputs) {}
+
+void Program::record_last_convolution() {
+  if (const auto last = std::exchange(last_convolution_, std::nullopt)) {
+    record_timed([=](Step& step) { kt::convolve(step.device, *last->convolution, *step.batch, last->x, last->out); });
+  }
+}
+
+Schedule& Program::schedule() {
+  record_last_convolution();
+  return selection_ ? for_outputs_ : for_all_rows_;
+}
+
+void Program::record_elementwise(const std::vector<Rows>& buffers, std::function<void(Step&, Part)> operation) {
+  Stage stage{
+      .uses = {writes(buffers.back().data).by_part()}, .parts = strips_of(buffers.back().width), .run = operation};
+  for (const Rows& input : std::span(buffers).first(buffers.size() - 1))
+    stage.uses.push_back(reads(input.data).by_part());
+  schedule().add(stage);
+}
 
 void Program::embed(std::shared_ptr<Matrices> table, float scale, Rows out) {
   require(!selection_ && table->is_loaded() && table->columns() == out.width, "embed: table does not fit");
   vocabulary_size_ = std::min(vocabulary_size_, table->rows());
-  operations_.push_back([=](State& state) { kt::embed(state.device, *table, state.batch->tokens, scale, out); });
+  record([=](Step& step) { kt::embed(step.device, *table, step.batch->tokens, scale, out); });
 }
 
 void Program::rms_norm(Rows x, std::vector<float> weight, float epsilon, int head_size, Rows out) {
   const int size = weight.size();
   require(size > 0 && (size <= head_size || size == x.width) && x.width % head_size == 0 && out.width == x.width,
           "rms_norm: widths do not fit");
-  operations_.push_back(
-      [=](State& state) { kt::rms_norm(state.device, x, state.rows, weight, epsilon, head_size, out); });
+  const auto run = [=](Step& step, Part part) {
+    const std::span all(weight);
+    const std::span own = size > head_size ? all.subspan(part.first(size), part.size(size)) : all;
+    kt::rms_norm(step.device, part.of(x), step.rows, own, epsilon, head_size, part.of(out));
+  };
+  schedule().add(
+      {.uses = {reads(x.data).by_part(), writes(out.data).by_part()}, .parts = x.width / head_size, .run = run});
 }
 
 void Program::layer_norm(Rows x, std::vector<float> weight, std::vector<float> bias, float epsilon, Rows out) {
   require(int(weight.size()) == x.width && bias.size() == weight.size() && out.width == x.width,
           "layer_norm: widths differ");
-  operations_.push_back([=](State& state) { kt::layer_norm(state.device, x, state.rows, weight, bias, epsilon, out); });
+  record([=](Step& step) { kt::layer_norm(step.device, x, step.rows, weight, bias, epsilon, out); });
 }
 
 void Program::linear(Rows x, std::vector<Projection> projections) {
@@ -55,21 +83,26 @@ void Program::linear(Rows x, std::vector<Projection> projections) {
     require(out.width == heads * (weights->rows() + passed), "linear: weights do not fit the output");
     require(bias.empty() || int(bias.size()) == weights->rows(), "linear: bias does not fit");
   }
-  operations_.push_back([=](State& state) { kt::linear(state.device, x, state.rows, projections); });
+  record_linear(schedule(), x, projections);
 }
 
 void Program::rope_angles(std::vector<float> frequencies, float magnitude, int lag, Rows out) {
   require(!selection_ && out.width == 2 * int(frequencies.size()), "rope_angles: widths do not fit");
-  operations_.push_back(
-      [=](State& state) { kt::rope_angles(state.device, state.batch->positions, frequencies, magnitude, lag, out); });
+  schedule().add({.uses = {writes(out.data)}, .run = [=](Step& step, Part) {
+                    kt::rope_angles(step.device, step.batch->positions, frequencies, magnitude, lag, out);
+                  }});
 }
 
 void Program::rope(Rows x, Rows angles, int head_size, int offset, bool interleaved, Rows out) {
   require(offset >= 0 && angles.width > 0 && offset + angles.width <= head_size && x.width % head_size == 0 &&
               out.width == x.width,
           "rope: widths do not fit");
-  operations_.push_back(
-      [=](State& state) { kt::rope(state.device, x, state.rows, angles, head_size, offset, interleaved, out); });
+  const auto run = [=](Step& step, Part part) {
+    kt::rope(step.device, part.of(x), step.rows, angles, head_size, offset, interleaved, part.of(out));
+  };
+  schedule().add({.uses = {reads(x.data).by_part(), reads(angles.data), writes(out.data).by_part()},
+                  .parts = x.width / head_size,
+                  .run = run});
 }
 
 void Program::use(const LayerPages& cache, int window, int page_size) {
@@ -78,12 +111,8 @@ void Program::use(const LayerPages& cache, int window, int page_size) {
   require(groups_.emplace(cache.group, group).first->second == group, "the layers of a cache group differ");
 }
 
-void Program::record_timed(std::function<void(State&)> operation, double Costs::* seconds) {
-  operations_.push_back([=](State& state) {
-    const Stopwatch clock;
-    operation(state);
-    state.costs.*seconds += clock.seconds();
-  });
+void Program::record_timed(std::function<void(Step&)> operation, double Costs::* seconds) {
+  schedule().add({.run = [=](Step& step, Part) { operation(step); }, .seconds = seconds});
 }
 
 void Program::write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values) {
@@ -91,9 +120,12 @@ void Program::write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values
               (cache->latent || values.width == cache->heads * cache->value_size),
           "write_cache: widths do not fit the cache");
   use(*cache, cache->window, kPageSize);
-  record_timed([=](State& state) {
-    store_keys_and_values(state.device, *cache, *state.batch, keys, values, state.finite_rows);
-  });
+  const auto run = [=](Step& step, Part) {
+    store_keys_and_values(step.device, *cache, *step.batch, keys, values, step.finite_rows);
+  };
+  schedule().add({.uses = {reads(keys.data), reads(values.data), writes(cache.get())},
+                  .run = run,
+                  .seconds = &Costs::attention_seconds});
 }
 
 void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out) {
@@ -102,14 +134,14 @@ void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, 
           "attend: widths do not fit the cache");
   require(sinks.empty() || int(sinks.size()) == heads, "attend: sinks do not fit the heads");
   use(*cache, cache->window, kPageSize);
-  record_timed([=](State& state) { attention(state.device, *cache, *state.batch, queries, scale, sinks, out); });
+  record_timed([=](Step& step) { attention(step.device, *cache, *step.batch, queries, scale, sinks, out); });
 }
 
 void Program::convolve(std::shared_ptr<Convolution> convolution, Rows x, Rows out) {
   require(x.width == convolution->channels && out.width == x.width, "convolve: widths do not fit the layer");
   use(*convolution);
-  record_timed([=](State& state) { kt::convolve(state.device, *convolution, *state.batch, x, out); });
-  last_convolution_ = {operations_.size() - 1, convolution, x, out};
+  record_last_convolution();
+  last_convolution_ = {convolution, x, out};
 }
 
 void Program::delta_rule(std::shared_ptr<DeltaRule> rule, DeltaInputs inputs, Rows out) {
@@ -119,33 +151,35 @@ void Program::delta_rule(std::shared_ptr<DeltaRule> rule, DeltaInputs inputs, Ro
               inputs.beta.width == shape.value_heads && out.width == shape.value_heads * shape.value_size,
           "delta_rule: widths do not fit the layer");
   // The rule first gathers each head's rows. Convolving them on the way saves a pass over all the channels.
-  const auto last = std::exchange(last_convolution_, std::nullopt);
-  if (last && last->index + 1 == operations_.size() && last->out.data == inputs.mixed.data &&
-      shape.key_size == Convolution::kBlock && shape.value_size == Convolution::kBlock) {
-    operations_.pop_back();
-    inputs.mixed = last->x;
-    inputs.convolution = last->convolution;
-  }
   use(*rule);
-  record_timed(
-      [=](State& state) { kt::delta_rule(state.device, *rule, *state.batch, inputs, out, state.finite_rows); });
+  if (last_convolution_ && last_convolution_->out.data == inputs.mixed.data && shape.key_size == Convolution::kBlock &&
+      shape.value_size == Convolution::kBlock) {
+    inputs.mixed = last_convolution_->x;
+    inputs.convolution = last_convolution_->convolution;
+    last_convolution_.reset();
+  }
+  record_delta_rule(schedule(), rule, inputs, out);
 }
 
 void Program::gate(Rows x, Rows gates, bool is_silu, Rows out) {
   require(gates.width == x.width && out.width == x.width, "gate: widths differ");
-  operations_.push_back([=](State& state) { kt::gate(state.device, x, state.rows, gates, is_silu, out); });
+  record_elementwise({x, gates, out}, [=](Step& step, Part part) {
+    kt::gate(step.device, part.of(x), step.rows, part.of(gates), is_silu, part.of(out));
+  });
 }
 
 void Program::activate(Rows x, Function function, float inner, float outer, Rows out) {
   require(out.width == x.width, "activate: widths differ");
-  operations_.push_back([=](State& state) { kt::activate(state.device, x, state.rows, function, inner, outer, out); });
+  record_elementwise({x, out}, [=](Step& step, Part part) {
+    kt::activate(step.device, part.of(x), step.rows, function, inner, outer, part.of(out));
+  });
 }
 
 void Program::concatenate(std::vector<Rows> parts, Rows out) {
   int width = 0;
   for (const Rows& part : parts) width += part.width;
   require(out.width == width, "concatenate: widths do not fit");
-  operations_.push_back([=](State& state) { kt::concatenate(state.device, parts, state.rows, out); });
+  record([=](Step& step) { kt::concatenate(step.device, parts, step.rows, out); });
 }
 
 void Program::route(RoutingRule rule, Rows logits, std::optional<Rows> hashed, Routing out) {
@@ -159,35 +193,34 @@ void Program::route(RoutingRule rule, Rows logits, std::optional<Rows> hashed, R
               (rule.expert_scales.empty() || int(rule.expert_scales.size()) == logits.width) &&
               has_width(hashed, out.experts.width),
           "route: widths do not fit");
-  operations_.push_back([=](State& state) { kt::route(state.device, rule, logits, hashed, state.rows, out); });
+  Stage stage{.uses = {reads(logits.data), writes(out.experts.data), writes(out.weights.data)},
+              .run = [=](Step& step, Part) { kt::route(step.device, rule, logits, hashed, step.rows, out); }};
+  if (hashed) stage.uses.push_back(reads(hashed->data));
+  schedule().add(stage);
 }
 
 void Program::experts(ExpertLayer layer, Rows x, std::optional<Routing> routing, Rows out) {
   check_expert_layer(layer, x.width);
   require(out.width == x.width && (!routing || routing->experts.width == routing->weights.width),
           "experts: widths do not fit");
-  operations_.push_back(
-      [=](State& state) { run_experts(state.device, layer, x, state.rows, routing ? &*routing : nullptr, out); });
+  record_experts(schedule(), layer, x, routing, out, /*is_counted=*/false);
 }
 
 void Program::routed_experts(ExpertLayer layer, Rows x, Routing routing, Rows out) {
   check_expert_layer(layer, x.width);
   require(out.width == x.width && routing.experts.width == routing.weights.width, "experts: widths do not fit");
-  operations_.push_back([=](State& state) {
-    const Stopwatch clock;
-    state.costs.expert_bytes += run_experts(state.device, layer, x, state.rows, &routing, out);
-    state.costs.expert_seconds += clock.seconds();
-  });
+  record_experts(schedule(), layer, x, routing, out, /*is_counted=*/true);
 }
 
 void Program::count_routing(Routing routing, std::span<int64_t> load) {
-  operations_.push_back([=](State& state) {
-    for (int row = 0; row < state.rows; ++row) {
+  const auto run = [=](Step& step, Part) {
+    for (int row = 0; row < step.rows; ++row) {
       for (size_t expert : std::span(routing.experts[row], routing.experts.width)) {
         if (expert < load.size()) ++load[expert];
       }
     }
-  });
+  };
+  schedule().add({.uses = {reads(routing.experts.data), writes(load.data())}, .run = run});
 }
 
 void Program::submit(std::shared_ptr<Channel> channel, int layer, Rows x, Routing routing) {
@@ -195,26 +228,31 @@ void Program::submit(std::shared_ptr<Channel> channel, int layer, Rows x, Routin
   require(capacity() <= shape.capacity && x.width == shape.hidden_size &&
               routing.experts.width == shape.experts_per_token && routing.weights.width == shape.experts_per_token,
           "submit: input does not fit the channel");
-  operations_.push_back([=](State& state) { channel->submit(state.device, layer, x, state.rows, routing); });
+  record([=](Step& step) { channel->submit(step.device, layer, x, step.rows, routing); });
 }
 
 void Program::wait(std::shared_ptr<Channel> channel, Rows out) {
   require(out.width == channel->shape.hidden_size, "wait: output does not fit the channel");
-  operations_.push_back([=](State& state) { channel->wait(state.device, out); });
+  record([=](Step& step) { channel->wait(step.device, out); });
 }
 
 void Program::add(Rows x, Rows y, float scale, Rows out) {
   require(y.width == x.width && out.width == x.width, "add: widths differ");
-  operations_.push_back([=](State& state) { kt::add(state.device, x, state.rows, y, scale, out); });
+  record_elementwise({x, y, out}, [=](Step& step, Part part) {
+    kt::add(step.device, part.of(x), step.rows, part.of(y), scale, part.of(out));
+  });
+}
+
+void Program::sum_parts(Rows x, std::vector<float> bias, Rows out) {
+  require(x.width % out.width == 0 && (bias.empty() || int(bias.size()) == out.width), "sum_parts: widths do not fit");
+  schedule().add({.uses = {reads(x.data), writes(out.data)},
+                  .run = [=](Step& step, Part) { kt::sum_parts(step.device, x, step.rows, bias, out); }});
 }
 
 void Program::select_outputs(Rows x, Rows out) {
   require(!selection_ && out.width == x.width, "select_outputs: widths differ, or it was recorded before");
-  selection_ = operations_.size();
-  operations_.push_back([=](State& state) {
-    select_rows(state.device, x, state.outputs, out);
-    state.rows = state.outputs.size();
-  });
+  record_last_convolution();
+  selection_ = {x, out};
 }
 
 void Program::run(const Batch& batch, std::span<const int32_t> outputs) {
@@ -226,7 +264,11 @@ void Program::run(const Batch& batch, std::span<const int32_t> outputs) {
   }
   last_batch_size_ = batch.tokens.size();
   std::vector<uint8_t> finite_rows(last_batch_size_, true);
-  replay(0, {*device_, &batch, outputs, last_batch_size_, costs_, finite_rows});
+  check_outputs(outputs);
+  Step step{*device_, &batch, last_batch_size_, costs_, finite_rows};
+  record_last_convolution();
+  for_all_rows_.run(step);
+  if (selection_) rerun_outputs(outputs);
   finite_chunks_.clear();
   for (const Chunk& chunk : batch.chunks) {
     const auto rows = std::span(finite_rows).subspan(chunk.first_row, chunk.count);
@@ -236,13 +278,15 @@ void Program::run(const Batch& batch, std::span<const int32_t> outputs) {
 
 void Program::rerun_outputs(std::span<const int32_t> outputs) {
   require(selection_.has_value(), "the program selects no outputs");
-  replay(*selection_, {*device_, nullptr, outputs, last_batch_size_, costs_, {}});
+  check_outputs(outputs);
+  select_rows(*device_, selection_->x, outputs, selection_->out);
+  Step step{*device_, nullptr, int(outputs.size()), costs_, {}};
+  for_outputs_.run(step);
 }
 
-void Program::replay(size_t first, State state) {
-  require(int(state.outputs.size()) <= max_outputs_ && all_below(state.outputs, last_batch_size_),
+void Program::check_outputs(std::span<const int32_t> outputs) const {
+  require(int(outputs.size()) <= max_outputs_ && all_below(outputs, last_batch_size_),
           "the outputs are too many, or not rows of the batch");
-  for (size_t index = first; index < operations_.size() && state.rows > 0; ++index) operations_[index](state);
 }
 
 }  // namespace kt

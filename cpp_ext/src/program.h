@@ -1,4 +1,4 @@
-// A model's step, recorded once as a list of operations on fixed buffers and then replayed for any batch.
+// A model's step, recorded once as operations on fixed buffers and then replayed for any batch.
 #pragma once
 
 #include <functional>
@@ -14,13 +14,14 @@
 #include "ops/delta_net.h"
 #include "ops/linear.h"
 #include "ops/routing.h"
+#include "ops/schedule.h"
 #include "ops/sparse_attention.h"
 #include "ops/streams.h"
 
 namespace kt {
 
 // Owns the recorded operations, and shares the weights, caches and channels that they name. The buffers belong to the
-// caller, who keeps them alive, each with at least `capacity()` rows.
+// caller, who keeps them alive, each with at least `capacity()` rows. Two buffers are the same, or do not overlap.
 //
 // Recording checks every shape, and running checks every index, so that the operations need check nothing.
 class Program {
@@ -64,6 +65,7 @@ class Program {
   void submit(std::shared_ptr<Channel> channel, int layer, Rows x, Routing routing);
   void wait(std::shared_ptr<Channel> channel, Rows out);
   void add(Rows x, Rows y, float scale, Rows out);
+  void sum_parts(Rows x, std::vector<float> bias, Rows out);
   // Later operations see only the rows that `run` is asked to output.
   void select_outputs(Rows x, Rows out);
 
@@ -81,15 +83,6 @@ class Program {
   Costs take_costs() { return std::exchange(costs_, {}); }
 
  private:
-  struct State {
-    Device& device;
-    const Batch* batch;  // only for operations before the selection
-    std::span<const int32_t> outputs;
-    int rows;
-    Costs& costs;
-    std::span<uint8_t> finite_rows;
-  };
-
   // What a chunk's table for a cache group is checked against. A group's layers are all alike.
   struct Group {
     int pages, window;
@@ -98,24 +91,34 @@ class Program {
   };
 
   struct RecordedConvolution {
-    size_t index;  // among the operations
     std::shared_ptr<Convolution> convolution;
     Rows x, out;
   };
 
+  struct OutputSelection {
+    Rows x, out;
+  };
+
+  void record_last_convolution();
+  // Where the next operation goes.
+  Schedule& schedule();
+  // An operation that may touch anything, and so runs after all earlier ones and before all later ones.
+  void record(std::function<void(Step&)> operation) { record_timed(operation, nullptr); }
+  // One that treats each value of these equally wide buffers by itself, and writes only the last of them.
+  void record_elementwise(const std::vector<Rows>& buffers, std::function<void(Step&, Part)> operation);
   // Notes that the next operation uses this cache, so that every batch is checked against it.
   void use(const LayerPages& cache, int window = 0, int page_size = 0);
   void use(const SparseCache& cache) { use(cache, cache.window, cache.tokens_per_page()); }
-  void record_timed(std::function<void(State&)> operation, double Costs::* seconds = &Costs::attention_seconds);
-  void replay(size_t first, State state);
+  void record_timed(std::function<void(Step&)> operation, double Costs::* seconds = &Costs::attention_seconds);
+  void check_outputs(std::span<const int32_t> outputs) const;
 
   std::shared_ptr<Device> device_;
   int max_tokens_, max_outputs_;
   int vocabulary_size_ = INT32_MAX, last_batch_size_ = 0;
   std::map<int, Group> groups_;
-  std::optional<RecordedConvolution> last_convolution_;
-  std::optional<size_t> selection_;
-  std::vector<std::function<void(State&)>> operations_;
+  std::optional<RecordedConvolution> last_convolution_;  // held back, in case a delta rule follows
+  std::optional<OutputSelection> selection_;
+  Schedule for_all_rows_, for_outputs_;
   std::vector<bool> finite_chunks_;
   Costs costs_;
 };

@@ -9,8 +9,7 @@ void Program::write_entries(std::shared_ptr<SparseCache> cache, Rows keys, Rows 
               (cache->latent || cache->value_size == 0 || values.width == cache->heads * cache->value_size),
           "write_entries: widths do not fit the cache");
   use(*cache);
-  record_timed(
-      [=](State& state) { store_entries(state.device, *cache, *state.batch, keys, values, state.finite_rows); });
+  record_timed([=](Step& step) { store_entries(step.device, *cache, *step.batch, keys, values, step.finite_rows); });
 }
 
 void Program::compress(std::shared_ptr<SparseCache> cache, int ratio, std::vector<float> position_bias, Rows out) {
@@ -22,7 +21,7 @@ void Program::compress(std::shared_ptr<SparseCache> cache, int ratio, std::vecto
               (cache->value_size == cache->key_size && position_bias.size() == size_t(ratio) * cache->key_size),
           "compress: the bias does not fit the gates");
   use(*cache);
-  record_timed([=](State& state) { kt::compress(state.device, *cache, *state.batch, ratio, position_bias, out); });
+  record_timed([=](Step& step) { kt::compress(step.device, *cache, *step.batch, ratio, position_bias, out); });
 }
 
 void Program::select(std::shared_ptr<SparseCache> keys, IndexerRule rule, Rows queries,
@@ -35,8 +34,8 @@ void Program::select(std::shared_ptr<SparseCache> keys, IndexerRule rule, Rows q
           "select: widths do not fit");
   use(*keys);
   record_timed(
-      [=](State& state) {
-        kt::select(state.device, *keys, *state.batch, rule, queries, head_weights, out, state.finite_rows);
+      [=](Step& step) {
+        kt::select(step.device, *keys, *step.batch, rule, queries, head_weights, out, step.finite_rows);
       },
       &Costs::indexer_seconds);
 }
@@ -58,8 +57,7 @@ void Program::attend_sparse(std::vector<Source> sources, Rows queries, float sca
   require(queries.width % (first.heads * first.key_size) == 0 && out.width == heads * first.value_size,
           "attend_sparse: widths do not fit the cache");
   require(sinks.empty() || int(sinks.size()) == heads, "attend_sparse: sinks do not fit the heads");
-  record_timed(
-      [=](State& state) { sparse_attention(state.device, sources, *state.batch, queries, scale, sinks, out); });
+  record_timed([=](Step& step) { sparse_attention(step.device, sources, *step.batch, queries, scale, sinks, out); });
 }
 
 }  // namespace kt

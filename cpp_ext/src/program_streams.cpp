@@ -15,7 +15,7 @@ int count_streams(Rows streams, Rows one) {
 
 void Program::merge_streams(Rows streams, std::optional<Rows> weights, Rows out) {
   require(has_width(weights, count_streams(streams, out)), "merge_streams: weights do not fit");
-  operations_.push_back([=](State& state) { kt::merge_streams(state.device, streams, state.rows, weights, out); });
+  record([=](Step& step) { kt::merge_streams(step.device, streams, step.rows, weights, out); });
 }
 
 void Program::spread(SpreadInputs inputs, Rows out) {
@@ -23,7 +23,7 @@ void Program::spread(SpreadInputs inputs, Rows out) {
   require(has_width(inputs.weights, count) && has_width(inputs.streams, out.width) &&
               has_width(inputs.mixing, count * count),
           "spread: widths do not fit");
-  operations_.push_back([=](State& state) { kt::spread(state.device, inputs, state.rows, out); });
+  record([=](Step& step) { kt::spread(step.device, inputs, step.rows, out); });
 }
 
 void Program::stream_weights(StreamRule rule, Rows logits, std::vector<Rows> outs) {
@@ -35,12 +35,12 @@ void Program::stream_weights(StreamRule rule, Rows logits, std::vector<Rows> out
             "stream_weights: an output does not fit");
   }
   require(logits.width == width && int(rule.biases.size()) == width, "stream_weights: the logits do not fit");
-  operations_.push_back([=](State& state) { kt::stream_weights(state.device, rule, logits, state.rows, outs); });
+  record([=](Step& step) { kt::stream_weights(step.device, rule, logits, step.rows, outs); });
 }
 
 void Program::match_streams(Rows keys, Rows queries, Rows out) {
   require(queries.width == keys.width && keys.width % out.width == 0, "match_streams: widths do not fit");
-  operations_.push_back([=](State& state) { kt::match_streams(state.device, keys, queries, state.rows, out); });
+  record([=](Step& step) { kt::match_streams(step.device, keys, queries, step.rows, out); });
 }
 
 }  // namespace kt

@@ -184,6 +184,8 @@ void bind_program(nb::module_& module) {
       .def("wait", [](Program& p, std::shared_ptr<Channel> channel, Buffer out) { p.wait(channel, rows(p, out)); })
       .def("add", [](Program& p, Buffer x, Buffer y, float scale,
                      Buffer out) { p.add(rows(p, x), rows(p, y), scale, rows(p, out)); })
+      .def("sum_parts",
+           [](Program& p, Buffer x, Floats bias, Buffer out) { p.sum_parts(rows(p, x), bias, rows(p, out)); })
       .def("select_outputs",
            [](Program& p, Buffer x, Buffer out) { p.select_outputs(rows(p, x), view<float>(out, p.max_outputs())); })
       .def(

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string>
 
 #include "runtime/device.h"
 
 namespace kt {
 
-// A matmul's input rows: int8 groups for quantised weights, padded floats for the others, or both. They live in the
-// given Scratch, and so are valid only until it is next reserved.
+// A matmul's input rows: int8 groups for quantised weights, padded floats for the others, or both.
 class Activations {
  public:
   struct Kinds {
@@ -21,14 +21,23 @@ class Activations {
     }
   };
 
-  Activations(const Kernels& kernels, Scratch& scratch, Kinds kinds, int rows, int width) : kernels_(kernels) {
-    const size_t groups = ceil_div(width, kGroupSize);
-    quantised_bytes_ = kinds.quantised ? round_up(groups * sizeof(ActivationGroup), kCacheLine) : 0;
-    has_floats_ = kinds.floats;
-    // The stride is an odd number of cache lines, or the same column of every row would fall into a few cache sets.
-    stride_ = (quantised_bytes_ + (kinds.floats ? groups * kGroupSize * sizeof(float) : 0)) | kCacheLine;
+  // These are valid only until the scratch is next reserved.
+  Activations(const Kernels& kernels, Scratch& scratch, Kinds kinds, int rows, int width)
+      : Activations(kernels, kinds, width) {
     data_ = scratch.reserve<std::byte>(stride_ * rows);
   }
+
+  // These last as long as the device, and share their memory with all others of this role and layout.
+  Activations(Device& device, const std::string& role, Kinds kinds, int tokens, int rows_per_token, int width)
+      : Activations(device.kernels, kinds, width) {
+    const std::string layout =
+        std::to_string(width) + (kinds.quantised ? " int8" : "") + (kinds.floats ? " float" : "");
+    data_ = device.workspaces.get(role + " " + layout, {size_t(tokens), size_t(rows_per_token), stride_});
+  }
+
+  const int width;
+
+  const std::byte* data() const { return data_; }
 
   // `first` is a multiple of kGroupSize, and so is `count` when any weights are quantised.
   void set(int row, int first, const float* values, int count) const {
@@ -47,6 +56,14 @@ class Activations {
   }
 
  private:
+  Activations(const Kernels& kernels, Kinds kinds, int width) : width(width), kernels_(kernels) {
+    const size_t groups = ceil_div(width, kGroupSize);
+    quantised_bytes_ = kinds.quantised ? round_up(groups * sizeof(ActivationGroup), kCacheLine) : 0;
+    has_floats_ = kinds.floats;
+    // The stride is an odd number of cache lines, or the same column of every row would fall into a few cache sets.
+    stride_ = (quantised_bytes_ + (kinds.floats ? groups * kGroupSize * sizeof(float) : 0)) | kCacheLine;
+  }
+
   const Kernels& kernels_;
   size_t quantised_bytes_, stride_;
   bool has_floats_;

@@ -1,5 +1,6 @@
 #include "ops/delta_net.h"
 
+#include <atomic>
 #include <cmath>
 
 #include "ops/checks.h"
@@ -11,31 +12,44 @@ constexpr float kL2NormEpsilon = 1e-6f;
 // A smaller decay is taken as zero. It would fill the state with denormals, on which some CPUs are 100 times slower.
 constexpr float kSmallestDecay = 1e-20f;
 
-// The arguments of one call of `delta_rule`, and the work that its tasks do. The convolved heads and the gates live in
-// the device's scratch, where `prepare` writes them and `advance` reads them.
+template <class T>
+T* workspace(const Schedule& schedule, const std::string& role, size_t width) {
+  return reinterpret_cast<T*>(schedule.device.workspaces.get(role, {size_t(schedule.max_rows), width, sizeof(T)}));
+}
+
+// Where one layer's stages leave their results for `advance`.
+struct DeltaWorkspace {
+  float *convolved, *decays;
+  DeltaGates* gates;
+};
+
+// One step's view of a recorded layer, and the work that its stages do.
 class DeltaRuleOp {
  public:
-  DeltaRuleOp(Device& device, const DeltaRule& rule, const DeltaInputs& inputs, int rows, Rows out)
-      : kernels_(device.kernels),
+  DeltaRuleOp(const Step& step, const DeltaRule& rule, const DeltaInputs& inputs, DeltaWorkspace workspace, Rows out)
+      : kernels_(step.device.kernels),
         rule_(rule),
         shape_(rule.shape),
         inputs_(inputs),
         out_(out),
-        rows_(rows),
-        convolved_(device.intermediates.reserve<float>(rows * (shape_.channels() + inputs.dt.width))),
-        decays_(convolved_ + rows * shape_.channels()),
-        gates_(device.inputs.reserve<DeltaGates>(size_t(rows) * shape_.value_heads)) {}
+        rows_(step.rows),
+        convolved_(workspace.convolved),
+        decays_(workspace.decays),
+        gates_(workspace.gates) {}
 
-  // Gathers or convolves one head of the input. Then it normalises a query or key head, or computes a value head's
-  // decay and beta.
+  // Gathers or convolves one head of the input, and normalises it if it is a query or a key.
   void prepare(const Chunk& chunk, int head) const {
     gather(chunk, head);
-    if (head < 2 * shape_.key_heads) return normalise(chunk, head);
-    const int value_head = head - 2 * shape_.key_heads;
-    for (int row = chunk.first_row; row < chunk.first_row + chunk.count; ++row) {
-      rule_.decays(kernels_, value_head, inputs_.dt[row], decays(value_head, row));
-      *gates(value_head, row) = {*decays(value_head, row), sigmoid(inputs_.beta[row][value_head])};
-    }
+    if (head < 2 * shape_.key_heads) normalise(chunk, head);
+  }
+
+  void set_decay(int value_head, int row) const {
+    rule_.decays(kernels_, value_head, inputs_.dt[row], decays(value_head, row));
+    gates(value_head, row)->decay = *decays(value_head, row);
+  }
+
+  void set_beta(int value_head, int row) const {
+    gates(value_head, row)->beta = sigmoid(inputs_.beta[row][value_head]);
   }
 
   // Runs the recurrence over the chunk, for one tile of a head's state. At each state to keep, the kernel reads one
@@ -112,6 +126,73 @@ class DeltaRuleOp {
   DeltaGates* const gates_;
 };
 
+// What the stages of a recorded layer share.
+struct RecordedDeltaRule {
+  std::shared_ptr<DeltaRule> rule;
+  DeltaInputs inputs;
+  DeltaWorkspace workspace;
+  Rows out;
+
+  DeltaRuleOp at(const Step& step) const { return {step, *rule, inputs, workspace, out}; }
+};
+using Recorded = std::shared_ptr<const RecordedDeltaRule>;
+
+// Tasks go by head first, here and in `advance`, so that every thread's share has an equal part of a long chunk.
+Stage prepare_stage(const Recorded& layer) {
+  const DeltaShape shape = layer->rule->shape;
+  Stage stage{.uses = {reads(layer->inputs.mixed.data).by_part(), writes(layer->workspace.convolved)},
+              .parts = shape.key_size == shape.value_size ? shape.heads() : 1,
+              .seconds = &Costs::attention_seconds};
+  if (layer->inputs.convolution) stage.uses.push_back(writes(layer->inputs.convolution.get()));
+  stage.count_tasks = [=](Step& step) { return shape.heads() * int(step.batch->chunks.size()); };
+  stage.run_task = [=](Step& step, int task) {
+    const int chunks = step.batch->chunks.size();
+    layer->at(step).prepare(step.batch->chunks[task % chunks], task / chunks);
+  };
+  return stage;
+}
+
+// `target` stands for the field of the gates that `set` writes.
+Stage gates_stage(const Recorded& layer, Rows source, const void* target, void (DeltaRuleOp::*set)(int, int) const) {
+  const int heads = layer->rule->shape.value_heads;
+  const auto run = [=](Step& step, Part part) {
+    const DeltaRuleOp op = layer->at(step);
+    for_each_row(step.device, step.rows, [&](int row) {
+      for (int head = 0; head < part.size(heads); ++head) (op.*set)(part.first(heads) + head, row);
+    });
+  };
+  return {.uses = {reads(source.data).by_part(), writes(target)},
+          .parts = heads,
+          .run = run,
+          .seconds = &Costs::attention_seconds};
+}
+
+Stage advance_stage(const Recorded& layer) {
+  const auto& [convolved, decays, gates] = layer->workspace;
+  const int heads = layer->rule->shape.value_heads, tiles = ceil_div(layer->rule->shape.value_size, kStateColumns);
+  Stage stage{.uses = {reads(convolved), reads(decays), reads(&gates->decay), reads(&gates->beta),
+                       writes(layer->rule.get()), writes(layer->out.data).by_part()},
+              .parts = heads,
+              .seconds = &Costs::attention_seconds};
+  stage.count_tasks = [=](Step& step) { return heads * int(step.batch->chunks.size()) * tiles; };
+  stage.run_task = [=](Step& step, int task) {
+    const int chunks = step.batch->chunks.size();
+    layer->at(step).advance(step.batch->chunks[task / tiles % chunks], task / tiles / chunks,
+                            task % tiles * kStateColumns);
+  };
+  return stage;
+}
+
+Stage finite_check_stage(Rows out, int heads) {
+  const auto run = [=](Step& step, Part part) {
+    const Rows values = part.of(out);
+    for_each_row(step.device, step.rows, [&](int row) {
+      if (!all_finite(values[row], values.width)) std::atomic_ref(step.finite_rows[row]).store(false);
+    });
+  };
+  return {.uses = {reads(out.data).by_part()}, .parts = heads, .run = run, .seconds = &Costs::attention_seconds};
+}
+
 }  // namespace
 
 DeltaRule::DeltaRule(int group, int slots, DeltaShape shape, std::vector<float> decay_rates, std::vector<float> dt_bias,
@@ -144,18 +225,19 @@ void DeltaRule::decays(const Kernels& kernels, int value_head, const float* dt, 
   for (float& decay : std::span(out, count)) decay = decay < kSmallestDecay ? 0 : decay;
 }
 
-void delta_rule(Device& device, const DeltaRule& rule, const Batch& batch, const DeltaInputs& inputs, Rows out,
-                std::span<uint8_t> is_finite) {
-  const DeltaRuleOp op(device, rule, inputs, batch.tokens.size(), out);
-  const int chunks = batch.chunks.size(), value_heads = rule.shape.value_heads;
-  const int tiles = ceil_div(rule.shape.value_size, kStateColumns);
-  // Tasks go by head first, so that every thread's share has an equal part of a long chunk.
-  device.pool.for_each(rule.shape.heads() * chunks,
-                       [&](int task) { op.prepare(batch.chunks[task % chunks], task / chunks); });
-  device.pool.for_each(value_heads * chunks * tiles, [&](int task) {
-    op.advance(batch.chunks[task / tiles % chunks], task / tiles / chunks, task % tiles * kStateColumns);
-  });
-  for_each_row(device, batch.tokens.size(), [&](int row) { is_finite[row] &= all_finite(out[row], out.width); });
+void record_delta_rule(Schedule& schedule, std::shared_ptr<DeltaRule> rule, const DeltaInputs& inputs, Rows out) {
+  const int heads = rule->shape.value_heads;
+  const DeltaWorkspace memory{workspace<float>(schedule, "delta heads", rule->shape.channels()),
+                              workspace<float>(schedule, "delta decays", inputs.dt.width),
+                              workspace<DeltaGates>(schedule, "delta gates", heads)};
+  const Recorded layer = std::make_shared<RecordedDeltaRule>(RecordedDeltaRule{rule, inputs, memory, out});
+  Stage decays = gates_stage(layer, inputs.dt, &memory.gates->decay, &DeltaRuleOp::set_decay);
+  decays.uses.push_back(writes(memory.decays));
+  schedule.add(prepare_stage(layer));
+  schedule.add(decays);
+  schedule.add(gates_stage(layer, inputs.beta, &memory.gates->beta, &DeltaRuleOp::set_beta));
+  schedule.add(advance_stage(layer));
+  schedule.add(finite_check_stage(out, heads));
 }
 
 }  // namespace kt

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ops/convolution.h"
+#include "ops/schedule.h"
 
 namespace kt {
 
@@ -56,8 +57,8 @@ struct DeltaInputs {
 };
 
 // The gated delta rule, from each chunk's state, writing the states that it keeps.
-// Clears a token's entry in `is_finite` if its output has a NaN or an infinity, as it does whenever its state has.
-void delta_rule(Device& device, const DeltaRule& rule, const Batch& batch, const DeltaInputs& inputs, Rows out,
-                std::span<uint8_t> is_finite);
+// Clears a token's entry in the step's `finite_rows` if its output has a NaN or an infinity, as it does whenever its
+// state has.
+void record_delta_rule(Schedule& schedule, std::shared_ptr<DeltaRule> rule, const DeltaInputs& inputs, Rows out);
 
 }  // namespace kt

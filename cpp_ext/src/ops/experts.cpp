@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "ops/activations.h"
+#include "ops/linear.h"
 
 namespace kt {
 namespace {
@@ -39,15 +39,15 @@ int find_expert(std::span<const ExpertLayer> stacks, int number) {
 }
 
 // A step's routing, sorted by expert with a counting sort and cut into blocks, so that the matmuls are grouped by
-// expert. Each calling thread reuses one, to keep its allocations.
+// expert.
 struct SortedTokens {
   std::vector<RoutedToken> routed;  // by expert, then by token
   std::vector<ExpertBlock> blocks;
-  std::vector<int> cursors;
   int inner_strips;     // of all blocks
   size_t weight_bytes;  // of the experts that have any tokens
 
   void build(std::span<const ExpertLayer> stacks, int tokens, const Routing* routing) {
+    thread_local std::vector<int> cursors;
     int experts = 0;
     for (const ExpertLayer& stack : stacks) experts += stack.gate->count();
     const auto for_each_routed = [&](const auto& body) {
@@ -98,23 +98,27 @@ int widest_inner(std::span<const ExpertLayer> stacks) {
   return widest;
 }
 
-// The arguments of one call of `run_experts`, and the work that its tasks do. The activations live in the device's
-// scratch: `inputs_` has a row for each token, and `hidden_` one for each routed token.
+Activations::Kinds input_kinds(const ExpertLayer& layer) {
+  return Activations::Kinds().add(layer.gate->format()).add(layer.up->format());
+}
+
+Activations::Kinds hidden_kinds(const ExpertLayer& layer) { return Activations::Kinds().add(layer.down->format()); }
+
+// One layer's experts, the step's routing, and the work that the tasks of its two loops do. `inputs_` has a row for
+// each token. `hidden_` has one for each routed token, or if `is_dense` for each token.
 class ExpertsOp {
  public:
-  ExpertsOp(Device& device, std::span<const ExpertLayer> stacks, const SortedTokens& sorted, int tokens)
+  ExpertsOp(Device& device, std::span<const ExpertLayer> stacks, const SortedTokens& sorted, const Activations& inputs,
+            const Activations& hidden, bool is_dense)
       : kernels_(device.kernels),
-        hidden_size_(stacks[0].gate->columns()),
+        pool_(device.pool),
         clamp_(stacks[0].clamp),
         activate_(stacks[0].is_gelu ? kernels_.geglu : kernels_.swiglu),
+        output_strips_(stacks[0].down->strips()),
+        is_dense_(is_dense),
         sorted_(sorted),
-        tokens_(tokens),
-        inputs_(kernels_, device.inputs, Activations::Kinds().add(stacks[0].gate->format()).add(stacks[0].up->format()),
-                tokens, hidden_size_),
-        hidden_(kernels_, device.intermediates, Activations::Kinds().add(stacks[0].down->format()),
-                sorted.routed.size(), widest_inner(stacks)) {}
-
-  void prepare_input(int token, const float* x) const { inputs_.set(token, 0, x, hidden_size_); }
+        inputs_(inputs),
+        hidden_(hidden) {}
 
   // One strip of the gate and up projections. Their SwiGLU goes straight into the form that `down` reads.
   void gate_up(int inner_strip) const {
@@ -126,7 +130,7 @@ class ExpertsOp {
     const std::byte* upcoming =
         strip + 1 < gate.strips() ? gate.locate(block.expert, strip + 1) : next.stack->gate->locate(next.expert, 0);
     project_inputs(gate, block, strip, gated, up.locate(block.expert, strip));
-    project_inputs(up, block, strip, linear, upcoming);
+    project_inputs(up, block, strip, linear, pool_.ends_share(inner_strip, sorted_.inner_strips) ? nullptr : upcoming);
     if (const ExpertBiases* biases = block.stack->biases.get()) {
       add_bias(biases->gate, gate.rows(), block, strip, gated);
       add_bias(biases->up, up.rows(), block, strip, linear);
@@ -137,24 +141,32 @@ class ExpertsOp {
       activate_(gated, linear, block.count * kStripRows);
     }
     for (int entry = 0; entry < block.count; ++entry) {
-      hidden_.set(block.first + entry, strip * kStripRows, gated + entry * kStripRows, kStripRows);
+      hidden_.set(hidden_row(block, entry), strip * kStripRows, gated + entry * kStripRows, kStripRows);
     }
   }
 
-  // The down projection and the weighted sum, for strips [begin, end) of every token's output. One task takes these
-  // columns through all experts, so the order of the sum does not depend on the threads.
-  void down(int begin, int end, Rows out) const {
-    for (int token = 0; token < tokens_; ++token) {
+  // Each task reads all of the hidden activations. When those are many, wider tasks read them less often.
+  int count_down_tasks(int tokens) const {
+    return tokens < kFewTokens ? output_strips_ : std::min(output_strips_, 4 * pool_.size());
+  }
+
+  // The down projection and the weighted sum, for some strips of every token's output. One task takes these columns
+  // through all experts, so the order of the sum does not depend on the threads.
+  void down(int task, int tokens, Rows out) const {
+    const int tasks = count_down_tasks(tokens);
+    const int begin = output_strips_ * task / tasks, end = output_strips_ * (task + 1) / tasks;
+    const int after = pool_.ends_share(task, tasks) ? output_strips_ : end;
+    for (int token = 0; token < tokens; ++token) {
       std::fill(out[token] + begin * kStripRows, out[token] + std::min(end * kStripRows, out.width), 0.0f);
     }
     for (size_t index = 0; index < sorted_.blocks.size(); ++index) {
       const ExpertBlock &block = sorted_.blocks[index], &next = block_after(index);
       const Matrices& weights = *block.stack->down;
       const ExpertBiases* biases = block.stack->biases.get();
-      const int next_begin = index + 1 < sorted_.blocks.size() ? begin : end;
+      const int next_begin = index + 1 < sorted_.blocks.size() ? begin : after;
       const std::byte* rows[kTokenBlock];
       for (int entry = 0; entry < block.count; ++entry)
-        rows[entry] = hidden_.get(block.first + entry, weights.format());
+        rows[entry] = hidden_.get(hidden_row(block, entry), weights.format());
       for (int strip = begin; strip < end; ++strip) {
         const std::byte* upcoming = strip + 1 < end ? weights.locate(block.expert, strip + 1)
                                                     : next.stack->down->locate(next.expert, next_begin);
@@ -168,6 +180,10 @@ class ExpertsOp {
 
  private:
   const ExpertBlock& block_after(size_t block) const { return sorted_.blocks[(block + 1) % sorted_.blocks.size()]; }
+
+  int hidden_row(const ExpertBlock& block, int entry) const {
+    return is_dense_ ? sorted_.routed[block.first + entry].token : block.first + entry;
+  }
 
   void project_inputs(const Matrices& weights, const ExpertBlock& block, int strip, float* out,
                       const std::byte* upcoming) const {
@@ -196,32 +212,80 @@ class ExpertsOp {
   }
 
   const Kernels& kernels_;
-  const int hidden_size_;
+  const ThreadPool& pool_;
   const std::optional<Clamp> clamp_;
   const decltype(Kernels::swiglu) activate_;
+  const int output_strips_;
+  const bool is_dense_;
   const SortedTokens& sorted_;
-  const int tokens_;
   const Activations inputs_, hidden_;
 };
 
+// What the two stages of a recorded layer share.
+struct RecordedExperts {
+  RecordedExperts(Device& device, const ExpertLayer& layer, const Activations& inputs, const Activations& hidden,
+                  bool is_dense)
+      : layer(layer), op(device, {&layer, 1}, sorted, inputs, hidden, is_dense) {}
+
+  void sort(int tokens, const std::optional<Routing>& routing) {
+    sorted.build({&layer, 1}, tokens, routing ? &*routing : nullptr);
+  }
+
+  const ExpertLayer layer;
+  SortedTokens sorted;
+  const ExpertsOp op;
+};
+
+void add_routing(const std::optional<Routing>& routing, Stage& stage) {
+  if (routing) stage.uses.insert(stage.uses.end(), {reads(routing->experts.data), reads(routing->weights.data)});
+}
+
 }  // namespace
 
-size_t run_experts(Device& device, const ExpertLayer& layer, Rows x, int tokens, const Routing* routing, Rows out) {
-  return run_experts(device, {&layer, 1}, x, tokens, routing, out);
+void record_experts(Schedule& schedule, const ExpertLayer& layer, Rows x, std::optional<Routing> routing, Rows out,
+                    bool is_counted) {
+  // A gated shared expert has a routing, but only for its weight. So its gate_up runs beside the router.
+  const bool is_dense = !routing || (layer.gate->count() == 1 && !is_counted);
+  const std::optional<Routing> early = is_dense ? std::nullopt : routing, late = is_dense ? routing : std::nullopt;
+  const Activations inputs = record_inputs(schedule, x, input_kinds(layer));
+  const Activations hidden(schedule.device, is_dense ? "dense hidden" : "routed hidden", hidden_kinds(layer),
+                           schedule.max_rows, early ? early->experts.width : 1, layer.down->columns());
+  const auto experts = std::make_shared<RecordedExperts>(schedule.device, layer, inputs, hidden, is_dense);
+  double Costs::* const seconds = is_counted ? &Costs::expert_seconds : nullptr;
+
+  Stage gate_up{.uses = {reads(inputs.data()), writes(hidden.data())}, .seconds = seconds};
+  gate_up.count_tasks = [=](Step& step) {
+    experts->sort(step.rows, early);
+    if (is_counted) step.costs.expert_bytes += experts->sorted.weight_bytes;
+    return experts->sorted.inner_strips;
+  };
+  gate_up.run_task = [=](Step&, int task) { experts->op.gate_up(task); };
+  add_routing(early, gate_up);
+  schedule.add(gate_up);
+
+  Stage down{
+      .uses = {reads(hidden.data()), writes(out.data).by_part()}, .parts = strips_of(out.width), .seconds = seconds};
+  down.count_tasks = [=](Step& step) {
+    if (late) experts->sort(step.rows, late);
+    return experts->op.count_down_tasks(step.rows);
+  };
+  down.run_task = [=](Step& step, int task) { experts->op.down(task, step.rows, out); };
+  add_routing(late, down);
+  schedule.add(down);
 }
 
 size_t run_experts(Device& device, std::span<const ExpertLayer> stacks, Rows x, int tokens, const Routing* routing,
                    Rows out) {
   thread_local SortedTokens sorted;
   sorted.build(stacks, tokens, routing);
-  const ExpertsOp op(device, stacks, sorted, tokens);
-  for_each_row(device, tokens, [&](int token) { op.prepare_input(token, x[token]); });
+  const int hidden_size = stacks[0].gate->columns();
+  const Activations inputs(device.kernels, device.inputs, input_kinds(stacks[0]), tokens, hidden_size);
+  const Activations hidden(device.kernels, device.intermediates, hidden_kinds(stacks[0]), sorted.routed.size(),
+                           widest_inner(stacks));
+  const ExpertsOp op(device, stacks, sorted, inputs, hidden, /*is_dense=*/false);
+  for_each_row(device, tokens, [&](int token) { inputs.set(token, 0, x[token], hidden_size); });
   device.pool.for_each(sorted.inner_strips, [&](int strip) { op.gate_up(strip); });
-
-  // Each task reads all of the hidden activations. When those are many, wider tasks read them less often.
-  const int strips = stacks[0].down->strips();
-  const int tasks = tokens < kFewTokens ? strips : std::min(strips, 4 * device.pool.size());
-  device.pool.for_each(tasks, [&](int task) { op.down(strips * task / tasks, strips * (task + 1) / tasks, out); });
+  device.pool.for_each(op.count_down_tasks(tokens), [&](int task) { op.down(task, tokens, out); });
   return sorted.weight_bytes;
 }
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/rows.h"
+#include "ops/schedule.h"
 #include "weights/matrices.h"
 
 namespace kt {
@@ -27,11 +27,13 @@ struct ExpertLayer {
 
 // out = the weighted sum of each token's experts, added in the order of their numbers.
 // Without a routing, every token goes to the first expert with weight one.
-// An expert that is not held here, such as -1, adds nothing. Returns the bytes of the experts that were used.
-size_t run_experts(Device& device, const ExpertLayer& layer, Rows x, int tokens, const Routing* routing, Rows out);
+// An expert that is not held here, such as -1, adds nothing. If `is_counted`, the time and the bytes of the experts
+// that were used are added to the step's costs.
+void record_experts(Schedule& schedule, const ExpertLayer& layer, Rows x, std::optional<Routing> routing, Rows out,
+                    bool is_counted);
 
-// The same for several stacks, which hold different experts of one layer and differ only in their inner size. The
-// sum takes the stacks in turn.
+// The same at once, for several stacks, which hold different experts of one layer and differ only in their inner size.
+// The sum takes the stacks in turn. Returns the bytes of the experts that were used.
 size_t run_experts(Device& device, std::span<const ExpertLayer> stacks, Rows x, int tokens, const Routing* routing,
                    Rows out);
 

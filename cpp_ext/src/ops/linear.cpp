@@ -1,73 +1,111 @@
 #include "ops/linear.h"
 
-#include "ops/activations.h"
-
 namespace kt {
 namespace {
 
-struct StripOf {
-  const Projection* projection;
-  int head;
-  int strip;
-};
+// With more heads than this, one token's heads are worth sharing among the threads.
+constexpr int kFewHeads = 16;
 
-// Strips are numbered through the heads of each projection in turn, which is their order in memory.
-StripOf find_strip(const std::vector<Projection>& projections, int index) {
-  for (const Projection& projection : projections) {
-    const int strips = projection.weights->strips(), total = strips * projection.weights->count();
-    if (index < total) return {&projection, index / strips, index % strips};
-    index -= total;
+// The rows of `inputs` go by token, and then by head.
+void prepare_heads(Device& device, Rows x, int tokens, int heads, Part part, const Activations& inputs,
+                   std::span<const Projection> passing_to) {
+  const int head_size = x.width / heads, columns = inputs.width;
+  const auto prepare = [&](int token, int head) {
+    const float* values = x[token] + head * head_size;
+    inputs.set(token * heads + head, 0, values, columns);
+    for (const auto& [weights, _, out] : passing_to) {
+      std::copy(values + columns, values + head_size, out[token] + head * (out.width / heads) + weights->rows());
+    }
+  };
+  const int first = part.first(heads), count = part.size(heads);
+  if (count > kFewHeads) {
+    return for_each_row(device, tokens * count, [&](int row) { prepare(row / count, first + row % count); });
   }
-  return {&projections.front(), 0, 0};
+  for_each_row(device, tokens, [&](int token) {
+    for (int head = first; head < first + count; ++head) prepare(token, head);
+  });
 }
 
-void project(const StripOf& at, const Activations& inputs, int first_token, int tokens, const std::byte* upcoming) {
-  const Matrices& weights = *at.projection->weights;
-  const std::byte* rows[kTokenBlock] = {};
-  for (int token = 0; token < tokens; ++token) {
-    rows[token] = inputs.get((first_token + token) * weights.count() + at.head, weights.format());
-  }
-  alignas(kCacheLine) float outputs[kTokenBlock * kStripRows];
-  weights.matmul(at.head, at.strip, rows, tokens, outputs, upcoming);
+int count_strips(const Projection& projection) { return projection.weights->count() * projection.weights->strips(); }
 
-  const auto& [_, bias, out] = *at.projection;
-  const int first_row = at.strip * kStripRows, count = std::min(kStripRows, weights.rows() - first_row);
+// A task is one strip for one block of tokens. Strips are numbered through the heads, which is their order in memory.
+void project(const ThreadPool& pool, const Projection& projection, const Activations& inputs, int all_tokens,
+             int task) {
+  const auto& [matrices, bias, out] = projection;
+  const Matrices& weights = *matrices;
+  const int strips = count_strips(projection), blocks = ceil_div(all_tokens, kTokenBlock);
+  const int first_token = all_tokens * (task / strips) / blocks;
+  const int tokens = all_tokens * (task / strips + 1) / blocks - first_token;
+  const int head = task % strips / weights.strips(), strip = task % weights.strips(), next = (task + 1) % strips;
+
+  const std::byte* rows[kTokenBlock];
   for (int token = 0; token < tokens; ++token) {
-    float* to = out[first_token + token] + at.head * (out.width / weights.count()) + first_row;
+    rows[token] = inputs.get((first_token + token) * weights.count() + head, weights.format());
+  }
+  const std::byte* upcoming = pool.ends_share(task, blocks * strips)
+                                  ? nullptr
+                                  : weights.locate(next / weights.strips(), next % weights.strips());
+  alignas(kCacheLine) float outputs[kTokenBlock * kStripRows];
+  weights.matmul(head, strip, rows, tokens, outputs, upcoming);
+
+  const int first_row = strip * kStripRows, count = std::min(kStripRows, weights.rows() - first_row);
+  for (int token = 0; token < tokens; ++token) {
+    float* to = out[first_token + token] + head * (out.width / weights.count()) + first_row;
     const float* from = outputs + token * kStripRows;
     for (int row = 0; row < count; ++row) to[row] = bias.empty() ? from[row] : from[row] + bias[first_row + row];
   }
 }
 
+Activations make_inputs(const Schedule& schedule, Activations::Kinds kinds, int heads, int columns) {
+  return {schedule.device, "matmul input", kinds, schedule.max_rows, heads, columns};
+}
+
+Activations record_head_inputs(Schedule& schedule, Rows x, Activations::Kinds kinds,
+                               const std::vector<Projection>& projections) {
+  const int heads = projections.front().weights->count(), columns = projections.front().weights->columns();
+  const Activations inputs = make_inputs(schedule, kinds, heads, columns);
+  const auto passing_to = x.width > heads * columns ? projections : std::vector<Projection>();
+  Stage stage{
+      .uses = {reads(x.data).by_part(), writes(inputs.data()).by_part()},
+      .parts = heads,
+      .run = [=](Step& step, Part part) { prepare_heads(step.device, x, step.rows, heads, part, inputs, passing_to); }};
+  for (const Projection& projection : passing_to) stage.uses.push_back(writes(projection.out.data).by_part());
+  passing_to.empty() ? schedule.add_unless_done(stage, x.data, inputs.data()) : schedule.add(stage);
+  return inputs;
+}
+
 }  // namespace
 
-void linear(Device& device, Rows x, int tokens, const std::vector<Projection>& projections) {
-  const int heads = projections.front().weights->count(), columns = projections.front().weights->columns();
-  const int head_size = x.width / heads;
+Activations record_inputs(Schedule& schedule, Rows x, Activations::Kinds kinds) {
+  const Activations inputs = make_inputs(schedule, kinds, 1, x.width);
+  const auto run = [=](Step& step, Part part) {
+    const Rows values = part.of(x);
+    for_each_row(step.device, step.rows,
+                 [&](int token) { inputs.set(token, part.first(x.width), values[token], values.width); });
+  };
+  schedule.add_unless_done(
+      {.uses = {reads(x.data).by_part(), writes(inputs.data()).by_part()}, .parts = strips_of(x.width), .run = run},
+      x.data, inputs.data());
+  return inputs;
+}
+
+void record_linear(Schedule& schedule, Rows x, const std::vector<Projection>& projections) {
   Activations::Kinds kinds;
-  int strips = 0;
+  for (const Projection& projection : projections) kinds.add(projection.weights->format());
+  const int heads = projections.front().weights->count();
+  const bool is_by_head = x.width > projections.front().weights->columns();
+  const Activations inputs =
+      is_by_head ? record_head_inputs(schedule, x, kinds, projections) : record_inputs(schedule, x, kinds);
   for (const Projection& projection : projections) {
-    kinds.add(projection.weights->format());
-    strips += heads * projection.weights->strips();
+    const int strips = count_strips(projection);
+    schedule.add({
+        .uses = {is_by_head ? reads(inputs.data()).by_part() : reads(inputs.data()),
+                 writes(projection.out.data).by_part()},
+        .parts = is_by_head ? heads : strips_of(projection.out.width),
+        .count_tasks = [=](Step& step) { return ceil_div(step.rows, kTokenBlock) * strips; },
+        .run_task = [=](Step& step, int task) { project(step.device.pool, projection, inputs, step.rows, task); },
+    });
   }
-
-  const Activations inputs(device.kernels, device.inputs, kinds, tokens * heads, columns);
-  for_each_row(device, tokens * heads, [&](int row) {
-    const float* head = x[row / heads] + row % heads * head_size;
-    inputs.set(row, 0, head, columns);
-    for (const auto& [weights, _, out] : projections) {
-      std::copy(head + columns, head + head_size,
-                out[row / heads] + row % heads * (out.width / heads) + weights->rows());
-    }
-  });
-
-  const int blocks = ceil_div(tokens, kTokenBlock);
-  device.pool.for_each(blocks * strips, [&](int task) {
-    const int first = tokens * (task / strips) / blocks, end = tokens * (task / strips + 1) / blocks;
-    const StripOf next = find_strip(projections, task % strips + 1);
-    const std::byte* upcoming = next.projection->weights->locate(next.head, next.strip);
-    project(find_strip(projections, task % strips), inputs, first, end - first, upcoming);
-  });
 }
 
 }  // namespace kt

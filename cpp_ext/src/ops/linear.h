@@ -3,7 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "ops/rows.h"
+#include "ops/activations.h"
+#include "ops/schedule.h"
 #include "weights/matrices.h"
 
 namespace kt {
@@ -18,6 +19,9 @@ struct Projection {
 //
 // A stack of several matrices is a batched matmul with one matrix for each head of x, as MLA's absorbed projections
 // need. Whatever a head holds beyond the matrices' columns is passed through, and follows that head's output.
-void linear(Device& device, Rows x, int tokens, const std::vector<Projection>& projections);
+void record_linear(Schedule& schedule, Rows x, const std::vector<Projection>& projections);
+
+// x in the forms that matmuls read. The stage that makes them is left out if they are still there from another matmul.
+Activations record_inputs(Schedule& schedule, Rows x, Activations::Kinds kinds);
 
 }  // namespace kt

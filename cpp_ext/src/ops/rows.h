@@ -33,12 +33,15 @@ struct Routing {
   Rows weights;
 };
 
-// Calls body(row) in parallel. A task takes several rows, so a small batch is one task and wakes no other thread.
+// A step with no more rows than this is taken for a decode step, in which barriers matter.
+constexpr int kFewRows = 16;
+
+// Calls body(row) in parallel. A few rows are one task, and wake no other thread.
 template <class Body>
 void for_each_row(Device& device, int rows, const Body& body) {
-  constexpr int kRowsPerTask = 16;
-  device.pool.for_each(ceil_div(rows, kRowsPerTask), [&](int task) {
-    for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) body(row);
+  const int rows_per_task = rows <= kFewRows ? kFewRows : std::clamp(rows / device.pool.size(), 1, kFewRows);
+  device.pool.for_each(ceil_div(rows, rows_per_task), [&](int task) {
+    for (int row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row) body(row);
   });
 }
 

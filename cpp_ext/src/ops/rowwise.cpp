@@ -94,6 +94,16 @@ void add(Device& device, Rows x, int tokens, Rows y, float scale, Rows out) {
                [&](int token) { device.kernels.axpby(x[token], 1, y[token], scale, x.width, out[token]); });
 }
 
+void sum_parts(Device& device, Rows x, int tokens, std::span<const float> bias, Rows out) {
+  for_each_row(device, tokens, [&](int token) {
+    std::copy_n(x[token], out.width, out[token]);
+    for (int first = out.width; first < x.width; first += out.width) {
+      device.kernels.axpby(out[token], 1, x[token] + first, 1, out.width, out[token]);
+    }
+    if (!bias.empty()) device.kernels.axpby(out[token], 1, bias.data(), 1, out.width, out[token]);
+  });
+}
+
 void select_rows(Device& device, Rows x, std::span<const int32_t> rows, Rows out) {
   for_each_row(device, rows.size(), [&](int row) { std::copy_n(x[rows[row]], x.width, out[row]); });
 }

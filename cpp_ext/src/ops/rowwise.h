@@ -36,6 +36,9 @@ void concatenate(Device& device, std::span<const Rows> parts, int tokens, Rows o
 // out = x + y * scale
 void add(Device& device, Rows x, int tokens, Rows y, float scale, Rows out);
 
+// out = the sum of x's equal parts, in order, and then of the bias if there is one
+void sum_parts(Device& device, Rows x, int tokens, std::span<const float> bias, Rows out);
+
 void select_rows(Device& device, Rows x, std::span<const int32_t> rows, Rows out);
 
 }  // namespace kt

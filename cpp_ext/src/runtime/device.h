@@ -3,6 +3,7 @@
 #include "kernels/kernels.h"
 #include "runtime/memory.h"
 #include "runtime/thread_pool.h"
+#include "runtime/workspaces.h"
 
 namespace kt {
 
@@ -15,6 +16,7 @@ struct Device {
   Arena arena;
   Scratch inputs;
   Scratch intermediates;
+  Workspaces workspaces;
 };
 
 // Bytes per second, with all threads reading a fresh buffer of this size once it has left their caches.

@@ -86,13 +86,18 @@ std::vector<TracedLoop> ThreadPool::trace(int threads, const std::function<void(
 }
 
 void ThreadPool::run(std::span<const int> ranges, const void* context, Function function) {
-  const bool is_parallel = std::reduce(ranges.begin(), ranges.end()) > 1;
-  if (is_parallel && trace_) return trace_->run(ranges, [&](int range, int task) { function(context, range, task); });
-  if (is_parallel && count_threads() > 1) {
+  if (!is_in_loop_ && (trace_ || count_threads() > 1) && std::reduce(ranges.begin(), ranges.end()) > 1) {
+    is_in_loop_ = true;
     ranges_ = ranges;
     context_ = context;
     function_ = function;
-    return run_in_parallel();
+    trace_ ? trace_->run(ranges, [&](int range, int task) { attempt(range, task); }) : run_in_parallel();
+    is_in_loop_ = false;
+    if (has_failed_.load(std::memory_order_relaxed)) {
+      has_failed_ = false;
+      std::rethrow_exception(std::exchange(failure_, nullptr));
+    }
+    return;
   }
   for (size_t range = 0; range < ranges.size(); ++range) {
     for (int task = 0; task < ranges[range]; ++task) function(context, range, task);
@@ -110,10 +115,6 @@ void ThreadPool::run_in_parallel() {
   work(0);
   for (const Share& share : shares_) {
     for (int round = 0; share.unfinished.load(std::memory_order_acquire) != 0; ++round) cpu_relax(round);
-  }
-  if (has_failed_.load(std::memory_order_relaxed)) {
-    has_failed_ = false;
-    std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 }
 

@@ -35,9 +35,10 @@ class ThreadPool {
   void pin(std::span<const int> cpus);
 
   // Calls body(task) for each task in [0, tasks). If any throws, so does this, once no task is running.
+  // A loop within a task runs on that task's thread.
   template <class Body>
   void for_each(int tasks, const Body& body) {
-    if (tasks == 1) return body(0);  // so a task may call this, for one task of its own
+    if (tasks == 1) return body(0);
     for_each_of({&tasks, 1}, [&](int, int task) { body(task); });
   }
 
@@ -47,6 +48,11 @@ class ThreadPool {
   void for_each_of(std::span<const int> ranges, const Body& body) {
     run(ranges, &body,
         [](const void* context, int range, int task) { (*static_cast<const Body*>(context))(range, task); });
+  }
+
+  // Whether the task after this one is another thread's to start on, so that prefetching for it would waste bandwidth.
+  bool ends_share(int task, int tasks) const {
+    return int64_t{task} * size() / tasks != int64_t{task + 1} * size() / tasks;
   }
 
   // Calls `work`, whose loops are cut for this many threads but run on the caller alone, and returns their times.
@@ -83,6 +89,7 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   // Read only while holding a task, which keeps the loop that set them from ending.
+  bool is_in_loop_ = false;
   std::span<const int> ranges_;
   const void* context_ = nullptr;
   Function function_ = nullptr;

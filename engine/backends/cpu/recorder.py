@@ -1,5 +1,6 @@
 """The decoder's operations, as a native program that is recorded once."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 import cpp_ext
 from engine.backends.cpu.buffers import Buffer, BufferPool, allocate
+from engine.backends.cpu.split_k import column_slices
 from engine.experts.client import ExpertWorkers
 from engine.model.lookups import Lookup
 from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
@@ -55,6 +57,7 @@ class Recorder(Operations[Buffer]):
         self._mmap = mmap
         self._workers = workers
         self._buffers = BufferPool()
+        self._slices_of = functools.cache(column_slices)
         self._selected_from: list[Buffer] = []
         self.begin_program()
 
@@ -89,8 +92,15 @@ class Recorder(Operations[Buffer]):
 
     def linear(self, x: Buffer, *projections: Projection) -> list[Buffer]:
         outs = [self.new_buffer(x.width + weight.count * (weight.rows - weight.columns)) for weight, _ in projections]
-        targets = zip(projections, outs, strict=True)
-        self.program.linear(x.array, [(self._matrices(w), _listed(bias), out.array) for (w, bias), out in targets])
+        whole = []
+        for (weight, bias), out in zip(projections, outs, strict=True):
+            if x.width == weight.columns and (slices := self._slices_of(weight)):
+                (partial_sums,) = self.linear(x, Projection(slices))
+                self.program.sum_parts(partial_sums.array, _listed(bias), out.array)
+            else:
+                whole.append((self._matrices(weight), _listed(bias), out.array))
+        if whole:
+            self.program.linear(x.array, whole)
         return outs
 
     def rope(self, x: Buffer, rope: Rope, head_size: int, offset: int) -> Buffer:

@@ -1,0 +1,169 @@
+#include "ops/schedule.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace kt {
+namespace {
+
+// One thread runs a follower's whole part. A heavy stage with fewer parts than this would leave many threads idle.
+constexpr int kLeastHeavyParts = 64;
+
+bool is_heavy(const Stage& stage) { return stage.run_task != nullptr; }
+
+template <class Work>
+void run_timed(Step& step, double Costs::* seconds, const Work& work) {
+  if (!seconds) return work();
+  const Stopwatch clock;
+  work();
+  step.costs.*seconds += clock.seconds();
+}
+
+void run_whole(Step& step, const Stage& stage) {
+  run_timed(step, stage.seconds, [&] {
+    if (!is_heavy(stage)) return stage.run(step, {});
+    step.device.pool.for_each(stage.count_tasks(step), [&](int task) { stage.run_task(step, task); });
+  });
+}
+
+}  // namespace
+
+void Schedule::add(Stage stage) {
+  const Place at = place(stage);
+  if (stage.uses.empty()) {
+    first_open_level_ = at.level;
+    histories_.clear();
+    sources_.clear();
+  }
+  for (const Use& use : stage.uses) {
+    const Place user{at.level, at.chain, use.is_by_part};
+    if (use.is_written) {
+      histories_[use.data] = {user, {}};
+      std::erase_if(sources_, [&](const auto& each) { return each.first == use.data || each.second == use.data; });
+    } else {
+      histories_[use.data].readers.push_back(user);
+    }
+  }
+
+  if (at.level == int(levels_.size())) levels_.emplace_back();
+  Level& level = levels_[at.level];
+  if (at.chain < 0) return level.serial.push_back(std::move(stage));
+  if (at.chain == int(level.chains.size())) {
+    level.chains.push_back({{stage}, {}, stage.parts});
+  } else {
+    Chain& chain = level.chains[at.chain];
+    chain.parts = std::gcd(chain.parts, stage.parts);
+    chain.followers.push_back({std::move(stage)});
+  }
+  arrange(level);
+}
+
+void Schedule::add_unless_done(Stage stage, const void* source, const void* target) {
+  if (const auto found = sources_.find(target); found != sources_.end() && found->second == source) return;
+  add(std::move(stage));
+  sources_[target] = source;
+}
+
+// The earlier stages that write what this one uses, or read what it writes.
+std::vector<Schedule::Place> Schedule::find_conflicts(const Stage& stage) {
+  std::vector<Place> conflicts;
+  for (const Use& use : stage.uses) {
+    const History& history = histories_[use.data];
+    std::vector<Place> users = use.is_written ? history.readers : std::vector<Place>();
+    if (history.writer) users.push_back(*history.writer);
+    for (const Place& user : users) conflicts.push_back({user.level, user.chain, user.is_by_part && use.is_by_part});
+  }
+  return conflicts;
+}
+
+// `latest` are the stage's conflicts in one loop, and it has none after them.
+bool Schedule::can_follow(const Stage& stage, std::span<const Place> latest) const {
+  const auto is_in_step = [&](const Place& each) { return each.is_by_part && each.chain == latest[0].chain; };
+  if (!std::ranges::all_of(latest, is_in_step)) return false;
+  const Chain& chain = levels_[latest[0].level].chains[latest[0].chain];
+  const int parts = std::gcd(chain.parts, stage.parts);
+  if (is_heavy(stage) || std::ranges::any_of(chain.followers, is_heavy)) return parts >= kLeastHeavyParts;
+  return parts > 1 || chain.parts == 1;
+}
+
+Schedule::Place Schedule::place(const Stage& stage) {
+  const int last = levels_.size() - 1;
+  int level = stage.uses.empty() ? last + !levels_.back().chains.empty() : first_open_level_;
+  std::vector<Place> conflicts = find_conflicts(stage);
+  if (!conflicts.empty()) {
+    const Place latest = std::ranges::max(conflicts, {}, &Place::time);
+    std::erase_if(conflicts, [&](const Place& each) { return each.time() < latest.time(); });
+    if (latest.chain >= 0 && can_follow(stage, conflicts)) return latest;
+    level = latest.level + (latest.chain >= 0);
+  }
+  return {level, !is_heavy(stage) ? -1 : level > last ? 0 : int(levels_[level].chains.size())};
+}
+
+// Small chains go first. Their tasks fall to a few threads, whose other tasks can then be stolen in time.
+void Schedule::arrange(Level& level) {
+  size_t counters = 0;
+  for (Chain& chain : level.chains) {
+    chain.first_counter = counters;
+    if (!chain.followers.empty()) counters += chain.parts;
+  }
+  counters_.resize(std::max(counters_.size(), counters));
+  level.order.resize(level.chains.size());
+  std::iota(level.order.begin(), level.order.end(), 0);
+  std::ranges::stable_sort(level.order, {}, [&](int chain) { return level.chains[chain].leader.parts; });
+}
+
+void Schedule::run(Step& step) {
+  if (step.rows == 0) return;
+  try {
+    for (Level& level : levels_) {
+      for (const Stage& stage : level.serial) run_whole(step, stage);
+      run_loop(step, level);
+    }
+  } catch (...) {
+    std::ranges::fill(counters_, Counter{});
+    throw;
+  }
+}
+
+void Schedule::run_loop(Step& step, Level& level) {
+  const bool is_fused = step.rows <= kFewRows;
+  double Costs::* seconds = nullptr;
+  ranges_.clear();
+  for (int index : level.order) {
+    Chain& chain = level.chains[index];
+    ranges_.push_back(chain.leader.tasks = chain.leader.count_tasks(step));
+    if (chain.leader.seconds) seconds = chain.leader.seconds;
+    for (Placed& follower : chain.followers) {
+      if (is_fused && is_heavy(follower)) follower.tasks = follower.count_tasks(step);
+    }
+  }
+  run_timed(step, seconds, [&] {
+    step.device.pool.for_each_of(ranges_, [&](int range, int task) {
+      const Chain& chain = level.chains[level.order[range]];
+      chain.leader.run_task(step, task);
+      if (is_fused && !chain.followers.empty()) finish_task(step, chain, task);
+    });
+  });
+  if (is_fused) return;
+  for (const Chain& chain : level.chains) {
+    for (const Stage& follower : chain.followers) run_whole(step, follower);
+  }
+}
+
+// Runs the followers for the task's part, if that part has no other task left.
+void Schedule::finish_task(Step& step, const Chain& chain, int task) {
+  const int tasks = chain.leader.tasks / chain.parts;
+  const Part part{task / tasks, chain.parts};
+  if (tasks > 1) {
+    const std::atomic_ref finished(counters_[chain.first_counter + part.index].finished);
+    if (finished.fetch_add(1, std::memory_order_acq_rel) + 1 < tasks) return;
+    finished.store(0, std::memory_order_relaxed);
+  }
+  for (const Placed& follower : chain.followers) {
+    if (!is_heavy(follower)) follower.run(step, part);
+    const int first = part.first(follower.tasks);
+    for (int each = first; each < first + part.size(follower.tasks); ++each) follower.run_task(step, each);
+  }
+}
+
+}  // namespace kt
