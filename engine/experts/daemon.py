@@ -11,10 +11,10 @@ import cpp_ext
 from engine.experts import handshake
 from engine.experts.filling import FileReader, RingFiller, load_slice
 from engine.experts.slicing import slice_experts
-from engine.model import Model, fetch_model, open_model
+from engine.model import Model, fetch_model
 from engine.placement.memory_claims import MemoryClaim
 from engine.placement.numa import WeightBinding
-from engine.placement.preflight import resolve_settings
+from engine.placement.preflight import open_for_daemon, resolve_settings
 from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.native import NativeWeights, choose_instruction_set
 from engine.weights.progress import LoadProgress
@@ -96,7 +96,7 @@ def serve(settings: Settings) -> None:
     report_to(settings.loading_socket, f"kt-experts {settings.worker_index}")
     files = fetch_model(settings)
     with ModelWatch(settings, files) as watch:
-        _load_and_serve(settings, open_model(settings, files), watch)
+        _load_and_serve(settings, open_for_daemon(settings, files), watch)
 
 
 def _load_and_serve(settings: Settings, model: Model, watch: ModelWatch) -> None:

@@ -18,10 +18,10 @@ def draft_and_profile(backend):
     return backend.predictor.predict(PROMPT[1:13], ROWS), backend.take_profile()
 
 
-def test_workers_serve_the_prediction_layer_and_report_their_costs(tmp_path, monkeypatch):
-    monkeypatch.setenv("KT_SPECULATE", "mtp")
+def test_workers_serve_the_prediction_layer_and_report_their_costs(tmp_path):
+    """They load it by default, as an engine does."""
     save_tiny_predicting_model("deepseek_v3", tmp_path)
-    alone, model = load(tmp_path), open_path(tmp_path)
+    alone, model = load(tmp_path, speculate="mtp"), open_path(tmp_path, speculate="mtp")
     expected_drafts, expected = draft_and_profile(alone)
     with running_workers(tmp_path, 2) as (settings, _), closing(ExpertWorkers(settings, model, 16)) as workers:
         workers.connect()
