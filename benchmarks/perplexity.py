@@ -1,6 +1,6 @@
 """Perplexity with each type of KV cache, and optionally llama.cpp's on the same file and text.
 
-python -m benchmarks.perplexity MODEL [--quantize q8_0] [--kv-dtype f16 int8] [--text FILE]
+python -m benchmarks.perplexity MODEL [--quantize q8_0] [--kv-dtype f16 int16 int8] [--text FILE]
 python -m benchmarks.perplexity MODEL.gguf --kv-dtype f16 --llama-perplexity PATH
 
 The text is cut into windows, and the second half of each is scored. To compare with llama.cpp, the model must be
@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--quantize", choices=["q8_0", "q4_0"])
-    parser.add_argument("--kv-dtype", nargs="+", choices=["f16", "int8"], default=["f16", "int8"])
+    parser.add_argument("--kv-dtype", nargs="+", choices=["f16", "int16", "int8"], default=["f16", "int16", "int8"])
     parser.add_argument("--llama-perplexity")
     parser.add_argument("--text", type=Path)
     parser.add_argument("--window", type=int, default=512, help="tokens in each")
@@ -81,7 +81,7 @@ def main() -> None:
             Settings(model=options.model, backend="cpu", **flags), text, options.window, options.windows
         )
         change = f"  against {options.kv_dtype[0]} {describe_change(losses, baseline)}" if baseline else ""
-        print(f"{kv_dtype:4} {math.exp(statistics.fmean(losses)):.4f}{change}")
+        print(f"{kv_dtype:5} {math.exp(statistics.fmean(losses)):.4f}{change}")
         baseline = baseline or losses
     if options.llama_perplexity:
         peer = peer_perplexity(options.llama_perplexity, options.model, text, options.window, options.windows)

@@ -116,7 +116,7 @@ class KvCache(LayerPages):
         key_size: int,
         value_size: int,
         latent: bool,
-        int8: bool,
+        code_bytes: int,  # 1 for int8, 2 for int16, and 0 for float16, which has no codes
         window: int,
         /,
     ) -> None: ...
@@ -135,7 +135,7 @@ class SparseShape:
     ) -> None: ...
 
 class SparseCache(LayerPages):
-    def __init__(self, group: int, pages: int, shape: SparseShape, int8: bool, /) -> None: ...
+    def __init__(self, group: int, pages: int, shape: SparseShape, code_bytes: int, /) -> None: ...
 
 class IndexerRule:
     def __init__(self, heads: int, top_k: int, span: int, selects_tail: bool, local_blocks: int | None) -> None: ...

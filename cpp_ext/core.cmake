@@ -22,6 +22,7 @@ set(KT_CORE_FILES
   ops/experts.cpp
   ops/indexer.cpp
   ops/kv_cache.cpp
+  ops/kv_rounding.cpp
   ops/linear.cpp
   ops/pages.cpp
   ops/routing.cpp
@@ -68,9 +69,11 @@ endfunction()
 add_kernels(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
-  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(AVX512BW ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(AVX512 ${AVX512BW} -mavx512vnni)
   add_kernels(avx2 avx2 ${AVX2})
   add_kernels(avx_vnni avx_vnni ${AVX2} -mavxvnni)
+  add_kernels(avx512bw avx512bw ${AVX512BW})
   add_kernels(avx512 avx512 ${AVX512})
   add_kernels(amx amx ${AVX512} -mamx-tile -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

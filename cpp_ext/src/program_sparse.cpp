@@ -14,8 +14,8 @@ void Program::write_entries(std::shared_ptr<SparseCache> cache, Rows keys, Rows 
 
 void Program::compress(std::shared_ptr<SparseCache> cache, int ratio, std::vector<float> position_bias, Rows out) {
   const int groups = cache->key_size / out.width;
-  require(cache->heads == 1 && !cache->quantised && !cache->latent && ratio > 0 && (groups == 1 || groups == 2) &&
-              cache->key_size == groups * out.width && cache->window == groups * ratio,
+  require(cache->heads == 1 && !cache->format.is_integer() && !cache->latent && ratio > 0 &&
+              (groups == 1 || groups == 2) && cache->key_size == groups * out.width && cache->window == groups * ratio,
           "compress: the cache does not hold the groups");
   require(position_bias.empty() ||
               (cache->value_size == cache->key_size && position_bias.size() == size_t(ratio) * cache->key_size),
@@ -27,7 +27,7 @@ void Program::compress(std::shared_ptr<SparseCache> cache, int ratio, std::vecto
 void Program::select(std::shared_ptr<SparseCache> keys, IndexerRule rule, Rows queries,
                      std::optional<Rows> head_weights, Selection out) {
   require(std::min({rule.heads, rule.top_k, rule.span}) > 0 && rule.local_blocks.value_or(0) >= 0 && keys->heads == 1 &&
-              keys->window == 0,
+              keys->window == 0 && !keys->format.is_integer(),
           "select: the rule or the cache is not an indexer's");
   require(queries.width == rule.heads * keys->key_size && has_width(head_weights, rule.heads) &&
               out.width == rule.lists() * rule.list_size(),
@@ -44,7 +44,7 @@ void Program::attend_sparse(std::vector<Source> sources, Rows queries, float sca
                             Rows out) {
   require(!sources.empty(), "attend_sparse: no sources");
   const auto shape_of = [](const SparseCache& cache) {
-    return std::tuple(cache.heads, cache.key_size, cache.value_size, cache.latent, cache.quantised);
+    return std::tuple(cache.heads, cache.key_size, cache.value_size, cache.latent, cache.format.type);
   };
   const SparseCache& first = *sources[0].cache;
   for (const auto& [cache, selection, lists] : sources) {

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 #include <span>
 
+#include "ops/kv_cache.h"
+#include "ops/kv_rounding.h"
 #include "weights/matrices.h"
 
 namespace kt {
@@ -96,18 +99,22 @@ class Comparison {
     });
   }
 
-  bool attention_agrees() {
+  // Through a cache of the type, which the portable kernels fill. Integer weights may round to either side.
+  bool attention_agrees(KvType type, bool latent) {
     constexpr int kKeySize = 96, kValueSize = 80, kQueries = 11;
+    const KvCache cache(0, kSegmentPages, 1, {type, kKeySize, kValueSize, latent}, 0);
     const Floats keys = random_floats(kSegmentSize * kKeySize), queries = random_floats(kQueries * kKeySize);
+    std::vector<int32_t> pages(kSegmentPages);
+    std::iota(pages.begin(), pages.end(), 0);
+    for (int position = 0; position < kSegmentSize; ++position) {
+      const float* key = &keys[position * kKeySize];
+      cache.store(portable_kernels, position / kPageSize, position % kPageSize, 0, key, key + 1);
+    }
+    int16_t rounded[kQueries][kMaxRowUnits];
+    for (int query = 0; query < kQueries; ++query) {
+      round_query(portable_kernels, cache, &queries[query * kKeySize], rounded[query]);
+    }
     return results_agree(kRounding * kSegmentSize, [&](const Kernels& kernels) {
-      std::vector<Half> key_cache(keys.size()), value_cache(kSegmentSize * kValueSize);
-      kernels.to_half(keys.data(), keys.size(), key_cache.data());
-      Segment segment{.key_size = kKeySize, .value_stride = kValueSize, .value_pitch = kValueSize, .scale = 0.3f};
-      for (int page = 0; page < kSegmentPages; ++page) {
-        segment.keys[page] = &key_cache[page * kPageSize * kKeySize];
-        segment.values[page] = &value_cache[page * kPageSize * kValueSize];
-        kernels.transpose_page(segment.keys[page], kValueSize, &value_cache[page * kPageSize * kValueSize]);
-      }
       Floats out(kQueries * kValueSize);
       PartialAttention partials[kQueries];
       for (int query = 0; query < kQueries; ++query) {
@@ -116,7 +123,10 @@ class Comparison {
                            .begin = std::max(0, end - 140),
                            .end = end,
                            .sums = &out[query * kValueSize]};
+        if (cache.is_integer()) partials[query].query = rounded[query];
       }
+      Segment segment = cache.gather(kernels, pages, 0, kSegmentPages, 0);
+      segment.scale = 0.3f;
       kernels.attend(segment, partials, kQueries);
       for (const PartialAttention& partial : partials) out.insert(out.end(), {partial.max_score, partial.sum_exp});
       return out;
@@ -128,11 +138,11 @@ class Comparison {
     const Floats x = random_floats(kPageSize * kSize), queries = random_floats(kHeads * kSize);
     std::vector<Half> halves(x.size());
     portable_kernels.to_half(x.data(), x.size(), halves.data());
-    const Half* rows[kPageSize];
+    const void* rows[kPageSize];
     PooledToken pooled[kPageSize];
     for (int row = 0; row < kPageSize; ++row) {
       rows[row] = &halves[row * kSize];
-      pooled[row] = {rows[row], rows[row / 2], &x[row]};
+      pooled[row] = {&halves[row * kSize], &halves[row / 2 * kSize], &x[row]};
     }
     PartialAttention heads[kHeads];
     for (int head = 0; head < kHeads; ++head) heads[head] = {&queries[head * kSize], 0, kPageSize};
@@ -140,7 +150,8 @@ class Comparison {
       std::vector<Half> keys(x.size());
       kernels.transpose_keys(rows, kSize, keys.data());
       Floats dots(kHeads * kSegmentSize), out(kSegmentSize);
-      kernels.score({.keys = {keys.data()}, .key_size = kSize, .scale = 1}, heads, kHeads, dots.data());
+      kernels.score({.format = {KvType::kFloat16, kSize}, .keys = {keys.data()}, .scale = 1}, heads, kHeads,
+                    dots.data());
       kernels.sum_relu(dots.data(), x.data(), kHeads, kPageSize, out.data());
       out.resize(kPageSize + kSize);
       kernels.pool(pooled, kPageSize, kSize, &out[kPageSize]);
@@ -170,19 +181,20 @@ class Comparison {
     });
   }
 
-  bool kv_dequantisers_agree() {
-    constexpr int kSize = 80, kCodes = kPageSize * kSize;  // its last group is short
-    std::vector<int8_t> codes(kCodes);
-    for (int8_t& code : codes) code = random_();
-    const Floats floats = random_floats(kPageSize * ceil_div(kSize, kGroupSize));
-    std::vector<Half> scales(floats.size());
-    portable_kernels.to_half(floats.data(), floats.size(), scales.data());
-    return results_agree(0, [&](const Kernels& kernels) {
-      std::vector<Half> halves(2 * kCodes + kSize);
-      kernels.dequantise_keys(codes.data(), scales.data(), kSize, &halves[0]);
-      kernels.dequantise_values(codes.data(), scales.data(), kSize, &halves[kCodes]);
-      kernels.dequantise_entry(codes.data(), scales.data(), kSize - 2, &halves[2 * kCodes]);
-      return Floats(halves.begin(), halves.end());
+  // A code may round to either side.
+  bool kv_codes_agree() {
+    constexpr int kSize = 46, kPage = kPageSize * 48;
+    const Floats x = random_floats(kPageSize * kSize);
+    return results_agree(1, [&](const Kernels& kernels) {
+      std::vector<int16_t> codes(x.size()), pages(2 * kPage);
+      const void* rows[kPageSize];
+      for (int row = 0; row < kPageSize; ++row) {
+        rows[row] = &codes[row * kSize];
+        pages.push_back(kernels.to_int16(&x[row * kSize], kSize, kLargestValueCode, &codes[row * kSize]));
+      }
+      kernels.transpose_pairs(rows, kSize / 2, &pages[0]);
+      kernels.interleave_values(rows, {KvType::kInt16, kSize, kSize}, &pages[kPage]);
+      return Floats(pages.begin(), pages.end());
     });
   }
 
@@ -234,10 +246,12 @@ std::optional<std::string> find_disagreement(const Kernels& kernels) {
   Comparison comparison(kernels);
   if (!comparison.quantisers_agree()) return "activation quantising";
   if (!comparison.rows_agree()) return "normalising and activation";
-  if (!comparison.attention_agrees()) return "attention";
+  for (KvType type : {KvType::kFloat16, KvType::kInt8, KvType::kInt16}) {
+    if (!comparison.attention_agrees(type, false) || !comparison.attention_agrees(type, true)) return "attention";
+  }
   if (!comparison.sparse_kernels_agree()) return "sparse attention";
   if (!comparison.delta_nets_agree()) return "the delta net";
-  if (!comparison.kv_dequantisers_agree()) return "reading an int8 cache";
+  if (!comparison.kv_codes_agree()) return "rounding and gathering a cache's codes";
   for (int format = 0; format < kFormatCount; ++format) {
     if (!comparison.matmuls_agree(format)) return "the " + std::string(kFormats[format].name) + " product";
   }

@@ -263,7 +263,8 @@ class _Planner:
     def _cache_bytes(self, spec: CacheSpec, capacity: Capacity) -> int:
         if isinstance(spec, StateSpec):
             return 4 * spec.size * capacity.pool_size(spec)
-        entry = 4 * spec.values_per_entry if self._is_reference else spec.bytes_per_entry(self._settings.kv_dtype)
+        kv_dtype = self._settings.card_kv_dtype if len(self._free) > 1 else self._settings.cpu_kv_dtype
+        entry = 4 * spec.values_per_entry if self._is_reference else spec.bytes_per_entry(kv_dtype)
         return entry * entries_per_page(spec, self._groups) * (capacity.pool_size(spec) if spec.window else 1)
 
     def _ram_remedy(self, mmap: Mmap) -> str:

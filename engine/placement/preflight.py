@@ -100,6 +100,8 @@ def _reconcile_sizes(settings: Settings, model: Model) -> dict[str, int | None]:
 def _plan(settings: Settings, model: Model, ram: int, card_memory: Literal["free", "total"]) -> Settings:
     choose_instruction_set(settings)
     rules, uses_cards = rules_of(settings), settings.backend == "cuda"
+    if uses_cards and settings.kv_dtype == "int16":
+        raise UserError("--kv-dtype int16 is for the cpu backend: on a GPU use f16 or int8")
     cards = _required_cards(card_memory) if uses_cards else []
     plan = make_plan(model, settings, Machine(ram, cards), rules)
     if shortfalls := plan.shortfalls():

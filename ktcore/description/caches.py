@@ -17,7 +17,7 @@ class KvSpec:
     window: int | None = None  # a token attends to this many positions, its own included, and older ones are dropped
     tokens_per_entry: int = 1  # more than one for a compressed sequence
     is_sparse: bool = False  # it is read at scattered entries, so each entry is stored in one piece
-    name: str = ""  # of a cache that serves an indexer or a compressor. Such a cache ignores --kv-dtype int8.
+    name: str = ""  # of a cache that serves an indexer or a compressor. Such a cache is always float16.
 
     @property
     def kind(self) -> CacheKind:
@@ -27,11 +27,16 @@ class KvSpec:
     def values_per_entry(self) -> int:
         return self.heads * (self.key_size + (0 if self.latent else self.value_size))
 
-    def bytes_per_entry(self, kv_dtype: Literal["f16", "int8"]) -> int:
-        """On the cpu backend, which pads a dense cache's values to 16, and has a float16 scale for 32 int8 codes."""
-        padded = self.value_size if self.is_sparse else -(-self.value_size // 16) * 16
-        sizes, is_int8 = (self.key_size, 0 if self.latent else padded), kv_dtype == "int8" and not self.name
-        return self.heads * sum(size + 2 * -(-size // 32) if is_int8 else 2 * size for size in sizes)
+    def bytes_per_entry(self, kv_dtype: Literal["f16", "int16", "int8"]) -> int:
+        """On the cpu backend, which pads a dense cache's values to 16. Integer codes come in groups with a scale of two
+        bytes: 32 codes in int8, and in int16 a whole key or value, or as much of a latent key as its value has.
+        """
+        padded = -(-self.value_size // 16) * 16
+        sizes = self.key_size, 0 if self.latent else self.value_size if self.is_sparse else padded
+        if kv_dtype == "f16" or self.name:
+            return self.heads * 2 * sum(sizes)
+        code_bytes, group = (1, 32) if kv_dtype == "int8" else (2, padded if self.latent else max(sizes))
+        return self.heads * sum(code_bytes * (size + size % 2) + 2 * -(-size // group) for size in sizes)
 
     values_per_token, bytes_per_token = values_per_entry, bytes_per_entry  # aliases for code written against 0.1
 

@@ -34,7 +34,9 @@ class BatchingSettings(Group):
     chunk_size: int | None = Field(None, ge=1, description="most tokens in one step (default: chosen at start)")
     max_batch_size: int | None = Field(None, ge=1, description="most requests in one step (default: chosen at start)")
     stream_gap_ms: int = Field(500, ge=0, description="the longest that prompts may stall a stream; 0 for no limit")
-    kv_dtype: Annotated[Literal["f16", "int8"], IGNORE_CASE] = Field("f16", description="how the KV cache is stored")
+    kv_dtype: Annotated[Literal["auto", "f16", "int16", "int8"], IGNORE_CASE] = Field(
+        "auto", description="how the KV cache is stored; auto is int16 on the CPU and f16 on a GPU"
+    )
     host_cache: Size = Field(0, ge=0, description="RAM for pages that the KV pool has no room for, such as 32GB")
     state_cache: Size | None = Field(
         None, ge=0, description="RAM for snapshots of recurrent state and sliding windows (default: up to 4GB)"
@@ -49,3 +51,12 @@ class BatchingSettings(Group):
     def uses_mtp(self) -> bool:
         """Whether the MTP layer must be loaded. The plan turns "auto" into "mtp+ngram" or "ngram"."""
         return self.speculate in ("mtp", "mtp+ngram")
+
+    @property
+    def cpu_kv_dtype(self) -> Literal["f16", "int16", "int8"]:
+        return "int16" if self.kv_dtype == "auto" else self.kv_dtype
+
+    @property
+    def card_kv_dtype(self) -> Literal["f16", "int8"]:
+        """A card's kernels have no int16 cache, and the plan refuses to give them one."""
+        return "int8" if self.kv_dtype == "int8" else "f16"

@@ -98,7 +98,7 @@ def bandwidth(card: driver.Card, nbytes: int = COPIED_BYTES) -> Findings:
 
 def kernels(card: driver.Card, name: str, model: Model, settings: Settings) -> Findings:
     yield Finding(name, "checking kernels at its shapes; compiling them can take minutes")
-    selector = KernelSelector.of(card.device, no_flash_attn=settings.no_flash_attn, kv_dtype=settings.kv_dtype)
+    selector = KernelSelector.of(card.device, no_flash_attn=settings.no_flash_attn, kv_dtype=settings.card_kv_dtype)
     for report in select_kernels(Shapes.of(model), card.device, selector).reports:
         status: Status = "FAIL" if report.dropped else "slow" if report.library in ("torch", "absorbed") else ""
         yield Finding(f"  {report.operation}", report.explanation, status)

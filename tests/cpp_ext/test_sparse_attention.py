@@ -12,7 +12,7 @@ from engine.model.operations import Source
 from engine.weights.tensor import from_array
 from ktcore.description import Compressor, Indexer, KvSpec
 from tests.cpp_ext.harness import PAGES, Native, Reference, every_instruction_set, normal, with_caches
-from tests.cpp_ext.test_attention import scattered_pages, with_round_peaks
+from tests.cpp_ext.test_attention import assert_no_larger, float16_error, scattered_pages, with_round_peaks
 
 LENGTH = 590
 INDEXERS = {
@@ -115,19 +115,30 @@ def test_scores_that_overflow_one_wave_s_scratch_give_the_same_picks():
 
 
 @every_attention
-@pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
-def test_attention_matches_the_reference(name, kv_dtype):
+def test_attention_matches_the_reference(name):
     operation, inputs = attention_and_inputs(name)
     chunks = [chunk_over(operation, 0, LENGTH, scattered_pages()[0])]
-    expected = Reference(operation, kv_dtype)(*inputs, chunks=chunks)
+    expected = Reference(operation)(*inputs, chunks=chunks)
     for isa in cpp_ext.instruction_sets():
-        got = Native(isa, operation, kv_dtype=kv_dtype)(*inputs, chunks=chunks)
+        got = Native(isa, operation)(*inputs, chunks=chunks)
         np.testing.assert_allclose(got, expected, rtol=0, atol=5e-5, err_msg=isa)
+
+
+@every_attention
+@pytest.mark.parametrize("kv_dtype", ["int16", "int8"])
+def test_integer_arithmetic_is_as_exact_as_float16(name, kv_dtype):
+    operation, inputs = attention_and_inputs(name)
+    inputs[1:3] = [with_round_peaks(1.01 * part, operation.specs[0].heads) for part in inputs[1:3]]
+    chunks = [chunk_over(operation, 0, LENGTH, scattered_pages()[0])]
+    expected = Reference(operation, kv_dtype)(*inputs, chunks=chunks)
+    yardstick = float16_error(operation, inputs, chunks)
+    for isa in cpp_ext.instruction_sets():
+        assert_no_larger(Native(isa, operation, kv_dtype=kv_dtype)(*inputs, chunks=chunks) - expected, yardstick)
 
 
 @every_instruction_set
 @every_attention
-@pytest.mark.parametrize(("threads", "kv_dtype"), [(1, "f16"), (9, "int8")])
+@pytest.mark.parametrize(("threads", "kv_dtype"), [(1, "f16"), (9, "int16"), (9, "int8")])
 def test_chunks_neighbours_and_stale_pages_change_no_bit(isa, name, threads, kv_dtype):
     (operation, ours), (_, theirs) = attention_and_inputs(name), attention_and_inputs(name, seed=5)
     expected = Native(isa, operation, kv_dtype=kv_dtype)(*ours, chunks=[chunk_over(operation, 0, LENGTH)])
@@ -170,7 +181,7 @@ def test_a_compressor_matches_the_reference(isa, compressor):
     np.testing.assert_allclose(Native(isa, operation)(*inputs), Reference(operation)(*inputs), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
+@pytest.mark.parametrize("kv_dtype", ["f16", "int16", "int8"])
 def test_a_page_has_the_size_that_the_plan_counts(kv_dtype):
     operation, inputs = attention_and_inputs("gqa")
     native = Native("portable", operation, kv_dtype=kv_dtype)

@@ -27,7 +27,7 @@ from tests.engine.rig import (
 POISON = 257
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_attention = pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
-every_cache_type = pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
+every_cache_type = pytest.mark.parametrize("kv_dtype", ["f16", "int16", "int8"])
 
 
 def read_page(backend, number):
@@ -103,7 +103,8 @@ def test_a_bad_page_or_buffer_is_refused(tiny, backend):
 def test_whatever_changes_the_bits_changes_the_identity(tiny):
     folder = tiny("qwen2_moe").folder
     variants = [{"cpu_isa": isa} for isa in cpp_ext.instruction_sets()]
-    variants += [{"kv_dtype": "int8"}, {"backend": "reference"}, {"backend": "reference", "kv_dtype": "int8"}]
+    variants += [{"kv_dtype": "int8"}, {"kv_dtype": "f16"}]
+    variants += [{"backend": "reference"}, {"backend": "reference", "kv_dtype": "int8"}]
     assert len({pages_of(load(folder, **flags)).identity for flags in variants}) == len(variants)
 
 
@@ -111,7 +112,14 @@ def test_whatever_changes_the_bits_changes_the_identity(tiny):
 def test_the_stated_bytes_per_token_are_those_of_a_page(kv_dtype):
     for shape in (KvSpec(8, 128, 128), KvSpec(3, 24, 24), KvSpec(1, 576, 512, latent=True)):
         cache = cpp_ext.KvCache(
-            0, 1, shape.heads, shape.key_size, shape.value_size, shape.latent, kv_dtype == "int8", 0
+            0,
+            1,
+            shape.heads,
+            shape.key_size,
+            shape.value_size,
+            shape.latent,
+            ["f16", "int8", "int16"].index(kv_dtype),
+            0,
         )
         assert cpp_ext.Pages([cache]).nbytes == PAGE_SIZE * shape.bytes_per_entry(kv_dtype)
     assert shape.bytes_per_entry("int8") / shape.bytes_per_entry("f16") == 17 / 32

@@ -6,7 +6,7 @@ option(EMULATE "also check the x86 kernels on software models of their instructi
 include(../../cpp_ext/core.cmake)
 
 if(EMULATE)
-  foreach(name avx_vnni avx512 amx)
+  foreach(name avx_vnni avx512bw avx512 amx)
     add_kernels(emulated_${name} ${name})
     target_include_directories(emulated_${name} BEFORE PRIVATE emulation)
   endforeach()

@@ -2,14 +2,18 @@
 // arguments name sets that must be among them.
 #include <algorithm>
 #include <iostream>
+#include <numeric>
 #include <random>
 
+#include "ops/kv_cache.h"
+#include "ops/kv_rounding.h"
 #include "self_check.h"
 #include "weights/grids.h"
 #include "weights/matrices.h"
 
 namespace kt {
-extern const Kernels emulated_avx_vnni_kernels, emulated_avx512_kernels, emulated_amx_kernels;
+extern const Kernels emulated_avx_vnni_kernels, emulated_avx512bw_kernels, emulated_avx512_kernels,
+    emulated_amx_kernels;
 }
 
 using namespace kt;
@@ -53,22 +57,28 @@ std::vector<float> delta_rule_in_chunks(const Kernels& kernels, int columns, int
 }
 
 // The same for 12 queries with a window. Pages that a chunk may not read are null.
-std::vector<float> window_in_chunks(const Kernels& kernels, int window, int chunk) {
+std::vector<float> window_in_chunks(const Kernels& kernels, KvType type, int window, int chunk) {
   constexpr int kQueries = 12, kSize = 80, kFirstEnd = 188;
   const std::vector<float> x = random_floats(kSegmentSize * kSize);
-  std::vector<Half> cache(x.size());
-  kernels.to_half(x.data(), x.size(), cache.data());
+  const KvCache cache(0, kSegmentPages, 1, {type, kSize, kSize, false}, window);
+  std::vector<int32_t> pages(kSegmentPages);
+  std::iota(pages.begin(), pages.end(), 0);
+  for (int position = 0; position < kSegmentSize; ++position) {
+    cache.store(kernels, position / kPageSize, position % kPageSize, 0, &x[position * kSize], &x[position]);
+  }
   std::vector<float> results(kQueries * kSize);
+  int16_t rounded[kQueries][kMaxRowUnits];
   PartialAttention queries[kQueries];
   for (int query = 0; query < kQueries; ++query) {
     const int end = kFirstEnd + query;
     queries[query] = {.query = &x[query], .begin = end - window, .end = end, .sums = &results[query * kSize]};
+    round_query(kernels, cache, &x[query], rounded[query]);
+    if (cache.is_integer()) queries[query].query = rounded[query];
   }
   for (int first = 0; first < kQueries; first += chunk) {
-    Segment segment{.key_size = kSize, .value_stride = kSize, .value_pitch = kSize, .scale = 1};
-    for (int page = queries[first].begin / kPageSize; page * kPageSize < queries[first + chunk - 1].end; ++page) {
-      segment.keys[page] = segment.values[page] = &cache[page * kPageSize * kSize];
-    }
+    Segment segment = cache.gather(kernels, pages, queries[first].begin / kPageSize,
+                                   ceil_div(queries[first + chunk - 1].end, kPageSize), 0);
+    segment.scale = 1;
     kernels.attend(segment, queries + first, chunk);
   }
   for (const PartialAttention& query : queries) results.insert(results.end(), {query.max_score, query.sum_exp});
@@ -82,8 +92,10 @@ std::optional<std::string> find_fault(const Kernels& kernels) {
         return "chunks change the delta rule";
     }
     for (int window : {2, 128}) {
-      if (window_in_chunks(kernels, window, chunk) != window_in_chunks(kernels, window, 1))
-        return "chunks change a window";
+      for (KvType type : {KvType::kFloat16, KvType::kInt8, KvType::kInt16}) {
+        if (window_in_chunks(kernels, type, window, chunk) != window_in_chunks(kernels, type, window, 1))
+          return "chunks change a window";
+      }
     }
   }
   return find_disagreement(kernels);
@@ -148,7 +160,8 @@ int main(int argument_count, char** arguments) {
   invent_grids();
   std::vector<const Kernels*> sets = supported_kernels();
 #ifdef KT_EMULATE
-  sets.insert(sets.end(), {&emulated_avx_vnni_kernels, &emulated_avx512_kernels, &emulated_amx_kernels});
+  sets.insert(sets.end(), {&emulated_avx_vnni_kernels, &emulated_avx512bw_kernels, &emulated_avx512_kernels,
+                           &emulated_amx_kernels});
 #endif
   int failures = 0;
   const auto report = [&](std::string_view name, const std::optional<std::string>& fault) {

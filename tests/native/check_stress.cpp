@@ -188,7 +188,7 @@ Batch batch_at(int step, int window) {
 }
 
 // Every operation once, at sizes that are no multiple of any tile, over two segments of attention.
-std::vector<float> run_layer(int threads, const Kernels& kernels, bool latent, bool quantised, int window) {
+std::vector<float> run_layer(int threads, const Kernels& kernels, bool latent, KvType type, int window) {
   constexpr int kHeadSize = 24, kHeads = kHidden / kHeadSize, kSteps = 4;
   const int value_size = latent ? 16 : kHeadSize;
   random_bits.seed(4);
@@ -209,11 +209,11 @@ std::vector<float> run_layer(int threads, const Kernels& kernels, bool latent, b
   program.rope_angles({1, 0.1f}, 1, 0, angles);
   program.rope(normed, angles, kHeadSize, 20, latent, queries);
   const Rows keys = project(normed, 1, kHeadSize);
-  const auto cache = std::make_shared<KvCache>(0, kPages, 1, kHeadSize, value_size, latent, quantised, window);
+  const auto cache = std::make_shared<KvCache>(0, kPages, 1, KvFormat{type, kHeadSize, value_size, latent}, window);
   program.write_cache(cache, keys, keys);
   program.attend(cache, queries, 0.1f, random_floats(kHeads), attended);
   // With heads of 128 values, the convolution and the delta rule are fused.
-  const DeltaShape shape = quantised ? DeltaShape{1, 2, 128, 128, false} : DeltaShape{1, 2, 13, 35, false};
+  const DeltaShape shape = type == KvType::kInt8 ? DeltaShape{1, 2, 128, 128, false} : DeltaShape{1, 2, 13, 35, false};
   const Rows convolved = fresh(shape.channels()), dt = project(normed, 1, 2), beta = project(normed, 2, 1);
   const Rows delta_out = fresh(2 * shape.value_size), gated = fresh(delta_out.width);
   program.convolve(std::make_shared<Convolution>(1, 3, 4, random_floats(shape.channels() * 4)),
@@ -252,8 +252,8 @@ std::vector<float> run_sparse_layer(int threads, const Kernels& kernels, bool pi
   Program program(device, kTokens, 2);
   std::deque<Buffer> buffers;
   const auto fresh = [&](int width) -> Rows { return buffers.emplace_back(program.capacity(), width); };
-  const auto cache = [&](int group, SparseShape shape, bool quantised, Rows keys) {
-    const auto made = std::make_shared<SparseCache>(group, kPages, shape, quantised);
+  const auto cache = [&](int group, SparseShape shape, KvType type, Rows keys) {
+    const auto made = std::make_shared<SparseCache>(group, kPages, shape, type);
     program.write_entries(made, keys, keys);
     return made;
   };
@@ -264,15 +264,16 @@ std::vector<float> run_sparse_layer(int threads, const Kernels& kernels, bool pi
   program.stream_weights({kStreams, 5, 1e-6f, random_floats(3), random_floats(kLogits)}, fresh(kLogits), weights);
   program.merge_streams(streams, weights[0], merged);
   program.layer_norm(merged, random_floats(kWidth), random_floats(kWidth), 1e-6f, queries);
-  program.compress(cache(0, {1, kWidth, kWidth, false, 2 * kRatio, 1, kPageSize}, false, merged), kRatio,
+  program.compress(cache(0, {1, kWidth, kWidth, false, 2 * kRatio, 1, kPageSize}, KvType::kFloat16, merged), kRatio,
                    random_floats(kRatio * kWidth), pooled);
   const int ratio = picks_blocks ? 1 : kRatio;
   const IndexerRule rule{kHeads, 131, kRatio, !picks_blocks, picks_blocks ? std::optional(1) : std::nullopt};
   std::vector<int32_t> lists(kTokens * rule.lists() * rule.list_size());
   const Selection selection{lists.data(), lists.size() / kTokens, int(lists.size() / kTokens)};
-  program.select(cache(2, {1, kSize, 0, false, 0, ratio, kPageSize / ratio}, false, pooled), rule, queries,
+  program.select(cache(2, {1, kSize, 0, false, 0, ratio, kPageSize / ratio}, KvType::kFloat16, pooled), rule, queries,
                  fresh(kHeads), selection);
-  const auto entries = cache(2, {kHeads, kSize, kSize, false, 0, 1, kPageSize}, picks_blocks, merged);
+  const auto entries =
+      cache(2, {kHeads, kSize, kSize, false, 0, 1, kPageSize}, picks_blocks ? KvType::kInt8 : KvType::kInt16, merged);
   const Rows attended = fresh(kWidth), spread = fresh(streams.width), matches = fresh(kStreams);
   program.attend_sparse({{entries, selection, rule.lists()}}, queries, 0.2f, random_floats(kHeads), attended);
   program.spread({attended, weights[1], streams, weights[2]}, spread);
@@ -302,10 +303,9 @@ int main() {
              "threads do not change a sparse layer");
     }
     for (bool latent : {false, true}) {
-      for (bool quantised : {false, true}) {
-        const int window = latent == quantised ? 0 : 37;
-        expect(run_layer(kThreads, *kernels, latent, quantised, window) ==
-                   run_layer(1, *kernels, latent, quantised, window),
+      for (KvType type : {KvType::kFloat16, KvType::kInt8, KvType::kInt16}) {
+        const int window = latent == (type == KvType::kInt8) ? 0 : 37;
+        expect(run_layer(kThreads, *kernels, latent, type, window) == run_layer(1, *kernels, latent, type, window),
                "threads do not change a layer");
       }
     }

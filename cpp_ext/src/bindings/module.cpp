@@ -212,11 +212,23 @@ void bind_channel(nb::module_& module) {
            });
 }
 
+KvType kv_type(int code_bytes) {
+  if (code_bytes < 0 || code_bytes > 2) throw std::invalid_argument("a cache's codes are of one or two bytes");
+  return std::array{KvType::kFloat16, KvType::kInt8, KvType::kInt16}[code_bytes];
+}
+
 void bind_cache(nb::module_& module) {
   nb::class_<LayerPages>(module, "LayerPages");
-  nb::class_<KvCache, LayerPages>(module, "KvCache").def(nb::init<int, int, int, int, int, bool, bool, int>());
+  nb::class_<KvCache, LayerPages>(module, "KvCache")
+      .def("__init__", [](KvCache* self, int group, int pages, int heads, int key_size, int value_size, bool latent,
+                          int code_bytes, int window) {
+        new (self) KvCache(group, pages, heads, {kv_type(code_bytes), key_size, value_size, latent}, window);
+      });
   nb::class_<SparseShape>(module, "SparseShape").def(nb::init<int, int, int, bool, int, int, int>());
-  nb::class_<SparseCache, LayerPages>(module, "SparseCache").def(nb::init<int, int, SparseShape, bool>());
+  nb::class_<SparseCache, LayerPages>(module, "SparseCache")
+      .def("__init__", [](SparseCache* self, int group, int pages, SparseShape shape, int code_bytes) {
+        new (self) SparseCache(group, pages, shape, kv_type(code_bytes));
+      });
   nb::class_<Convolution, LayerPages>(module, "Convolution").def(nb::init<int, int, int, Floats>());
   nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, bool>());
   nb::class_<DeltaRule, LayerPages>(module, "DeltaRule")

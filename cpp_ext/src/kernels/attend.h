@@ -1,5 +1,5 @@
-// Attention over one segment of the KV cache. In Q K^T a lane is a position, and in P V it is one element of the value.
-// So neither matmul sums across lanes, and a query's arithmetic is the same however many queries share its tile.
+// Attention over one segment of a float16 KV cache. In Q K^T a lane is a position, and in P V it is one element of the
+// value. So neither matmul sums across lanes, and a query's arithmetic is the same however many queries share its tile.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -19,7 +19,8 @@ KT_INLINE void score_keys(const Segment& segment, const PartialAttention* querie
   const int first_page = begin / kPageSize, last_page = (end - 1) / kPageSize;
   const auto keys_at = [&](int position) {
     const int page = position / kPageSize;
-    return segment.keys[page < first_page ? first_page : page < last_page ? page : last_page] + position % kPageSize;
+    const void* keys = segment.keys[page < first_page ? first_page : page < last_page ? page : last_page];
+    return static_cast<const Half*>(keys) + position % kPageSize;
   };
   for (int first = begin - begin % kPositionTile; first < end; first += kPositionTile) {
     const Half *keys[kAttentionVectors], *upcoming[kAttentionVectors];
@@ -28,7 +29,7 @@ KT_INLINE void score_keys(const Segment& segment, const PartialAttention* querie
       upcoming[vector] = keys_at(first + kPositionTile + vector * kLanes);
     }
     F32 sums[kRows][kAttentionVectors] = {};
-    for (int index = 0; index < segment.key_size; ++index) {
+    for (int index = 0; index < segment.format.key_size; ++index) {
       F32 key[kAttentionVectors];
       KT_UNROLL for (int vector = 0; vector < kAttentionVectors; ++vector) {
         key[vector] = from_half(load<U16>(keys[vector] + index * kPageSize));
@@ -36,7 +37,7 @@ KT_INLINE void score_keys(const Segment& segment, const PartialAttention* querie
         if constexpr (kRows < kAttentionRows) __builtin_prefetch(upcoming[vector] + index * kPageSize);
       }
       KT_UNROLL for (int row = 0; row < kRows; ++row) {
-        const F32 query = splat(queries[row].query[index]);
+        const F32 query = splat(static_cast<const float*>(queries[row].query)[index]);
         KT_UNROLL for (int vector = 0; vector < kAttentionVectors; ++vector) {
           sums[row][vector] = fma(query, key[vector], sums[row][vector]);
         }
@@ -93,7 +94,7 @@ KT_INLINE void weigh_values(const Segment& segment, const PartialAttention* quer
   };
 
   const auto values_at = [&](int page, int position) KT_INLINE_LAMBDA {
-    return segment.values[page] + position % kPageSize * segment.value_pitch + first_value;
+    return static_cast<const Half*>(segment.values[page]) + position % kPageSize * segment.value_pitch + first_value;
   };
 
   // Positions go in order: those that only the earlier queries see, those that all do, and then the later queries'.
@@ -131,14 +132,15 @@ void attend_tile(const Segment& segment, PartialAttention* queries, int rows) {
   alignas(kCacheLine) Scores scores[kRows];
   score_keys<kRows>(segment, queries, scores);
   for (int row = 0; row < kRows; ++row) softmax_weights(queries[row], scores[row]);
+  const int value_stride = segment.format.value_stride();
   int first = 0;
-  for (; first + kAttentionVectors * kLanes <= segment.value_stride; first += kAttentionVectors * kLanes) {
+  for (; first + kAttentionVectors * kLanes <= value_stride; first += kAttentionVectors * kLanes) {
     weigh_values<kRows, kAttentionVectors>(segment, queries, scores, first);
   }
-  for (; first < segment.value_stride; first += kLanes) weigh_values<kRows, 1>(segment, queries, scores, first);
+  for (; first < value_stride; first += kLanes) weigh_values<kRows, 1>(segment, queries, scores, first);
 }
 
-inline void attend(const Segment& segment, PartialAttention* queries, int count) {
+inline void attend_float16(const Segment& segment, PartialAttention* queries, int count) {
   for (int first = 0; first < count; first += kAttentionRows) {
     attend_tile<kAttentionRows>(segment, queries + first, count - first);
   }
@@ -152,16 +154,7 @@ inline void transpose_page(const Half* keys, int value_size, Half* values) {
     for (int position = 0; position < kPageSize; position += 8) {
       Row rows[8];
       KT_UNROLL for (int row = 0; row < 8; ++row) rows[row] = load<Row>(keys + (value + row) * kPageSize + position);
-      // Three perfect shuffles transpose eight rows of eight.
-      KT_UNROLL for (int round = 0; round < 3; ++round) {
-        Row mixed[8];
-        KT_UNROLL for (int row = 0; row < 4; ++row) {
-          const Row a = rows[row], b = rows[row + 4];
-          mixed[2 * row] = Row{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
-          mixed[2 * row + 1] = Row{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
-        }
-        KT_UNROLL for (int row = 0; row < 8; ++row) rows[row] = mixed[row];
-      }
+      transpose(rows);
       KT_UNROLL for (int row = 0; row < 8; ++row) store(values + (position + row) * value_size + value, rows[row]);
     }
   }

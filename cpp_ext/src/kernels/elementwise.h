@@ -194,4 +194,28 @@ inline void to_halves(const float* x, int count, Half* out) {
   for (; index < count; ++index) out[index] = convert(splat(x[index]))[0];
 }
 
+// The low 16 bits of each lane, once it is scaled and rounded.
+KT_INLINE U16 round_to_int16(F32 x, float factor) {
+  return __builtin_convertvector(U32(fma(x, splat(factor), splat(kRounder))), U16);
+}
+
+// The scale is rounded up to a bfloat16 first, so that the codes stay within their bounds. A NaN reaches it.
+inline uint16_t to_int16(const float* x, int count, int largest, int16_t* codes) {
+  F32 peaks = {}, squares = {};
+  for_each_vector(count, [&](int index, int lanes) KT_INLINE_LAMBDA {
+    const F32 values = load_lanes(x + index, lanes);
+    peaks = max(F32(I32(values) & 0x7fffffff), peaks);
+    squares = fma(values, values, squares);
+  });
+  const float by_peak = max_lanes(peaks) / largest, by_norm = std::sqrt(sum_lanes(squares)) / kLargestNorm;
+  const float least = by_peak > by_norm ? by_peak : by_norm;
+  const uint32_t bits = least < 1e30f ? (__builtin_bit_cast(uint32_t, least) + 0xffff) & 0xffff0000 : 0x7fc00000;
+  // Below this the squares may have underflowed, and so the norm is not known.
+  const float factor = least > 1e-20f ? 1 / __builtin_bit_cast(float, bits) : 0;
+  for_each_vector(count, [&](int index, int lanes) KT_INLINE_LAMBDA {
+    store_lanes(codes + index, round_to_int16(load_lanes(x + index, lanes), factor), lanes);
+  });
+  return bits >> 16;
+}
+
 }  // namespace kt::KT_ISA

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kernels/kv_format.h"
 #include "weights/format.h"
 
 namespace kt {
@@ -19,12 +20,6 @@ constexpr int kGroupSize = 32;
 // A matmul kernel takes one strip of this many weight rows at a time. Because that is the size of a group, a task can
 // quantise its own strip of outputs as input for the next matmul.
 constexpr int kStripRows = kGroupSize;
-
-// The tokens in one page (vLLM's block) of the KV cache.
-constexpr int kPageSize = 16;
-// Attention is summed within segments that start at multiples of this, and the segments are merged in order.
-constexpr int kSegmentSize = 256;
-constexpr int kSegmentPages = kSegmentSize / kPageSize;
 
 using Half = uint16_t;
 
@@ -49,26 +44,6 @@ struct Strip {
 struct FormatKernels {
   void (*matmul)(Strip strip, const std::byte* const* activations, int tokens, float* out);
   void (*dequantise_row)(const std::byte* strip, int row, int columns, float* out);
-};
-
-// One KV head's pages for one segment of positions.
-struct Segment {
-  const Half* keys[kSegmentPages];    // each [key_size][kPageSize]
-  const Half* values[kSegmentPages];  // each [kPageSize][value_pitch]
-  int key_size;
-  int value_stride;  // a value's size, padded to a multiple of 16
-  int value_pitch;   // from one position's value to the next
-  float scale;
-};
-
-// One query's attention over one segment, as in online softmax. Each position's weight is exp(score - max_score).
-// `sums` is the weighted sum of the values, not yet divided by `sum_exp`, the sum of the weights.
-struct PartialAttention {
-  const float* query;
-  int begin, end;  // the segment's positions that it attends to; at least one
-  float max_score;
-  float sum_exp;
-  float* sums;  // [value_stride]
 };
 
 // One token of a group that a compressor pools. Without gates, all the tokens weigh the same.
@@ -141,18 +116,17 @@ struct Kernels {
   void (*weighted_sum)(const WeightedRow* terms, int count, int size, float* out);
   float (*dot)(const float* x, const float* y, int count);
   void (*to_half)(const float* x, int count, Half* out);  // saturates instead of overflowing
+  // Rounds `count` floats to codes of at most `largest`, with a norm of at most kLargestNorm. Returns their scale.
+  uint16_t (*to_int16)(const float* x, int count, int largest, int16_t* codes);
   void (*transpose_page)(const Half* keys, int value_size, Half* values);
-  // Codes are laid out as a Segment's keys or values are, and scales as [group][kPageSize].
-  void (*dequantise_keys)(const int8_t* codes, const Half* scales, int key_size, Half* out);
-  void (*dequantise_values)(const int8_t* codes, const Half* scales, int value_stride, Half* out);
-  // One head of one entry of a sparse cache, whose scales are consecutive.
-  void (*dequantise_entry)(const int8_t* codes, const Half* scales, int size, Half* out);
-  // Makes one page of a Segment's keys from kPageSize rows.
-  void (*transpose_keys)(const Half* const* rows, int key_size, Half* keys);
+  // These make one page of a Segment from kPageSize rows, of 16-bit units, of 32-bit units, or of values' codes.
+  void (*transpose_keys)(const void* const* rows, int units, void* keys);
+  void (*transpose_pairs)(const void* const* rows, int units, void* keys);
+  void (*interleave_values)(const void* const* rows, const KvFormat& format, void* values);
   // From one query to the next, neither `begin` nor `end` may decrease. The kernel reads only the pages between the
   // first `begin` and the last `end`.
   void (*attend)(const Segment& segment, PartialAttention* queries, int count);
-  // Only the first step of `attend`, Q K^T. `scores` is [count][kSegmentSize].
+  // Only the first step of `attend`, Q K^T, on float16 keys. `scores` is [count][kSegmentSize].
   void (*score)(const Segment& segment, const PartialAttention* queries, int count, float* scores);
   // Adds up the ReLU of that many rows of `score`'s result, each times its weight, or times one if `weights` is null.
   // `out` has room for kSegmentSize, and past `count` it may be given anything.

@@ -13,7 +13,7 @@
 
 namespace kt {
 
-extern const Kernels amx_kernels, avx512_kernels, avx_vnni_kernels, avx2_kernels, neon_kernels;
+extern const Kernels amx_kernels, avx512_kernels, avx512bw_kernels, avx_vnni_kernels, avx2_kernels, neon_kernels;
 
 namespace {
 
@@ -44,10 +44,12 @@ std::vector<const Kernels*> supported_kernels() {
 #if defined(__x86_64__)
   // These also check that the system saves the registers. Every CPU with AVX2 and FMA has F16C too.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+  const bool avx512bw = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                        __builtin_cpu_supports("avx512dq");
+  const bool avx512 = avx512bw && __builtin_cpu_supports("avx512vnni");
   if (avx512 && acquire_amx()) supported.push_back(&amx_kernels);
   if (avx512) supported.push_back(&avx512_kernels);
+  if (avx512bw) supported.push_back(&avx512bw_kernels);
   if (avx2 && extended_features(1).eax >> 4 & 1) supported.push_back(&avx_vnni_kernels);
   if (avx2) supported.push_back(&avx2_kernels);
 #elif defined(__aarch64__)

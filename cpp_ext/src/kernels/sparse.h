@@ -2,12 +2,16 @@
 #pragma once
 
 #include "kernels/attend.h"
+#include "kernels/attend_integer.h"
 
 namespace kt::KT_ISA {
 
 // Two squares of 8 by 8 are transposed side by side, one in each half of a vector, since shuffles that stay within a
 // half are the cheap ones.
-inline void transpose_keys(const Half* const* rows, int key_size, Half* keys) {
+inline void transpose_keys(const void* const* units, int key_size, void* out) {
+  const Half* rows[kPageSize];
+  for (int row = 0; row < kPageSize; ++row) rows[row] = static_cast<const Half*>(units[row]);
+  Half* const keys = static_cast<Half*>(out);
   using Eight = Half __attribute__((vector_size(16)));
   using Sixteen = Half __attribute__((vector_size(32)));
   int index = 0;
@@ -29,8 +33,49 @@ inline void transpose_keys(const Half* const* rows, int key_size, Half* keys) {
     KT_UNROLL for (int line = 0; line < 8; ++line) store(keys + (index + line) * kPageSize, lines[line]);
   }
   for (; index < key_size; ++index) {
-    for (int row = 0; row < kPageSize; ++row) keys[index * kPageSize + row] = rows[row][index];
+    for (int row = 0; row < kPageSize; ++row) store(keys + index * kPageSize + row, load<Half>(rows[row] + index));
   }
+}
+
+inline void transpose_pairs(const void* const* rows, int pairs, void* out) {
+  const auto from = [&](int row, int pair) { return static_cast<const int32_t*>(rows[row]) + pair; };
+  const auto to = [&](int row, int pair) { return static_cast<int32_t*>(out) + pair * kPageSize + row; };
+  int pair = 0;
+  for (; pair + kLanes <= pairs; pair += kLanes) {
+    for (int row = 0; row < kPageSize; row += kLanes) {
+      I32 square[kLanes];
+      KT_UNROLL for (int line = 0; line < kLanes; ++line) square[line] = load<I32>(from(row + line, pair));
+      transpose(square);
+      KT_UNROLL for (int line = 0; line < kLanes; ++line) store(to(row, pair + line), square[line]);
+    }
+  }
+  for (; pair < pairs; ++pair) {
+    for (int row = 0; row < kPageSize; ++row) store(to(row, pair), load<int32_t>(from(row, pair)));
+  }
+}
+
+template <class Code>
+void interleave_codes(const void* const* rows, int size, Code* out) {
+  typedef Code Codes __attribute__((vector_size(16)));
+  constexpr int kCount = sizeof(Codes) / sizeof(Code);
+  for (int row = 0; row < kPageSize; row += 2) {
+    const Code *even = static_cast<const Code*>(rows[row]), *odd = static_cast<const Code*>(rows[row + 1]);
+    int index = 0;
+    for (; index + kCount <= size; index += kCount) {
+      const Codes a = load<Codes>(even + index), b = load<Codes>(odd + index);
+      store(out + value_place(row, index), zip<0>(a, b));
+      store(out + value_place(row, index) + kCount, zip<1>(a, b));
+    }
+    for (; index < size; ++index) {
+      out[value_place(row, index)] = even[index];
+      out[value_place(row + 1, index)] = odd[index];
+    }
+  }
+}
+
+inline void interleave_values(const void* const* rows, const KvFormat& format, void* values) {
+  if (format.type == KvType::kInt8) return interleave_codes(rows, format.value_size, static_cast<int8_t*>(values));
+  interleave_codes(rows, format.value_size, static_cast<int16_t*>(values));
 }
 
 template <int kRows>

@@ -2,13 +2,13 @@
 #include KT_ISA_HEADER
 // The rest is written in terms of those primitives.
 #include "kernels/attend.h"
+#include "kernels/attend_integer.h"
 #include "kernels/delta_rule.h"
 #include "kernels/elementwise.h"
 #include "kernels/formats/floats.h"
 #include "kernels/formats/grids.h"
 #include "kernels/formats/small_blocks.h"
 #include "kernels/formats/super_blocks.h"
-#include "kernels/kv_dequantise.h"
 #include "kernels/matmul.h"
 #include "kernels/sparse.h"
 #ifdef KT_MATMUL
@@ -30,6 +30,17 @@ constexpr std::array<FormatKernels, kFormatCount> tabulate() {
   return table;
 }
 
+void attend(const Segment& segment, PartialAttention* queries, int count) {
+  switch (segment.format.type) {
+    case KvType::kFloat16:
+      return attend_float16(segment, queries, count);
+    case KvType::kInt8:
+      return IntegerAttention<int8_t>::attend(segment, queries, count);
+    case KvType::kInt16:
+      return IntegerAttention<int16_t>::attend(segment, queries, count);
+  }
+}
+
 }  // namespace
 
 extern constinit const Kernels KT_ISA_TABLE{
@@ -49,11 +60,11 @@ extern constinit const Kernels KT_ISA_TABLE{
     .weighted_sum = weighted_sum,
     .dot = dot_floats,
     .to_half = to_halves,
+    .to_int16 = to_int16,
     .transpose_page = transpose_page,
-    .dequantise_keys = dequantise_keys,
-    .dequantise_values = dequantise_values,
-    .dequantise_entry = dequantise_entry,
     .transpose_keys = transpose_keys,
+    .transpose_pairs = transpose_pairs,
+    .interleave_values = interleave_values,
     .attend = attend,
     .score = score,
     .sum_relu = sum_relu,

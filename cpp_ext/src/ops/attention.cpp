@@ -5,13 +5,11 @@
 namespace kt {
 namespace {
 
-constexpr int kQueryBlock = 48;
-
 // Numbers the keys by position, so a segment is whole pages of the cache.
 class PagedReader final : public KvReader {
  public:
   PagedReader(const Kernels& kernels, const KvCache& cache, const Batch& batch)
-      : KvReader(KvLayout{cache.heads, cache.key_size, cache.value_size, /*tokens_share_keys=*/true, kQueryBlock}),
+      : KvReader(KvLayout{cache, cache.heads, /*tokens_share_keys=*/true, kMaxQueryBlock}),
         kernels_(kernels),
         cache_(cache),
         batch_(batch) {}
@@ -21,8 +19,10 @@ class PagedReader final : public KvReader {
   }
 
   Segment gather(int row, int head, int start, Range within) const override {
-    const auto pages = cache_.table(batch_.chunk_at(row)).subspan(start / kPageSize, ceil_div(within.end, kPageSize));
-    return cache_.gather(kernels_, pages, within.begin / kPageSize, head);
+    const Chunk& chunk = batch_.chunk_at(row);
+    const auto pages = cache_.table(chunk).first(batch_.positions[chunk.first_row + chunk.count - 1] / kPageSize + 1);
+    return cache_.gather(kernels_, pages.subspan(start / kPageSize), within.begin / kPageSize,
+                         ceil_div(within.end, kPageSize), head);
   }
 
  private:

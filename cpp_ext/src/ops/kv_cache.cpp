@@ -1,102 +1,85 @@
 #include "ops/kv_cache.h"
 
+#include <cstring>
+
 #include "ops/checks.h"
+#include "ops/kv_rounding.h"
 
 namespace kt {
 namespace {
 
-constexpr int kMaxHeadSize = 1024;
-// Larger values saturate in an int8 cache. 515.5 is the largest float16 scale at which a code of 127 fits float16.
-constexpr float kLargestQuantised = 127 * 515.5f;
-
-}  // namespace
-
-void store_quantised(const Kernels& kernels, const float* x, int count, int8_t* codes, int step, Half* scales,
-                     int scale_step) {
-  for (int first = 0; first < count; first += kGroupSize, scales += scale_step) {
-    const int size = std::min(kGroupSize, count - first);
-    float padded[kGroupSize] = {};
-    for (int index = 0; index < size; ++index) {
-      padded[index] = std::clamp(x[first + index], -kLargestQuantised, kLargestQuantised);
-    }
-    ActivationGroup group;
-    kernels.quantise(padded, 1, &group);
-    for (int index = 0; index < size; ++index) codes[(first + index) * step] = group.values[index];
-    kernels.to_half(&group.scale, 1, scales);
+// Writes a row's units down a column of a page.
+template <size_t kUnitBytes>
+void scatter(const void* row, int units, int offset, void* page) {
+  for (int unit = 0; unit < units; ++unit) {
+    std::memcpy(static_cast<std::byte*>(page) + (unit * kPageSize + offset) * kUnitBytes,
+                static_cast<const std::byte*>(row) + unit * kUnitBytes, kUnitBytes);
   }
 }
 
-KvCache::KvCache(int group, int pages, int heads, int key_size, int value_size, bool latent, bool quantised, int window)
-    : LayerPages(group),
-      heads(heads),
-      key_size(key_size),
-      value_size(value_size),
-      value_stride(round_up(value_size, 16)),
-      latent(latent),
-      quantised(quantised),
-      window(window) {
-  if (std::min({heads, key_size, value_size}) < 1) throw std::invalid_argument("a cache cannot be empty");
-  if (window < 0) throw std::invalid_argument("a window cannot be negative");
-  if (std::max(key_size, value_size) > kMaxHeadSize) {
-    throw std::invalid_argument("attention heads are limited to 1024 values");
-  }
-  if (latent && (value_size % 16 || value_size > key_size)) {
-    throw std::invalid_argument("a latent value must be a multiple of 16, and part of its key");
-  }
-  const auto data_bytes = [&](int size) { return kPageSize * size * (quantised ? sizeof(int8_t) : sizeof(Half)); };
-  const auto scale_bytes = [&](int size) {
-    return quantised ? kPageSize * ceil_div(size, kGroupSize) * sizeof(Half) : 0;
-  };
-  const int stored_values = latent ? 0 : value_stride;
-  values_offset_ = data_bytes(key_size);
-  key_scales_offset_ = values_offset_ + data_bytes(stored_values);
-  value_scales_offset_ = key_scales_offset_ + scale_bytes(key_size);
-  head_bytes_ = value_scales_offset_ + scale_bytes(stored_values);
+}  // namespace
+
+KvCache::KvCache(int group, int pages, int heads, KvFormat format, int window)
+    : LayerPages(group), KvFormat(format), heads(heads), window(window) {
+  require(std::min({heads, key_size, value_size}) > 0, "a cache cannot be empty");
+  require(window >= 0, "a window cannot be negative");
+  require(std::max(key_size, value_size) <= kMaxHeadSize, "attention heads are limited to 1024 values");
+  require(!latent || (value_size % 16 == 0 && value_size <= key_size),
+          "a latent value must be a multiple of 16, and part of its key");
+  value_scales_offset_ = kPageSize * key_scales() * sizeof(uint16_t);
+  keys_offset_ = value_scales_offset_ + (latent ? 0 : kPageSize * value_scales() * sizeof(uint16_t));
+  values_offset_ = keys_offset_ + kPageSize * key_stride() * code_bytes();
+  head_bytes_ = values_offset_ + (latent ? 0 : kPageSize * value_stride() * code_bytes());
   allocate(pages, head_bytes_ * heads);
 }
 
 void KvCache::store(const Kernels& kernels, int page_id, int offset, int head, const float* key,
                     const float* value) const {
-  if (quantised) {
-    store_quantised(kernels, key, key_size, field<int8_t>(page_id, head, 0) + offset, kPageSize,
-                    field<Half>(page_id, head, key_scales_offset_) + offset, kPageSize);
-    if (latent) return;
-    store_quantised(kernels, value, value_size, field<int8_t>(page_id, head, values_offset_) + offset * value_stride, 1,
-                    field<Half>(page_id, head, value_scales_offset_) + offset, kPageSize);
-    return;
-  }
-  Half halves[kMaxHeadSize];
-  kernels.to_half(key, key_size, halves);
-  Half* column = field<Half>(page_id, head, 0) + offset;
-  for (int index = 0; index < key_size; ++index) column[index * kPageSize] = halves[index];
-  if (!latent) kernels.to_half(value, value_size, field<Half>(page_id, head, values_offset_) + offset * value_stride);
+  if (type == KvType::kInt8) return store_codes<int8_t>(kernels, page_id, offset, head, key, value);
+  if (type == KvType::kInt16) return store_codes<int16_t>(kernels, page_id, offset, head, key, value);
+  Half row[kMaxHeadSize];
+  round_key(kernels, *this, key, row);
+  scatter<sizeof(Half)>(row, key_size, offset, field<Half>(page_id, head, keys_offset_));
+  if (!latent) round_value(kernels, *this, value, field<Half>(page_id, head, values_offset_) + offset * value_stride());
 }
 
-Segment KvCache::gather(const Kernels& kernels, std::span<const int32_t> page_ids, int skipped, int head) const {
-  thread_local Scratch scratch;
-  const int key_halves = quantised ? kPageSize * key_size : 0;
-  const int value_halves = quantised || latent ? kPageSize * value_stride : 0;
-  Half* spare = scratch.reserve<Half>(kSegmentPages * (key_halves + value_halves));
+template <class Code>
+void KvCache::store_codes(const Kernels& kernels, int page_id, int offset, int head, const float* key,
+                          const float* value) const {
+  uint16_t row[kMaxRowUnits];
+  round_key(kernels, *this, key, row);
+  scatter<2 * sizeof(Code)>(row, key_stride() / 2, offset, field<Code>(page_id, head, keys_offset_));
+  scatter<2>(row + key_codes_bytes(*this) / 2, key_scales(), offset, field<uint16_t>(page_id, head, 0));
+  if (latent) return;
+  round_value(kernels, *this, value, row);
+  Code* values = field<Code>(page_id, head, values_offset_) + value_place(offset, 0);
+  for (int index = 0, end = value_size; index < end; ++index) {
+    values[value_place(0, index)] = reinterpret_cast<const Code*>(row)[index];
+  }
+  scatter<2>(row + value_codes_bytes(*this) / 2, value_scales(), offset,
+             field<uint16_t>(page_id, head, value_scales_offset_));
+}
 
-  Segment segment{.key_size = key_size, .value_stride = value_stride, .value_pitch = value_stride};
-  for (size_t index = skipped; index < page_ids.size(); ++index, spare += key_halves + value_halves) {
+Segment KvCache::gather(const Kernels& kernels, std::span<const int32_t> page_ids, int first, int end, int head) const {
+  thread_local Scratch scratch;
+  const int page_halves = latent && !is_integer() ? kPageSize * value_size : 0;
+  Half* const transposed = scratch.reserve<Half>(kSegmentPages * page_halves);
+
+  Segment segment{.format = *this, .value_pitch = value_stride()};
+  for (int index = first; index < end; ++index) {
     const int page_id = page_ids[index];
-    Half* keys = quantised ? spare : field<Half>(page_id, head, 0);
-    Half* values = value_halves ? spare + key_halves : field<Half>(page_id, head, values_offset_);
-    if (quantised) {
-      const std::byte* upcoming = field<std::byte>(page_ids[std::min(index + 1, page_ids.size() - 1)], head, 0);
-      for (size_t line = 0; line < head_bytes_; line += kCacheLine) __builtin_prefetch(upcoming + line);
-      kernels.dequantise_keys(field<int8_t>(page_id, head, 0), field<Half>(page_id, head, key_scales_offset_), key_size,
-                              keys);
+    segment.key_scales[index] = field<uint16_t>(page_id, head, 0);
+    segment.value_scales[index] = field<uint16_t>(page_id, head, value_scales_offset_);
+    segment.keys[index] = field<void>(page_id, head, keys_offset_);
+    segment.values[index] = field<void>(page_id, head, values_offset_);
+    if (page_halves) {
+      kernels.transpose_page(field<Half>(page_id, head, keys_offset_), value_size, transposed + index * page_halves);
+      segment.values[index] = transposed + index * page_halves;
     }
-    if (latent) {
-      kernels.transpose_page(keys, value_size, values);
-    } else if (quantised) {
-      kernels.dequantise_values(field<int8_t>(page_id, head, values_offset_),
-                                field<Half>(page_id, head, value_scales_offset_), value_stride, values);
-    }
-    segment.keys[index] = keys;
-    segment.values[index] = values;
+    if (index + kSegmentPages >= int(page_ids.size())) continue;
+    const std::byte* upcoming = field<std::byte>(page_ids[index + kSegmentPages], head, 0);
+    for (size_t line = 0; line < keys_offset_; line += kCacheLine) __builtin_prefetch(upcoming + line, 0, 2);
+    segment.upcoming[index] = upcoming + keys_offset_;
   }
   return segment;
 }

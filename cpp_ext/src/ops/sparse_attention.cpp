@@ -48,7 +48,7 @@ class ListReader final : public KvReader {
 
  private:
   static KvLayout layout_of(const SparseCache& cache) {
-    return {cache.heads, cache.key_size, cache.value_size, /*tokens_share_keys=*/false, kMaxQueryBlock};
+    return {cache.format, cache.heads, /*tokens_share_keys=*/false, kMaxQueryBlock};
   }
 
   EntryList list(const Source& source, int row, int head) const {

@@ -3,68 +3,80 @@
 #include <cstring>
 
 #include "ops/checks.h"
-#include "ops/kv_cache.h"
+#include "ops/kv_rounding.h"
 
 namespace kt {
+namespace {
 
-SparseCache::SparseCache(int group, int pages, SparseShape shape, bool quantised)
-    : LayerPages(group), SparseShape(shape), quantised(quantised) {
+// From `offset` in each row to the layout of a page.
+void gather_scales(const void* const* rows, size_t offset, int groups, uint16_t* scales) {
+  for (int row = 0; row < kPageSize; ++row) {
+    const auto* from = reinterpret_cast<const uint16_t*>(static_cast<const std::byte*>(rows[row]) + offset);
+    for (int group = 0; group < groups; ++group) scales[group * kPageSize + row] = from[group];
+  }
+}
+
+}  // namespace
+
+SparseCache::SparseCache(int group, int pages, SparseShape shape, KvType type)
+    : LayerPages(group), SparseShape(shape), format{type, key_size, value_size, latent} {
   require(std::min({heads, key_size, tokens_per_entry, entries_per_page}) > 0 && value_size >= 0,
           "a cache cannot be empty");
   require(window == 0 || (window > 0 && tokens_per_entry == 1), "a window must be positive, and not compressed");
   require(!latent || value_size <= key_size, "a latent value must be part of its key");
-  require(!quantised || (key_size % 2 == 0 && value_size % 2 == 0), "an int8 cache's heads must be of even size");
-  const auto bytes = [&](int size) {
-    return quantised ? size + ceil_div(size, kGroupSize) * sizeof(Half) : size * sizeof(Half);
-  };
-  key_bytes_ = bytes(key_size);
-  head_bytes_ = key_bytes_ + (latent ? 0 : bytes(value_size));
+  require(!format.is_integer() || value_size > 0, "a cache of keys alone must be float16");
+  key_bytes_ = key_row_bytes(format);
+  head_bytes_ = key_bytes_ + (latent ? 0 : value_row_bytes(format));
   allocate(pages, head_bytes_ * heads * entries_per_page);
 }
 
 void SparseCache::store(const Kernels& kernels, std::byte* entry, const float* key, const float* value) const {
-  store_part(kernels, key, key_size, entry);
-  if (!latent) store_part(kernels, value, value_size, entry + key_bytes_);
-}
-
-void SparseCache::store_part(const Kernels& kernels, const float* x, int count, std::byte* out) const {
-  if (!quantised) return kernels.to_half(x, count, reinterpret_cast<Half*>(out));
-  store_quantised(kernels, x, count, reinterpret_cast<int8_t*>(out), 1, reinterpret_cast<Half*>(out + count), 1);
-}
-
-const Half* SparseCache::read_part(const Kernels& kernels, const std::byte* part, int count, Half* spare) const {
-  if (!quantised) return reinterpret_cast<const Half*>(part);
-  kernels.dequantise_entry(reinterpret_cast<const int8_t*>(part), reinterpret_cast<const Half*>(part + count), count,
-                           spare);
-  return spare;
+  round_key(kernels, format, key, entry);
+  if (!latent) round_value(kernels, format, value, entry + key_bytes_);
 }
 
 Segment SparseCache::gather(const Kernels& kernels, std::span<const std::byte* const> entries) const {
   thread_local Scratch scratch;
-  // The kernel reads a few vectors of each value in turn. At a stride of a power of two they would share a cache set.
-  const int value_stride = round_up(value_size, 16), value_pitch = (ceil_div(value_stride, 32) | 1) * 32;
-  const int count = entries.size(), page_halves = kPageSize * (key_size + value_pitch);
-  Half* const pages = scratch.reserve<Half>((kSegmentPages + 1) * page_halves);
-  Half* const spare = pages + kSegmentPages * page_halves;
+  // The float16 kernel reads a few vectors of each value in turn. At a stride of a power of two they would share a
+  // cache set. The integer kernel reads a latent's keys as far as its padded value goes.
+  const int pitch = (ceil_div(format.value_stride(), 32) | 1) * 32, count = entries.size();
+  const size_t key_bytes = kPageSize * round_up(key_size, 16) * format.code_bytes();
+  const size_t value_bytes = latent && format.is_integer() ? 0 : kPageSize * pitch * format.code_bytes();
+  const size_t scale_bytes = kPageSize * (format.key_scales() + format.value_scales()) * sizeof(uint16_t);
+  const size_t page_bytes = round_up(key_bytes + value_bytes + scale_bytes, kCacheLine);
+  std::byte* keys = scratch.reserve<std::byte>(kSegmentPages * page_bytes);
 
-  Segment segment{.key_size = key_size, .value_stride = value_stride, .value_pitch = value_pitch, .scale = 1};
-  for (int first = 0; first < count; first += kPageSize) {
-    Half *const keys = pages + first / kPageSize * page_halves, *const values = keys + kPageSize * key_size;
-    const Half* rows[kPageSize];
+  Segment segment{.format = format, .value_pitch = pitch, .scale = 1};
+  for (int page = 0; page * kPageSize < count; ++page, keys += page_bytes) {
+    const void* rows[kPageSize];
     for (int offset = 0; offset < kPageSize; ++offset) {
-      const std::byte* upcoming = entries[std::min(first + offset + kPageSize, count - 1)];
+      const std::byte* upcoming = entries[std::min((page + 1) * kPageSize + offset, count - 1)];
       for (size_t line = 0; line < head_bytes_; line += kCacheLine) __builtin_prefetch(upcoming + line, 0, 2);
-      const std::byte* entry = entries[std::min(first + offset, count - 1)];
-      rows[offset] = read_part(kernels, entry, key_size, spare + offset * key_size);
-      Half* const value = values + offset * value_pitch;
-      const Half* stored = latent ? rows[offset] : read_part(kernels, entry + key_bytes_, value_size, value);
-      if (stored != value) std::copy_n(stored, value_size, value);
+      rows[offset] = entries[std::min(page * kPageSize + offset, count - 1)];
     }
-    kernels.transpose_keys(rows, key_size, keys);
-    segment.keys[first / kPageSize] = keys;
-    segment.values[first / kPageSize] = values;
+    const int units = format.is_integer() ? format.key_stride() / 2 : key_size;
+    (format.type == KvType::kInt16 ? kernels.transpose_pairs : kernels.transpose_keys)(rows, units, keys);
+    if (value_bytes) gather_values(kernels, rows, pitch, keys + key_bytes);
+    uint16_t *const key_scales = reinterpret_cast<uint16_t*>(keys + key_bytes + value_bytes),
+                    *const value_scales = key_scales + kPageSize * format.key_scales();
+    gather_scales(rows, key_codes_bytes(format), format.key_scales(), key_scales);
+    if (!latent) gather_scales(rows, key_bytes_ + value_codes_bytes(format), format.value_scales(), value_scales);
+    segment.keys[page] = keys;
+    segment.values[page] = keys + key_bytes;
+    segment.key_scales[page] = key_scales;
+    segment.value_scales[page] = value_scales;
   }
   return segment;
+}
+
+void SparseCache::gather_values(const Kernels& kernels, const void* const* keys, int pitch, std::byte* values) const {
+  const void* rows[kPageSize];
+  for (int row = 0; row < kPageSize; ++row)
+    rows[row] = static_cast<const std::byte*>(keys[row]) + (latent ? 0 : key_bytes_);
+  if (format.is_integer()) return kernels.interleave_values(rows, format, values);
+  for (int row = 0; row < kPageSize; ++row) {
+    std::memcpy(values + row * pitch * sizeof(Half), rows[row], value_size * sizeof(Half));
+  }
 }
 
 void store_entries(Device& device, const SparseCache& cache, const Batch& batch, Rows keys, Rows values,

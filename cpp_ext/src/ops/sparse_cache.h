@@ -18,12 +18,12 @@ struct SparseShape {
 // One layer's paged cache of entries that are read at scattered places. KvCache spreads a key over its whole page,
 // so reading one costs as much as reading sixteen. Here each head of an entry is in one piece: its key, then its value.
 //
-// Each of the two is float16, or if `quantised` int8 codes followed by a float16 scale for each kGroupSize of them.
+// Each of the two is a row as kv_rounding.h writes it.
 class SparseCache : public LayerPages, public SparseShape {
  public:
-  SparseCache(int group, int pages, SparseShape shape, bool quantised);
+  SparseCache(int group, int pages, SparseShape shape, KvType type);
 
-  const bool quantised;
+  const KvFormat format;
 
   int tokens_per_page() const { return tokens_per_entry * entries_per_page; }
   // The token at this position can see the entries from `first_visible` to `end_visible`.
@@ -41,8 +41,7 @@ class SparseCache : public LayerPages, public SparseShape {
   Segment gather(const Kernels& kernels, std::span<const std::byte* const> entries) const;
 
  private:
-  void store_part(const Kernels& kernels, const float* x, int count, std::byte* out) const;
-  const Half* read_part(const Kernels& kernels, const std::byte* part, int count, Half* spare) const;
+  void gather_values(const Kernels& kernels, const void* const* keys, int pitch, std::byte* values) const;
 
   size_t key_bytes_, head_bytes_;
 };

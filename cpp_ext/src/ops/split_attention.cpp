@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ops/kv_rounding.h"
+
 namespace kt {
 namespace {
 
@@ -23,6 +25,13 @@ struct QueryBlock {
   int segments;  // how many, from that one on
 };
 
+struct Query {
+  KvReader::Range range;
+  const void* row;  // as the kernel reads it
+  float* out;
+  int head;
+};
+
 // The arguments of one call of `split_attention`, and the work that its tasks do.
 class AttentionOp {
  public:
@@ -35,7 +44,7 @@ class AttentionOp {
         scale_(scale),
         sinks_(sinks),
         gqa_group_size_(queries.width / reader.key_size / reader.heads),
-        value_stride_(round_up(reader.value_size, 16)) {
+        value_stride_(reader.value_stride()) {
     for (size_t row = 0; row < batch.tokens.size(); ++row) {
       for (int head = 0; head < reader.heads; ++head) ranges_.push_back(reader.range(row, head));
     }
@@ -58,42 +67,59 @@ class AttentionOp {
   // and then its SoftmaxStats.
   size_t query_floats() const { return value_stride_ + kCacheLine / sizeof(float); }
 
+  Query query(const QueryBlock& block, int index) const {
+    const int row = (block.first + index) / gqa_group_size_;
+    const int head = block.head * gqa_group_size_ + (block.first + index) % gqa_group_size_;
+    return {ranges_[row * reader_.heads + block.head], queries_[row] + head * reader_.key_size,
+            out_[row] + head * reader_.value_size, head};
+  }
+
+  // The block's queries, rounded if the cache is of integers. They lie in this thread's scratch, until its next call.
+  std::span<const Query> prepare(const QueryBlock& block) const {
+    thread_local std::vector<Query> queries;
+    thread_local Scratch scratch;
+    // The kernel reads one pair of each query in turn, so an odd number of cache lines keeps them in different sets.
+    const int stride = (ceil_div(query_row_units(reader_), 32) | 1) * 32;
+    int16_t* rounded = scratch.reserve<int16_t>(block.count * stride);
+    queries.resize(block.count);
+    for (int index = 0; index < block.count; ++index, rounded += stride) {
+      queries[index] = query(block, index);
+      if (!reader_.is_integer()) continue;
+      round_query(kernels_, reader_, static_cast<const float*>(queries[index].row), rounded);
+      queries[index].row = rounded;
+    }
+    return queries;
+  }
+
   // `step` counts from the block's first segment.
-  void compute_split(const QueryBlock& block, int step, float* split) const {
+  void compute_split(const QueryBlock& block, std::span<const Query> queries, int step, float* split) const {
     const int start = (block.first_segment + step) * kSegmentSize;
-    PartialAttention partials[kMaxQueryBlock];
-    partials[0] = {};  // every segment has a query, which the compiler cannot see
-    int count = 0;
-    for (int query = block.first; query < block.first + block.count; ++query) {
-      const int begin = std::max(0, range(block, query).begin - start);
-      const int end = std::min(kSegmentSize, range(block, query).end - start);
-      if (begin >= end) continue;
-      partials[count++] = {.query = locate(queries_, block, query, reader_.key_size),
-                           .begin = begin,
-                           .end = end,
-                           .sums = split + (query - block.first) * query_floats()};
+    thread_local std::vector<PartialAttention> partials;
+    partials.clear();
+    for (const Query& query : queries) {
+      const int begin = std::max(0, query.range.begin - start), end = std::min(kSegmentSize, query.range.end - start);
+      if (begin < end) partials.push_back({.query = query.row, .begin = begin, .end = end, .sums = split});
+      split += query_floats();
     }
     Segment segment =
-        reader_.gather(block.first / gqa_group_size_, block.head, start, {partials[0].begin, partials[count - 1].end});
+        reader_.gather(block.first / gqa_group_size_, block.head, start, {partials.front().begin, partials.back().end});
     segment.scale = scale_;
-    kernels_.attend(segment, partials, count);
-    for (const PartialAttention& partial : std::span(partials, count)) {
+    kernels_.attend(segment, partials.data(), partials.size());
+    for (const PartialAttention& partial : partials) {
       partial.sums[value_stride_] = partial.max_score;
       partial.sums[value_stride_ + 1] = partial.sum_exp;
     }
   }
 
-  // Merges a split into the output of the block's index-th query. The segments must come in order.
-  void merge_split(const QueryBlock& block, int step, int index, const float* split, SoftmaxStats& running) const {
-    const int query = block.first + index, segment = block.first_segment + step;
-    const int first_segment = range(block, query).begin / kSegmentSize,
-              last_segment = (range(block, query).end - 1) / kSegmentSize;
+  // Merges a query's part of a split into its output. The segments must come in order.
+  void merge_split(const Query& query, int segment, const float* sums, SoftmaxStats& running) const {
+    const int first_segment = query.range.begin / kSegmentSize, last_segment = (query.range.end - 1) / kSegmentSize;
     if (segment < first_segment || segment > last_segment) return;
-    float* out = locate(out_, block, query, reader_.value_size);
-    merge(split + index * query_floats(), segment == first_segment, running, out);
+    float* out = query.out;
+    merge(sums, segment == first_segment, running, out);
     if (segment < last_segment) return;
     // A sink far above the largest score makes the sum infinite, and the output zero as it should be.
-    if (!sinks_.empty()) running.sum_exp += std::exp(sinks_[query_head(block, query)] - running.max_score);
+    if (!sinks_.empty()) running.sum_exp += std::exp(sinks_[query.head] - running.max_score);
     kernels_.axpby(out, 1.0f / running.sum_exp, out, 0.0f, reader_.value_size, out);
   }
 
@@ -101,20 +127,9 @@ class AttentionOp {
   void add_blocks(int head, int first, int end, std::vector<QueryBlock>& blocks) const {
     for (; first < end; first += reader_.query_block) {
       QueryBlock& block = blocks.emplace_back(QueryBlock{head, first, std::min(reader_.query_block, end - first)});
-      block.first_segment = range(block, first).begin / kSegmentSize;
-      block.segments = ceil_div(range(block, first + block.count - 1).end, kSegmentSize) - block.first_segment;
+      block.first_segment = query(block, 0).range.begin / kSegmentSize;
+      block.segments = ceil_div(query(block, block.count - 1).range.end, kSegmentSize) - block.first_segment;
     }
-  }
-
-  KvReader::Range range(const QueryBlock& block, int query) const {
-    return ranges_[query / gqa_group_size_ * reader_.heads + block.head];
-  }
-  int query_head(const QueryBlock& block, int query) const {
-    return block.head * gqa_group_size_ + query % gqa_group_size_;
-  }
-
-  float* locate(Rows rows, const QueryBlock& block, int query, int head_size) const {
-    return rows[query / gqa_group_size_] + query_head(block, query) * head_size;
   }
 
   void merge(const float* sums, bool is_first, SoftmaxStats& running, float* out) const {
@@ -146,10 +161,13 @@ void attend_by_block(Device& device, const AttentionOp& op, std::span<const Quer
     thread_local Scratch scratch;
     const QueryBlock& block = blocks[task];
     float* split = scratch.reserve<float>(block.count * op.query_floats());
-    SoftmaxStats running[kMaxQueryBlock];
+    const std::span<const Query> queries = op.prepare(block);
+    std::vector<SoftmaxStats> running(block.count);
     for (int step = 0; step < block.segments; ++step) {
-      op.compute_split(block, step, split);
-      for (int index = 0; index < block.count; ++index) op.merge_split(block, step, index, split, running[index]);
+      op.compute_split(block, queries, step, split);
+      for (int index = 0; index < block.count; ++index) {
+        op.merge_split(queries[index], block.first_segment + step, split + index * op.query_floats(), running[index]);
+      }
     }
   });
 }
@@ -168,13 +186,15 @@ void attend_by_split(Device& device, const AttentionOp& op, std::span<const Quer
     device.pool.for_each(count * wave, [&](int task) {
       const QueryBlock& block = blocks[task / wave];
       if (first + task % wave < block.segments)
-        op.compute_split(block, first + task % wave, splits + task * split_floats);
+        op.compute_split(block, op.prepare(block), first + task % wave, splits + task * split_floats);
     });
     device.pool.for_each(count * queries, [&](int task) {
       const int block = task / queries, index = task % queries;
-      for (int step = 0; step < wave && index < blocks[block].count; ++step) {
-        op.merge_split(blocks[block], first + step, index, splits + (block * wave + step) * split_floats,
-                       running[task]);
+      if (index >= blocks[block].count) return;
+      const Query query = op.query(blocks[block], index);
+      for (int step = 0; step < wave; ++step) {
+        const float* sums = splits + (block * wave + step) * split_floats + index * op.query_floats();
+        op.merge_split(query, blocks[block].first_segment + first + step, sums, running[task]);
       }
     });
   }

@@ -9,13 +9,13 @@
 
 namespace kt {
 
-// The most queries that attend to a segment together, while it is in the CPU's cache.
+// The most queries that are worth attending to a segment together, while it is in the CPU's cache.
 constexpr int kMaxQueryBlock = 128;
 
-struct KvLayout {
-  int heads, key_size, value_size;
+struct KvLayout : KvFormat {
+  int heads;
   bool tokens_share_keys;  // a number means the same to all of a chunk's tokens, and their ranges never go back
-  int query_block;         // how many queries to take at a time; at most kMaxQueryBlock
+  int query_block;         // how many queries to take at a time
 };
 
 // Gives a token's keys and values, which it numbers: by position, or by their places in the token's list of entries.

@@ -52,7 +52,7 @@ class CpuBackend:
         weights = NativeWeights(device, advance)
         with progress, weights.deferring(ChunkClaims(settings.runtime_dir)):
             groups, mmap = model.description.cache_groups, settings.mmap or "none"
-            self._recorder = Recorder(device, groups, capacity, weights, mmap, workers, settings.kv_dtype)
+            self._recorder = Recorder(device, groups, capacity, weights, mmap, workers, settings.cpu_kv_dtype)
             decoder = Decoder(model, self._recorder)
             self._step = _Recording(self._recorder, decoder.logits(), cpus)
             self._recordings = [self._step]
@@ -67,7 +67,7 @@ class CpuBackend:
         self.sampler = HostSampler()
         self.weight_bytes = count_weight_bytes(model, place(model, []))
         # Workers add up a layer in parts, so their number changes the rounding.
-        arithmetic = f"{instruction_set} {settings.kv_dtype} workers={len(workers.sockets) if workers else 0}"
+        arithmetic = f"{instruction_set} {settings.cpu_kv_dtype} workers={len(workers.sockets) if workers else 0}"
         self.pools = {spec: CpuPages(layers.values(), arithmetic) for spec, layers in self._recorder.caches.items()}
 
     def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:

@@ -33,6 +33,7 @@ from ktcore.description import (
 Routing = tuple[Buffer, Buffer]
 
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")  # as the kernels number them
+_CODE_BYTES = {"f16": 0, "int8": 1, "int16": 2}
 
 
 class Recorder(Operations[Buffer]):
@@ -50,7 +51,7 @@ class Recorder(Operations[Buffer]):
     ) -> None:
         self.caches: dict[CacheSpec, dict[int, cpp_ext.LayerPages]] = {spec: {} for spec in groups}  # by layer
         self.expert_load: dict[int, NDArray[np.int64]] = {}  # by layer; the program counts into these
-        self._is_cache_int8 = kv_dtype == "int8"
+        self._code_bytes = _CODE_BYTES[kv_dtype]
         self._device = device
         self._capacity = capacity
         self._weights = weights
@@ -113,15 +114,15 @@ class Recorder(Operations[Buffer]):
 
     def write_cache(self, layer: int, spec: KvSpec, keys: Buffer, values: Buffer) -> None:
         sizes, window = (spec.heads, spec.key_size, spec.value_size), spec.window or 0
-        is_int8 = self._is_cache_int8 and not spec.name
+        code_bytes = 0 if spec.name else self._code_bytes
         if spec.is_sparse:
             paging = spec.tokens_per_entry, entries_per_page(spec, self.caches)
             shape = cpp_ext.SparseShape(*sizes, spec.latent, window, *paging)
-            self.caches[spec][layer] = entries = cpp_ext.SparseCache(*self._pool_of(spec), shape, is_int8)
+            self.caches[spec][layer] = entries = cpp_ext.SparseCache(*self._pool_of(spec), shape, code_bytes)
             self.program.write_entries(entries, keys.array, values.array)
         else:
             self.caches[spec][layer] = cache = cpp_ext.KvCache(
-                *self._pool_of(spec), *sizes, spec.latent, is_int8, window
+                *self._pool_of(spec), *sizes, spec.latent, code_bytes, window
             )
             self.program.write_cache(cache, keys.array, values.array)
 

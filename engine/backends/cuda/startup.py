@@ -75,7 +75,7 @@ class _Start:
         # The layers whose experts are the workers'.
         self._served = {index: layer for index, layer in self._weights.expert_layers.items() if not layer.is_whole}
         self._experts = RoutedExperts(self._cards, self._weights.expert_layers)
-        self._runner = ModelRunner(model, self._cards, self._weights, self._experts, capacity, settings.kv_dtype)
+        self._runner = ModelRunner(model, self._cards, self._weights, self._experts, capacity, settings.card_kv_dtype)
         self._buckets = bucket_sizes(settings, capacity.tokens)
         if workers and self._served:
             self._attach(workers)
@@ -134,7 +134,7 @@ class _Start:
         card.activate()
         settings = self._settings
         return checked_kernels(
-            self._model, card.device, no_flash_attn=settings.no_flash_attn, kv_dtype=settings.kv_dtype
+            self._model, card.device, no_flash_attn=settings.no_flash_attn, kv_dtype=settings.card_kv_dtype
         )
 
     def _attach(self, workers: ExpertWorkers) -> None:

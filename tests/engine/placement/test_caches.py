@@ -32,7 +32,7 @@ def assert_plan_matches_backend(folder, backend, **flags):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
+@pytest.mark.parametrize("kv_dtype", ["auto", "f16", "int8"])
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "gpt_oss", "deepseek_v4", "qwen4_exp_text"])
 def test_each_cache_is_planned_at_its_real_size(tiny, family, backend, kv_dtype):
     assert_plan_matches_backend(tiny(family).folder, backend, kv_dtype=kv_dtype)

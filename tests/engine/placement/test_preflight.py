@@ -176,6 +176,13 @@ def test_an_int8_cache_is_no_obstacle(run, cards, monkeypatch):
     assert run(kv_dtype="int8").backend == "cuda"
 
 
+def test_an_int16_cache_is_refused_on_a_card(run, cards, monkeypatch):
+    cards.update(free=[24 << 30], total=[24 << 30])
+    monkeypatch.setattr(hardware, "missing_cuda_software", lambda: None)
+    with pytest.raises(UserError, match="int16 is for the cpu backend"):
+        run(backend="cuda", kv_dtype="int16")
+
+
 @pytest.mark.parametrize(
     ("machine", "options", "threads", "free_cores"),
     [

@@ -58,4 +58,12 @@ struct Dot {
   }
 };
 
+struct PairSums {
+  I32 sums = {};
+  KT_INLINE void add(I32 a, I32 b) {
+    sums = I32(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+  }
+  KT_INLINE I32 total() const { return sums; }
+};
+
 }  // namespace kt::KT_ISA

@@ -14,4 +14,10 @@ KT_INLINE I32 dot(const U32* codes, const int8_t* activations, int32_t negated_s
   return I32(sums);
 }
 
+struct PairSums {
+  I32 sums = {};
+  KT_INLINE void add(I32 a, I32 b) { sums = I32(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b))); }
+  KT_INLINE I32 total() const { return sums; }
+};
+
 }  // namespace kt::KT_ISA

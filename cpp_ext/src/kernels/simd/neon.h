@@ -9,6 +9,7 @@ constexpr int kLanes = 4;
 constexpr int kPanelVectors = 2;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
+constexpr int kPairRows = 6;
 }  // namespace kt::KT_ISA
 
 #include "kernels/simd/vectors.h"
@@ -19,6 +20,7 @@ KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(vfmaq_f32(float32x4_t(c), fl
 KT_INLINE F32 from_half(U16 halves) { return F32(vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(halves)))); }
 KT_INLINE U16 to_half(F32 x) { return U16(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(x)))); }
 KT_INLINE U32 widen(U8 x) { return __builtin_convertvector(x, U32); }
+KT_INLINE I32 widen_pairs(U16 x) { return I32(vmovl_s8(int8x8_t(x))); }
 KT_INLINE U8 narrow(I32 x) { return __builtin_convertvector(x, U8); }
 
 KT_INLINE U32 look_up(const uint8_t (&table)[16], U32 indices) {
@@ -51,5 +53,15 @@ KT_INLINE I32 dot(const U32* codes, const int8_t* activations, int32_t negated_s
   }
   return I32(sums);
 }
+
+// NEON cannot add a pair's two products as it multiplies, so they are summed apart until the end.
+struct PairSums {
+  int32x4_t low = {}, high = {};
+  KT_INLINE void add(I32 a, I32 b) {
+    low = vmlal_s16(low, vget_low_s16(int16x8_t(a)), vget_low_s16(int16x8_t(b)));
+    high = vmlal_high_s16(high, int16x8_t(a), int16x8_t(b));
+  }
+  KT_INLINE I32 total() const { return I32(vpaddq_s32(low, high)); }
+};
 
 }  // namespace kt::KT_ISA

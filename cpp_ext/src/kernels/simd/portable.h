@@ -7,6 +7,8 @@ constexpr int kPanelVectors = 1;
 // The register tile of attention: queries by vectors of positions or values.
 constexpr int kAttentionRows = 4;
 constexpr int kAttentionVectors = 2;
+// The queries in the register tile of integer attention, which is two vectors wide.
+constexpr int kPairRows = 4;
 }  // namespace kt::KT_ISA
 
 #include "kernels/simd/vectors.h"
@@ -31,6 +33,12 @@ KT_INLINE U16 to_half(F32 x) {
 }
 
 KT_INLINE U32 widen(U8 x) { return __builtin_convertvector(x, U32); }
+
+// Each two signed bytes, as a lane of two 16-bit codes.
+KT_INLINE I32 widen_pairs(U16 x) {
+  using I8 = int8_t __attribute__((vector_size(2 * kLanes)));
+  return I32(__builtin_convertvector(I8(x), I16));
+}
 
 // The low byte of each lane.
 KT_INLINE U8 narrow(I32 x) { return __builtin_convertvector(x, U8); }
@@ -58,7 +66,6 @@ KT_INLINE U32 spread_bits(U32 word, int to) { return (word & 15) * (0x00204081u 
 // Codes are at most kMaxCode, and `negated_sum` is minus the sum of those activations.
 template <int kWords, int kMaxCode, int kZero>
 KT_INLINE I32 dot(const U32* codes, const int8_t* activations, int32_t negated_sum) {
-  using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
   I32 sums = splat(negated_sum * kZero);
   for (int word = 0; word < kWords; ++word) {
     const I16 x = I16(splat(load<int32_t>(activations + 4 * word)));
@@ -68,5 +75,13 @@ KT_INLINE I32 dot(const U32* codes, const int8_t* activations, int32_t negated_s
   }
   return sums;
 }
+
+// The 16-bit dot product. A lane of `a` and of `b` is a pair of signed codes, and both products go to the lane's sum.
+// The total is exact if it fits 32 bits.
+struct PairSums {
+  U32 sums = {};
+  KT_INLINE void add(I32 a, I32 b) { sums += U32((a << 16 >> 16) * (b << 16 >> 16)) + U32((a >> 16) * (b >> 16)); }
+  KT_INLINE I32 total() const { return I32(sums); }
+};
 
 }  // namespace kt::KT_ISA

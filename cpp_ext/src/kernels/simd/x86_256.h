@@ -1,4 +1,4 @@
-// The primitives of portable.h in 256 bits, but for `dot`. A tile's codes fill half of the 16 registers.
+// The primitives of portable.h in 256 bits, but for the dot products. A tile's codes fill half of the 16 registers.
 #pragma once
 
 #include <immintrin.h>
@@ -8,6 +8,7 @@ constexpr int kLanes = 8;
 constexpr int kPanelVectors = 1;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 2;
+constexpr int kPairRows = 6;
 }  // namespace kt::KT_ISA
 
 #include "kernels/simd/vectors.h"
@@ -18,6 +19,7 @@ KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 KT_INLINE F32 from_half(U16 halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 KT_INLINE U16 to_half(F32 x) { return U16(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 KT_INLINE U32 widen(U8 x) { return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(&x)))); }
+KT_INLINE I32 widen_pairs(U16 x) { return I32(_mm256_cvtepi8_epi16(__m128i(x))); }
 
 KT_INLINE U8 narrow(I32 x) {
   const __m256i low_bytes = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
