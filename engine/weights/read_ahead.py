@@ -51,6 +51,8 @@ class ReadAhead(contextlib.ExitStack):
                     self._first_needed[index].append(chunk)
                 last_batch[chunk] = index
         self._window = window_for(len(last_batch) * CHUNK_BYTES) // CHUNK_BYTES
+        self._unread = itertools.chain.from_iterable(self._first_needed)
+        self._reads: deque[Future[None]] = deque()
         self._readers = helper_threads("reading")
         self.callback(self._readers.shutdown)
         self._last_needed: list[list[FileChunk]] = [[] for _ in batches]
@@ -60,17 +62,28 @@ class ReadAhead(contextlib.ExitStack):
         if claims:
             self._claim(claims, last_batch)
 
-    def __iter__(self) -> Iterator[int]:
-        """Yields each batch's index once it has been read. Its views must be gone before the next is asked for."""
-        unread = itertools.chain.from_iterable(self._first_needed)
-        reads: deque[Future[None]] = deque()
-        for index, needed in enumerate(self._first_needed):
-            room = len(needed) + self._window - len(reads)
-            reads += [self._readers.submit(page_cache.read_chunk, chunk) for chunk in itertools.islice(unread, room)]
-            for _ in needed:
-                reads.popleft().result()
-            yield index
-            self._release(self._last_needed[index])
+    def wait_for(self, batch: int) -> None:
+        """Returns once its chunks have been read. Call it for each batch in turn."""
+        needed = len(self._first_needed[batch])
+        chunks = itertools.islice(self._unread, needed + self._window - len(self._reads))
+        self._reads += [self._readers.submit(page_cache.read_chunk, chunk) for chunk in chunks]
+        for _ in range(needed):
+            self._reads.popleft().result()
+
+    def release(self, batch: int) -> None:
+        """Call it for each batch in turn, once it has been copied and its views are gone."""
+        if not (claims := self._claims):
+            return
+        for chunk in self._last_needed[batch]:
+            claims.release(chunk)  # before the question, so that of two daemons at least one finds itself the last
+            if chunk.path not in self._dropped_files:
+                continue
+            if not claims.is_claimed_by_another(chunk):
+                self._readers.submit(page_cache.drop_chunk, chunk)
+            elif self._keeps_in_step:
+                self._left_to_others.append(chunk)
+        if self._keeps_in_step:
+            self._keeps_in_step = _wait_until(lambda: self._are_others_near(claims))
 
     def _claim(self, claims: ChunkClaims, last_batch: Mapping[FileChunk, int]) -> None:
         numbers: dict[Path, list[int]] = {}
@@ -89,20 +102,6 @@ class ReadAhead(contextlib.ExitStack):
         if claims.workers > 1 and self._dropped_files:
             _wait_until(claims.have_all_workers_claimed)
             self._keeps_in_step = True
-
-    def _release(self, chunks: Sequence[FileChunk]) -> None:
-        if not (claims := self._claims):
-            return
-        for chunk in chunks:
-            claims.release(chunk)  # before the question, so that of two daemons at least one finds itself the last
-            if chunk.path not in self._dropped_files:
-                continue
-            if not claims.is_claimed_by_another(chunk):
-                self._readers.submit(page_cache.drop_chunk, chunk)
-            elif self._keeps_in_step:
-                self._left_to_others.append(chunk)
-        if self._keeps_in_step:
-            self._keeps_in_step = _wait_until(lambda: self._are_others_near(claims))
 
     def _are_others_near(self, claims: ChunkClaims) -> bool:
         """A worker that ran far ahead of another would fill the page cache for it."""

@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from typing import NamedTuple
 
 import cpp_ext
+from engine.weights import formats
 from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.extents import Extent, narrow
 from engine.weights.formats import Bytes
@@ -15,26 +16,28 @@ from engine.weights.tensor import Tensor
 _ROWS_OF_A_STRIP = 32
 _BATCHES_IN_A_WINDOW = 4
 
+_Part = tuple[cpp_ext.Matrices, int, int, Bytes | cpp_ext.Planes]  # as `Matrices.load_parts` takes them
+
 
 class _Piece(NamedTuple):
     """Some rows of one matrix."""
 
     tensor: Tensor
+    target: cpp_ext.Matrices
     matrix: int
     start: int
     stop: int
+    nbytes: int
     extents: Sequence[Extent]
 
-    @property
-    def nbytes(self) -> int:
-        return self.tensor.nbytes // (self.tensor.count * self.tensor.rows) * (self.stop - self.start)
-
-    @property
     def place(self) -> tuple[str, int]:
         return (str(self.extents[0].path), self.extents[0].offset) if self.extents else ("", 0)
 
-    def read(self) -> Bytes | cpp_ext.Planes:
-        return native_source(self.tensor.read_stored(self.matrix)[self.start : self.stop])
+    def open(self) -> _Part:
+        stored = self.tensor.read_stored(self.matrix)
+        if self.stop - self.start < self.tensor.rows:
+            stored = stored[self.start : self.stop]
+        return self.target, self.matrix, self.start, native_source(stored)
 
 
 def native_source(stored: StoredMatrix) -> Bytes | cpp_ext.Planes:
@@ -47,37 +50,48 @@ def repack(
     claims: ChunkClaims | None,
     on_loaded: Callable[[int], None],
 ) -> None:
+    """While this thread repacks one batch, another lets go of the batch before it and opens the next."""
     batch_bytes = window_for(sum(tensor.nbytes for tensor in targets)) // _BATCHES_IN_A_WINDOW
-    pieces = sorted((piece for tensor in targets for piece in _cut(tensor, batch_bytes)), key=lambda piece: piece.place)
-    batches = list(_batched(pieces, batch_bytes))
+    pieces = [piece for tensor, target in targets.items() for piece in _cut(tensor, target, batch_bytes)]
+    batches = list(_batched(sorted(pieces, key=_Piece.place), batch_bytes))
     extents = [[extent for piece in batch for extent in piece.extents] for batch in batches]
-    with ReadAhead(extents, claims) as read_ahead, helper_threads("converting") as converters:
-        for index in read_ahead:
-            _repack_batch(device, targets, batches[index], converters)
-            on_loaded(sum(piece.nbytes for piece in batches[index]))
+    opened: dict[int, list[_Part]] = {}
+    with ReadAhead(extents, claims) as read_ahead, helper_threads("opening") as helpers:
+
+        def advance(index: int) -> None:
+            if index >= 2:
+                del opened[index - 2]  # which unmaps its pages, or they could not be dropped
+                read_ahead.release(index - 2)
+            if index < len(batches):
+                read_ahead.wait_for(index)
+                opened[index] = _open(batches[index], helpers)
+
+        advance(0)
+        for index, batch in enumerate(batches):
+            following = helpers.submit(advance, index + 1)
+            cpp_ext.Matrices.load_parts(device, opened[index])
+            on_loaded(sum(piece.nbytes for piece in batch))
+            following.result()
+        if batches:
+            advance(len(batches) + 1)
 
 
-def _repack_batch(
-    device: cpp_ext.Device, targets: Mapping[Tensor, cpp_ext.Matrices], batch: Sequence[_Piece], converters: Executor
-) -> None:
-    """A mapped piece is only a view. Reading any other computes it, as by a transposition, so threads share those."""
-    mapped = [piece for piece in batch if piece.tensor.is_mapped]
-    computed = [piece for piece in batch if not piece.tensor.is_mapped]
-    converted = (converters.map if len(computed) > 1 else map)(_Piece.read, computed)
-    sources = zip(mapped + computed, [*map(_Piece.read, mapped), *converted], strict=True)
-    parts = [(targets[piece.tensor], piece.matrix, piece.start, source) for piece, source in sources]
-    cpp_ext.Matrices.load_parts(device, parts)
+def _open(batch: Sequence[_Piece], helpers: Executor) -> list[_Part]:
+    """A mapped piece is only a view. Opening any other computes it, as by a transposition, so threads share those."""
+    computed = helpers.map(_Piece.open, [piece for piece in batch if not piece.tensor.is_mapped])
+    return [*(piece.open() for piece in batch if piece.tensor.is_mapped), *computed]
 
 
-def _cut(tensor: Tensor, most_bytes: int) -> Iterator[_Piece]:
+def _cut(tensor: Tensor, target: cpp_ext.Matrices, most_bytes: int) -> Iterator[_Piece]:
     """A matrix that is computed stays whole, or each of its pieces would compute it again."""
-    strip_bytes = _ROWS_OF_A_STRIP * tensor.nbytes // (tensor.count * tensor.rows)
-    rows = max(most_bytes // strip_bytes, 1) * _ROWS_OF_A_STRIP if tensor.is_mapped else tensor.rows
+    row_bytes = formats.row_bytes(tensor.format, tensor.columns)
+    rows = max(most_bytes // (_ROWS_OF_A_STRIP * row_bytes), 1) * _ROWS_OF_A_STRIP if tensor.is_mapped else tensor.rows
     for matrix in range(tensor.count):
-        extents = tensor.extents(matrix)
+        whole = tensor.extents(matrix)
         for start in range(0, tensor.rows, rows):
             stop = min(start + rows, tensor.rows)
-            yield _Piece(tensor, matrix, start, stop, narrow(extents, tensor.rows, start, stop))
+            extents = whole if rows >= tensor.rows else narrow(whole, tensor.rows, start, stop)
+            yield _Piece(tensor, target, matrix, start, stop, (stop - start) * row_bytes, extents)
 
 
 def _batched(pieces: Sequence[_Piece], most_bytes: int) -> Iterator[list[_Piece]]:
@@ -85,7 +99,7 @@ def _batched(pieces: Sequence[_Piece], most_bytes: int) -> Iterator[list[_Piece]
     batch: list[_Piece] = []
     total, path, start = 0, "", 0
     for piece in pieces:
-        own_path, offset = piece.place
+        own_path, offset = piece.place()
         if own_path != path or max(total, offset - start) + piece.nbytes > most_bytes:
             if batch:
                 yield batch

@@ -53,8 +53,14 @@ def batches(path, numbers=range(CHUNKS)):
 
 def run(path, claims, numbers=range(CHUNKS), on_batch=lambda index: None):
     with ReadAhead(batches(path, numbers), claims) as reading:
-        for index in reading:
-            on_batch(index)
+        go_through(reading, len(numbers), on_batch)
+
+
+def go_through(reading, count, on_batch=lambda index: None):
+    for index in range(count):
+        reading.wait_for(index)
+        on_batch(index)
+        reading.release(index)
 
 
 def cached_chunks(path):
@@ -89,7 +95,7 @@ def test_a_chunk_is_dropped_by_the_last_daemon_that_needs_it(cold, tmp_path):
     with ReadAhead(batches(cold, range(5)), ChunkClaims(tmp_path)) as slower:
         run(cold, ChunkClaims(tmp_path))
         assert cached_chunks(cold) == 5
-        assert list(slower) == list(range(5))
+        go_through(slower, 5)
     assert cached_chunks(cold) == 0
 
 

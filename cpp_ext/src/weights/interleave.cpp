@@ -115,6 +115,11 @@ void interleave_as(const std::byte* rows, size_t stride, int blocks, int lane, i
   using Layout = Tiling<kFormat>;
   const size_t step = lanes * Layout::kWordBytes, interleaved_bytes = lanes * Layout::kBlockBytes;
   for (int block = 0; block < blocks; ++block, panel += interleaved_bytes, rows += Layout::kBlockBytes) {
+    // A row is too short for the CPU's own prefetcher, so the next tile's rows are fetched beside these.
+    for (int row = kTileRows; row < 2 * kTileRows; ++row) {
+      for (int line = 0; line < Layout::kBlockBytes; line += kCacheLine)
+        __builtin_prefetch(rows + row * stride + line, 0, 2);
+    }
 #pragma GCC unroll 16
     for (int tile = 0; tile < Layout::kTiles; ++tile) {
       const int word = Layout::first_word(tile);

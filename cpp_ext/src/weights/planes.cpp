@@ -8,24 +8,21 @@
 namespace kt {
 namespace {
 
-// Moves the bytes of a 32-bit word to the even bytes of a 64-bit one.
-uint64_t spread_bytes(uint32_t word) {
-  const uint64_t halves = (word | uint64_t{word} << 16) & 0x0000ffff0000ffff;
-  return (halves | halves << 8) & 0x00ff00ff00ff00ff;
-}
+using Bytes = uint8_t __attribute__((vector_size(16)));
+using Pair = uint64_t __attribute__((vector_size(16)));
 
 // In a block, byte i of the codes that share a scale has code i of their first half and code i of their second.
 template <int kBytes>
 void pair_halves(const uint8_t* neighbours, std::byte* out) {
-  constexpr uint32_t kLow = 0x0f0f0f0f;
-  for (int at = 0; at < kBytes / 2; at += 4) {
-    uint32_t first, second;
-    std::memcpy(&first, neighbours + at, 4);
-    std::memcpy(&second, neighbours + kBytes / 2 + at, 4);
-    const uint32_t even = (first & kLow) | (second & kLow) << 4, odd = (first >> 4 & kLow) | (second & ~kLow);
-    const uint64_t paired = spread_bytes(even) | spread_bytes(odd) << 8;
-    std::memcpy(out + 2 * at, &paired, 8);
-  }
+  static_assert(kBytes <= sizeof(Bytes));
+  constexpr uint64_t kLow = 0x0f0f0f0f0f0f0f0f;
+  uint64_t first = 0, second = 0;
+  std::memcpy(&first, neighbours, kBytes / 2);
+  std::memcpy(&second, neighbours + kBytes / 2, kBytes / 2);
+  const Pair even{(first & kLow) | (second & kLow) << 4}, odd{(first >> 4 & kLow) | (second & ~kLow)};
+  const Bytes paired =
+      __builtin_shufflevector(Bytes(even), Bytes(odd), 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  std::memcpy(out, &paired, kBytes);
 }
 
 float float8_value(uint32_t code) {
