@@ -19,6 +19,7 @@ set(KT_CORE_FILES
   ops/channel.cpp
   ops/convolution.cpp
   ops/delta_net.cpp
+  ops/expanded_mla.cpp
   ops/experts.cpp
   ops/indexer.cpp
   ops/kv_cache.cpp

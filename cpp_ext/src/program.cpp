@@ -128,13 +128,31 @@ void Program::write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values
                   .seconds = &Costs::attention_seconds});
 }
 
-void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out) {
+void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out,
+                     int longest_chunk) {
   const int heads = queries.width / cache->key_size;
   require(queries.width % (cache->heads * cache->key_size) == 0 && out.width == heads * cache->value_size,
           "attend: widths do not fit the cache");
   require(sinks.empty() || int(sinks.size()) == heads, "attend: sinks do not fit the heads");
   use(*cache, cache->window, kPageSize);
-  record_timed([=](Step& step) { attention(step.device, *cache, *step.batch, queries, scale, sinks, out); });
+  record_timed(
+      [=](Step& step) { attention(step.device, *cache, *step.batch, queries, scale, sinks, out, longest_chunk); });
+}
+
+void Program::attend_expanded(std::shared_ptr<KvCache> cache, LatentExpansion weights, int longest_absorbed,
+                              Rows queries, float scale, Rows out) {
+  const Matrices &keys = *weights.keys, &values = *weights.values;
+  const int heads = keys.count(), key_size = keys.rows() + cache->key_size - cache->value_size;
+  require(cache->latent && cache->heads == 1 && cache->window == 0, "attend_expanded: the cache is not MLA's");
+  require(keys.is_loaded() && values.is_loaded() && values.count() == heads && keys.columns() == cache->value_size &&
+              values.columns() == cache->value_size,
+          "attend_expanded: weights do not fit the cache");
+  require(queries.width == heads * key_size && out.width == heads * values.rows(),
+          "attend_expanded: widths do not fit");
+  use(*cache, 0, kPageSize);
+  record_timed([=](Step& step) {
+    expanded_mla(step.device, *cache, weights, *step.batch, longest_absorbed, queries, scale, out);
+  });
 }
 
 void Program::convolve(std::shared_ptr<Convolution> convolution, Rows x, Rows out) {

@@ -12,6 +12,7 @@
 #include "ops/attention.h"
 #include "ops/channel.h"
 #include "ops/delta_net.h"
+#include "ops/expanded_mla.h"
 #include "ops/linear.h"
 #include "ops/routing.h"
 #include "ops/schedule.h"
@@ -39,7 +40,11 @@ class Program {
   void rope_angles(std::vector<float> frequencies, float magnitude, int lag, Rows out);
   void rope(Rows x, Rows angles, int head_size, int offset, bool interleaved, Rows out);
   void write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values);
-  void attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out);
+  void attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out,
+              int longest_chunk = INT32_MAX);
+  // Overwrites the rows of `out` that belong to longer chunks, which `attend` may then skip.
+  void attend_expanded(std::shared_ptr<KvCache> cache, LatentExpansion weights, int longest_absorbed, Rows queries,
+                       float scale, Rows out);
   void write_entries(std::shared_ptr<SparseCache> cache, Rows keys, Rows values);
   void compress(std::shared_ptr<SparseCache> cache, int ratio, std::vector<float> position_bias, Rows out);
   void select(std::shared_ptr<SparseCache> keys, IndexerRule rule, Rows queries, std::optional<Rows> head_weights,

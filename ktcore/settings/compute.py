@@ -37,6 +37,9 @@ class ComputeSettings(Group):
     cpu_isa: Annotated[str | None, IGNORE_CASE] = Field(
         None, description="the kernels' instruction set, such as avx2 or portable (default: the best that the CPU runs)"
     )
+    expand_mla: bool = Field(
+        False, description="read long prompts faster with MLA on the CPU; logits then depend on the chunks, by rounding"
+    )
     mmap: Annotated[Literal["none", "experts", "all"] | None, IGNORE_CASE] = Field(
         None,
         description="the weights to read from their files instead of loading (default: the least that fits in RAM)",

@@ -54,10 +54,10 @@ def attention_over(spec, sinks=None):
 class Native:
     """`operation(ops, *inputs)` is recorded on the first call. Its caches, if it has any, last between calls."""
 
-    def __init__(self, isa, operation, threads=2, mmap="none", capacity=600, kv_dtype="f16"):
+    def __init__(self, isa, operation, threads=2, mmap="none", capacity=600, kv_dtype="f16", expands_mla=False):
         device = cpp_ext.Device(threads, isa)
         specs, sizes = getattr(operation, "specs", ()), FixedCapacity(PAGES, capacity, 1)
-        self.recorder = Recorder(device, specs, sizes, NativeWeights(device), mmap, None, kv_dtype)
+        self.recorder = Recorder(device, specs, sizes, NativeWeights(device), mmap, None, kv_dtype, expands_mla)
         self._operation = operation
         self._inputs = None
 

@@ -151,8 +151,16 @@ void bind_program(nb::module_& module) {
            })
       .def("write_cache", [](Program& p, std::shared_ptr<KvCache> cache, Buffer keys,
                              Buffer values) { p.write_cache(cache, rows(p, keys), rows(p, values)); })
-      .def("attend", [](Program& p, std::shared_ptr<KvCache> cache, Buffer queries, float scale, Floats sinks,
-                        Buffer out) { p.attend(cache, rows(p, queries), scale, sinks, rows(p, out)); })
+      .def(
+          "attend",
+          [](Program& p, std::shared_ptr<KvCache> cache, Buffer queries, float scale, Floats sinks, Buffer out,
+             int longest_chunk) { p.attend(cache, rows(p, queries), scale, sinks, rows(p, out), longest_chunk); },
+          "cache"_a, "queries"_a, "scale"_a, "sinks"_a, "out"_a, "longest_chunk"_a = INT32_MAX)
+      .def("attend_expanded",
+           [](Program& p, std::shared_ptr<KvCache> cache, std::shared_ptr<Matrices> keys,
+              std::shared_ptr<Matrices> values, int longest_absorbed, Buffer queries, float scale, Buffer out) {
+             p.attend_expanded(cache, {keys, values}, longest_absorbed, rows(p, queries), scale, rows(p, out));
+           })
       .def("convolve", [](Program& p, std::shared_ptr<Convolution> convolution, Buffer x,
                           Buffer out) { p.convolve(convolution, rows(p, x), rows(p, out)); })
       .def("delta_rule",

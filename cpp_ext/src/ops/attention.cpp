@@ -8,8 +8,8 @@ namespace {
 // Numbers the keys by position, so a segment is whole pages of the cache.
 class PagedReader final : public KvReader {
  public:
-  PagedReader(const Kernels& kernels, const KvCache& cache, const Batch& batch)
-      : KvReader(KvLayout{cache, cache.heads, /*tokens_share_keys=*/true, kMaxQueryBlock}),
+  PagedReader(const Kernels& kernels, const KvCache& cache, const Batch& batch, int longest_chunk)
+      : KvReader(KvLayout{cache, cache.heads, /*tokens_share_keys=*/true, kMaxQueryBlock, longest_chunk}),
         kernels_(kernels),
         cache_(cache),
         batch_(batch) {}
@@ -34,8 +34,8 @@ class PagedReader final : public KvReader {
 }  // namespace
 
 void attention(Device& device, const KvCache& cache, const Batch& batch, Rows queries, float scale,
-               std::span<const float> sinks, Rows out) {
-  split_attention(device, PagedReader(device.kernels, cache, batch), batch, queries, scale, sinks, out);
+               std::span<const float> sinks, Rows out, int longest_chunk) {
+  split_attention(device, PagedReader(device.kernels, cache, batch, longest_chunk), batch, queries, scale, sinks, out);
 }
 
 }  // namespace kt

@@ -6,8 +6,8 @@ namespace kt {
 
 // Paged causal attention, for MHA, GQA and absorbed MLA. Each token's query heads attend to its chunk's pages, as far
 // back as the cache's sliding window. `sinks` is empty, or has a score for each query head that takes part in its
-// softmax and has no value.
+// softmax and has no value. The rows of chunks that are longer than `longest_chunk` are not written.
 void attention(Device& device, const KvCache& cache, const Batch& batch, Rows queries, float scale,
-               std::span<const float> sinks, Rows out);
+               std::span<const float> sinks, Rows out, int longest_chunk);
 
 }  // namespace kt

@@ -17,6 +17,9 @@ void scatter(const void* row, int units, int offset, void* page) {
   }
 }
 
+float from_half(Half bits) { return std::bit_cast<_Float16>(bits); }
+float from_bfloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
 }  // namespace
 
 KvCache::KvCache(int group, int pages, int heads, KvFormat format, int window)
@@ -58,6 +61,22 @@ void KvCache::store_codes(const Kernels& kernels, int page_id, int offset, int h
   }
   scatter<2>(row + value_codes_bytes(*this) / 2, value_scales(), offset,
              field<uint16_t>(page_id, head, value_scales_offset_));
+}
+
+void KvCache::read_key(int page_id, int offset, int head, float* key) const {
+  const uint16_t* scales = field<uint16_t>(page_id, head, 0) + offset;
+  for (int first = 0; first < key_size; first += key_group(), scales += kPageSize) {
+    for (int index = first; index < std::min(first + key_group(), key_size); ++index) {
+      const int pair_place = (index / 2 * kPageSize + offset) * 2 + index % 2;
+      if (type == KvType::kInt16) {
+        key[index] = field<int16_t>(page_id, head, keys_offset_)[pair_place] * from_bfloat(*scales);
+      } else if (type == KvType::kInt8) {
+        key[index] = field<int8_t>(page_id, head, keys_offset_)[pair_place] * from_half(*scales);
+      } else {
+        key[index] = from_half(field<Half>(page_id, head, keys_offset_)[index * kPageSize + offset]);
+      }
+    }
+  }
 }
 
 Segment KvCache::gather(const Kernels& kernels, std::span<const int32_t> page_ids, int first, int end, int head) const {

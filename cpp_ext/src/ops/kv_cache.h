@@ -19,6 +19,8 @@ class KvCache : public LayerPages, public KvFormat {
   // Writes one head of one token at `offset` in a page. An MLA cache ignores `value`.
   void store(const Kernels& kernels, int page_id, int offset, int head, const float* key, const float* value) const;
 
+  void read_key(int page_id, int offset, int head, float* key) const;
+
   // One head's part of the pages from `first` to `end` of a segment. `page_ids` starts at that segment, and may go on
   // past it. The values of a float16 latent cache lie in this thread's scratch, until its next call.
   Segment gather(const Kernels& kernels, std::span<const int32_t> page_ids, int first, int end, int head) const;

@@ -54,6 +54,7 @@ class AttentionOp {
     std::vector<QueryBlock> blocks;
     for (int head = 0; head < reader_.heads; ++head) {
       for (const Chunk& chunk : batch.chunks) {
+        if (chunk.count > reader_.longest_chunk) continue;
         const int rows = reader_.tokens_share_keys ? chunk.count : 1;
         for (int row = chunk.first_row; row < chunk.first_row + chunk.count; row += rows) {
           add_blocks(head, row * gqa_group_size_, (row + rows) * gqa_group_size_, blocks);

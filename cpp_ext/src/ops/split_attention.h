@@ -14,8 +14,9 @@ constexpr int kMaxQueryBlock = 128;
 
 struct KvLayout : KvFormat {
   int heads;
-  bool tokens_share_keys;  // a number means the same to all of a chunk's tokens, and their ranges never go back
-  int query_block;         // how many queries to take at a time
+  bool tokens_share_keys;         // a number means the same to all of a chunk's tokens, and their ranges never go back
+  int query_block;                // how many queries to take at a time
+  int longest_chunk = INT32_MAX;  // the rows of longer chunks are left for another operation
 };
 
 // Gives a token's keys and values, which it numbers: by position, or by their places in the token's list of entries.

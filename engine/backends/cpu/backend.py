@@ -52,7 +52,9 @@ class CpuBackend:
         weights = NativeWeights(device, advance)
         with progress, weights.deferring(ChunkClaims(settings.runtime_dir)):
             groups, mmap = model.description.cache_groups, settings.mmap or "none"
-            self._recorder = Recorder(device, groups, capacity, weights, mmap, workers, settings.cpu_kv_dtype)
+            self._recorder = Recorder(
+                device, groups, capacity, weights, mmap, workers, settings.cpu_kv_dtype, settings.expand_mla
+            )
             decoder = Decoder(model, self._recorder)
             self._step = _Recording(self._recorder, decoder.logits(), cpus)
             self._recordings = [self._step]
@@ -68,6 +70,7 @@ class CpuBackend:
         self.weight_bytes = count_weight_bytes(model, place(model, []))
         # Workers add up a layer in parts, so their number changes the rounding.
         arithmetic = f"{instruction_set} {settings.cpu_kv_dtype} workers={len(workers.sockets) if workers else 0}"
+        arithmetic += " expanded" * settings.expand_mla
         self.pools = {spec: CpuPages(layers.values(), arithmetic) for spec, layers in self._recorder.caches.items()}
 
     def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:

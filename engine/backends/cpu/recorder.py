@@ -12,8 +12,9 @@ from engine.backends.cpu.buffers import Buffer, BufferPool, allocate
 from engine.backends.cpu.split_k import column_slices
 from engine.experts.client import ExpertWorkers
 from engine.model.lookups import Lookup
-from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
+from engine.model.operations import DeltaWeights, Function, LatentWeights, Operations, Projection, Source
 from engine.placement.capacity import Capacity, entries_per_page
+from engine.weights.expansion import key_expansion, longest_absorbed_chunk
 from engine.weights.formats import Floats
 from engine.weights.gated import GatedWeights
 from engine.weights.native import NativeWeights
@@ -48,10 +49,12 @@ class Recorder(Operations[Buffer]):
         mmap: str = "none",
         workers: ExpertWorkers | None = None,
         kv_dtype: str = "f16",
+        expands_mla: bool = False,
     ) -> None:
         self.caches: dict[CacheSpec, dict[int, cpp_ext.LayerPages]] = {spec: {} for spec in groups}  # by layer
         self.expert_load: dict[int, NDArray[np.int64]] = {}  # by layer; the program counts into these
         self._code_bytes = _CODE_BYTES[kv_dtype]
+        self._expands_mla = expands_mla
         self._device = device
         self._capacity = capacity
         self._weights = weights
@@ -130,6 +133,19 @@ class Recorder(Operations[Buffer]):
         cache, out = self.caches[spec][layer], self.new_buffer(queries.width // spec.key_size * spec.value_size)
         assert isinstance(cache, cpp_ext.KvCache)
         self.program.attend(cache, queries.array, scale, _listed(sinks), out.array)
+        return out
+
+    def attend_latent(self, layer: int, spec: KvSpec, queries: Buffer, scale: float, weights: LatentWeights) -> Buffer:
+        if not self._expands_mla:
+            return super().attend_latent(layer, spec, queries, scale, weights)
+        cache, longest = self.caches[spec][layer], longest_absorbed_chunk(*weights)
+        assert isinstance(cache, cpp_ext.KvCache)
+        (absorbed,) = self.linear(queries, Projection(weights.k_b))
+        mixed = self.new_buffer(weights.v_b.count * spec.value_size)
+        self.program.attend(cache, absorbed.array, scale, [], mixed.array, longest)
+        (out,) = self.linear(mixed, Projection(weights.v_b))
+        expansion = self._matrices(key_expansion(*weights)), self._matrices(weights.v_b)
+        self.program.attend_expanded(cache, *expansion, longest, queries.array, scale, out.array)
         return out
 
     def compress(self, layer: int, spec: KvSpec, compressor: Compressor, position_bias: Tensor | None) -> Buffer:
