@@ -49,8 +49,8 @@ def _start_device(cpus: list[int]) -> cpp_ext.Device:
 
 def _load_experts(device: cpp_ext.Device) -> cpp_ext.ExpertLayer:
     shapes = (_INNER, _HIDDEN), (_INNER, _HIDDEN), (_HIDDEN, _INNER)
-    weights = GatedWeights(*(random_tensor("Q4_K", _LAYERS * _ACTIVE, *shape) for shape in shapes))
-    return NativeWeights(device).expert_layer(weights, from_file=False)
+    gate, up, down = (random_tensor("Q4_K", _LAYERS * _ACTIVE, *shape) for shape in shapes)
+    return NativeWeights(device).expert_layer(GatedWeights(gate, up, down), from_file=False)
 
 
 def _serve(cpus: list[int], memory: int, ours: socket.socket, engines: socket.socket) -> None:
