@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from engine.speculation.drafters import Drafter
+from engine.speculation.drafters import MAX_MTP_DRAFT, Drafter
 
 _FIRST_EXPONENT = 0.6
 _FIRST_WEIGHT = 0.5  # as much as one step of two rows after a step of one
@@ -15,7 +15,7 @@ _MEMORY = 0.97
 _LEAST_EXPONENT = 0.05
 _LEAST_GAIN = 1.03  # the estimates are rough, so a near tie goes to the plain step
 _HOPELESS = 0.05
-_FIRST_PASS_COST = 0.1
+_FIRST_PASS_COST, _MOST_PASS_COST = 0.1, 0.5
 _TIMED_PASSES = 15
 _PROBING_SHARE = 0.01  # of the time, for first MTP drafts that are made only to be scored
 _LONGEST_UNMEASURED_RUN, _FIRST_UNMEASURED_RUN = 128, 4  # of steps that all verify as many drafts
@@ -42,7 +42,8 @@ class DraftPolicy:
         self._weight = self._weighted_sum = 0.0
         self._last = (0, 0, 0.0)  # requests, rows and seconds
         self._num_unmeasured = 0  # steps with drafts, since the last that told the fit anything
-        self._pass_costs = deque([_FIRST_PASS_COST], _TIMED_PASSES)
+        # The first guess outvotes one whole chain, which may be slow for being the first.
+        self._pass_costs = deque([_FIRST_PASS_COST] * (1 + MAX_MTP_DRAFT), _TIMED_PASSES)
         self._num_without_mtp = 0  # steps
 
     @property
@@ -52,8 +53,11 @@ class DraftPolicy:
 
     @property
     def pass_cost(self) -> float:
-        """The time of a pass of the MTP layer, as a share of a step without drafts."""
-        return statistics.median(self._pass_costs)
+        """The time of a pass of the MTP layer, as a share of a step without drafts.
+
+        The dearer a pass, the rarer the probes that could correct this. So after a slow spell it is capped.
+        """
+        return min(statistics.median(self._pass_costs), _MOST_PASS_COST)
 
     def record(self, num_requests: int, num_rows: int, seconds: float, pass_seconds: Sequence[float] = ()) -> None:
         """A step that only decoded. `seconds` leaves out the MTP layer's passes."""
@@ -92,7 +96,7 @@ class DraftPolicy:
         return not self._num_without_mtp
 
     def _best_guesses(self, offers: Sequence[Offer], most: int | None) -> list[_Guess]:
-        guesses = []
+        guesses: list[_Guess] = []
         for owner, (drafters, num_lookahead_slots) in enumerate(offers):
             chains = [_chain_of(drafter, num_lookahead_slots, owner) for drafter in drafters]
             if len(chains) > 1:  # it takes the drafter that would gain most if it had the step to itself

@@ -80,3 +80,5 @@ def _capacity(settings: Settings, model: Model) -> Capacity:
 def _warm_up(backend: Backend[Any]) -> None:
     if not backend.sampler.is_finite(next(backend.run([Chunk([0], 0, [[0]] * len(backend.pools))], [0]))):
         raise UserError("the model's first step gave NaN or infinite logits; its weights may be damaged")
+    if backend.predictor:
+        backend.predictor.predict([0], [0])

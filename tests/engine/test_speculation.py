@@ -175,6 +175,13 @@ def test_a_layer_is_used_again_when_the_text_suits_it_again():
     assert simulation.speed(NO_REPEATS, [0.9, 0, 0.9, 0.9])[-1] > 0.9 * simulation.best_fixed_speed(0.9)
 
 
+@pytest.mark.parametrize("num_slow_passes", [MAX_MTP_DRAFT, 100])
+def test_a_slow_spell_does_not_switch_the_layer_off_for_good(num_slow_passes):
+    simulation = Simulation(0.4, 0.1)
+    simulation.policy.record(1, 1, 1.0, [50.0] * num_slow_passes)
+    assert simulation.speed(NO_REPEATS, [0.8] * 3)[1] > 0.9 * simulation.best_fixed_speed(0.8)
+
+
 def test_ngrams_take_over_on_a_copy():
     simulation = Simulation(0.4, 0.1)
     fresh, copied = simulation.speed(NO_REPEATS[:1000] * 2, [0.8, 0.8])
