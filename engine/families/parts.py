@@ -94,7 +94,7 @@ def regrouped(tensor: Tensor, rows: int, config: Config, name: str) -> Tensor:
     if tensor.size % rows or tensor.block_size > 1:
         raise config.complaint(f"{name}, {tensor.format} of the shape {tensor.shape}, has no {rows} equal parts")
     whole = tensor.join_rows()
-    return Tensor(tensor.format, 1, rows, tensor.size // rows, lambda _: whole.read(0).reshape(rows, -1))
+    return replace(whole, rows=rows, columns=tensor.size // rows, read=lambda _: whole.read(0).reshape(rows, -1))
 
 
 @dataclass(frozen=True)

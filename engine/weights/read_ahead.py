@@ -13,6 +13,7 @@ from engine.weights import page_cache
 from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.extents import Extent
 from engine.weights.page_cache import CHUNK_BYTES, FileChunk
+from engine.weights.tensor import Tensor
 from ktcore import hardware
 
 _READERS = 16  # each waits for one read, so this is the depth of the disk's queue
@@ -108,6 +109,15 @@ class ReadAhead(contextlib.ExitStack):
         if len(self._left_to_others) > self._window:
             self._left_to_others = deque(filter(claims.is_claimed_by_another, self._left_to_others))
         return len(self._left_to_others) <= self._window
+
+
+def reading_ahead(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Yields each once it is in the page cache, while the next ones are being read. It drops nothing."""
+    extents = [[each for matrix in range(tensor.count) for each in tensor.extents(matrix)] for tensor in tensors]
+    with ReadAhead(extents, None) as read_ahead:
+        for index, tensor in enumerate(tensors):
+            read_ahead.wait_for(index)
+            yield tensor
 
 
 def _chunks_of(extents: Iterable[Extent]) -> Iterator[FileChunk]:

@@ -13,6 +13,7 @@ from engine.placement.devices import CPU, Placement
 from engine.weights.formats import Bytes
 from engine.weights.gated import GatedWeights
 from engine.weights.progress import LoadProgress
+from engine.weights.read_ahead import reading_ahead
 from engine.weights.tensor import Tensor
 from ktcore import notify
 from ktcore.description import Rope
@@ -42,15 +43,16 @@ class CardWeights:
 
         matrices, total = trace(model).matrices, sum(model.tensors[name].nbytes for name in on_cards)
         with LoadProgress("loading weights", total) as progress:
-            for name, card in on_cards.items():
-                if model.tensors[name] in matrices:
-                    self.matrices(model.tensors[name], card)
-                    progress.advance(model.tensors[name].nbytes)
-                    notify.alive()
+            names = [name for name in on_cards if model.tensors[name] in matrices]
+            for name, tensor in zip(names, reading_ahead([model.tensors[name] for name in names]), strict=True):
+                self.matrices(tensor, on_cards[name])
+                progress.advance(tensor.nbytes)
+                notify.alive()
             for index, layer in self.expert_layers.items():
                 if placement.experts(index) != CPU:
+                    for tensor in reading_ahead(list(layer.weights)):  # an upload needs all three
+                        progress.advance(tensor.nbytes)
                     layer.hold_all()
-                    progress.advance(sum(tensor.nbytes for tensor in layer.weights))
         for tables in self.expert_tables.values():
             tables.publish()
 
