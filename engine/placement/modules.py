@@ -148,6 +148,8 @@ def _mixer_modules(names: ModuleNames, layer: Layer) -> tuple[str, Mapping[str, 
 def _within_layer(names: ModuleNames, name: str, layer: Layer) -> tuple[str, Role]:
     mixer, children = _mixer_modules(names, layer)
     role: Role = "recurrent layers" if layer.is_recurrent else "attention"
+    if name.startswith("nextn_output_hc"):
+        return "hc_head", "prediction"
     if name.startswith("nextn_"):
         return "eh_proj" if name.endswith("_proj") else name.removeprefix("nextn_"), "prediction"
     if name in ("attn_norm", "post_attention_norm"):

@@ -33,7 +33,7 @@ def shortfalls(backend, saved):
     logits, drafts = [], []
     for start, end in pairwise([0, 3, 13, 43, 51, 54, 55]):
         rows = list(range(end - start)) if start >= 13 else []
-        logits.extend(logits_of(backend, [chunk_of(PROMPT[start:end], start, PAGES)], rows))
+        logits.extend(logits_of(backend, [chunk_of(PROMPT[start:end], start, PAGES, 0, PROMPT[:start])], rows))
         drafts += backend.predictor.predict(PROMPT[start + 1 : end + 1], rows[::-1])[::-1]
         assert backend.finite_chunks() == [True]
     assert len(set(drafts)) > 20, "or agreeing would be easy"
@@ -54,8 +54,8 @@ def test_drafts_are_the_likeliest_tokens_in_eager_streamed_and_captured_steps(sa
     assert errors.max() <= FLOAT16_CACHE_ERROR
 
 
-@pytest.mark.parametrize("saved", ["glm5_next"], indirect=True)
-def test_drafts_with_an_indexer_of_their_own_and_one_residual_stream(saved):
+@pytest.mark.parametrize("saved", ["glm5_next", "deepseek_v4", "qwen4_exp_text"], indirect=True)
+def test_drafts_of_the_models_with_hyper_connections(saved):
     with started(settings_for(saved[0], **FLAGS), two_cards()) as backend:
         assert [graph.rows for graph in backend.graphs] == [1, 2, 4, 8]
         assert shortfalls(backend, saved)[2].max() <= FLOAT16_CACHE_ERROR
