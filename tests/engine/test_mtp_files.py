@@ -8,8 +8,8 @@ import pytest
 
 from engine.experts.client import ExpertWorkers
 from engine.placement.plan import CPU, Machine, make_plan
+from engine.startup import cache_tiers
 from engine.startup.backend import load_backend
-from engine.startup.cache_tiers import open_tiers
 from engine.startup.loading import loading
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
@@ -94,17 +94,17 @@ def test_workers_load_its_experts(converted, tmp_path, monkeypatch):
 
 def test_another_layers_pages_are_kept_apart_on_disk(converted, tmp_path):
     model, layer, _ = converted("glm4_moe_lite")
-    path, disk = write(tmp_path, model, layer), tmp_path / "disk"
+    path = write(tmp_path, model, layer)
     layer.tensors["blk.2.nextn.enorm.weight"] *= 2
     other = layer.write(tmp_path / "other.gguf")
 
-    def count_stores(**flags):
-        settings = Settings(model=str(path), backend="cpu", cpu_infer=1, speculate="mtp", disk_cache=disk, **flags)
+    def identity(speculate, **flags):
+        settings = Settings(model=str(path), backend="cpu", cpu_infer=1, speculate=speculate, **flags)
         with loading(settings, files := locate_model(settings)) as loaded:
-            open_tiers(loaded, files, None).close()
-        return sum(each.is_dir() for each in disk.iterdir())
+            return cache_tiers._identity(loaded, files)
 
-    assert [count_stores(), count_stores(), count_stores(mtp_path=other)] == [1, 1, 2]
+    assert identity("mtp") == identity("auto") != identity("mtp", mtp_path=other)
+    assert identity("ngram") == identity("ngram", mtp_path=other)
 
 
 def test_bad_files_are_refused_with_their_names(converted, tmp_path):
