@@ -94,7 +94,8 @@ class Decoder(Generic[Rows]):
         hidden = block.project_through(hidden, "nextn_hidden_proj")
         x = self._ops.spread(embedded, rule.streams, None, hidden) if rule else self._ops.add(embedded, hidden, 1.0)
         streams = self._layer(x, index, selecting=True)
-        x = residual_for(rule).finish(Block(block.model, self._ops, f"blk.{index}.nextn_"), streams)
+        residual: Residual[Rows] = residual_for(rule)
+        x = residual.finish(Block(block.model, self._ops, f"blk.{index}.nextn_"), streams)
         if self._has_input_norms:
             x = block.norm(x, "nextn_shared_head_norm")
         self.draft_rows = streams if rule else x  # one stream goes on after its norm, as in vLLM and llama.cpp

@@ -79,7 +79,9 @@ def download_model(
         except HubError:
             raise
         except UserError as error:
-            raise PermanentError(f"{error} (the weights were not downloaded)") from error
+            if check:
+                raise PermanentError(f"{error} (the weights were not downloaded)") from error
+            mtp = []  # only `check` may refuse a model
     _download_weights(repository, weights, mtp)
     repository.record_as_main()
     if naming.is_ud_variant(model, name.quant):
