@@ -35,9 +35,9 @@ _METADATA = {
 }
 
 
-def hybrid_model(layers: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def hybrid_model(layers: int, vocabulary: int | None = None) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata and the tensors."""
-    vocabulary = _REAL_VOCABULARY * layers // _REAL_LAYERS
+    vocabulary = vocabulary or _REAL_VOCABULARY * layers // _REAL_LAYERS
     tensors = {
         "token_embd": random_tensor("Q4_K", 1, vocabulary, _HIDDEN),
         "output": random_tensor("Q6_K", 1, vocabulary, _HIDDEN),

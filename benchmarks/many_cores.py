@@ -46,9 +46,9 @@ _SMALL_NUMBERS = 0x2C  # as every byte of a cache, this makes normal numbers of 
 _DEEPSEEK_FORMATS = {"ffn_gate_inp": "F32", "attn_k_b": "Q8_0", "ffn_down": "Q6_K", "output": "Q6_K"}
 
 
-def deepseek_v3(layers: int, **sizes: int) -> Model:
+def deepseek_v3(layers: int, vocabulary: int | None = None, **sizes: int) -> Model:
     """Only layers with experts, as 58 of the 61 are."""
-    shapes = real_shapes.deepseek2(range(3, 3 + layers), vocabulary=129280 * layers // 61, **sizes)
+    shapes = real_shapes.deepseek2(range(3, 3 + layers), vocabulary=vocabulary or 129280 * layers // 61, **sizes)
 
     def tensor(name: str, shape: tuple[int, ...]) -> Tensor:
         if len(shape) == 1:
@@ -61,8 +61,8 @@ def deepseek_v3(layers: int, **sizes: int) -> Model:
     return _open(shapes.architecture, shapes.metadata, tensors, period=1)
 
 
-def qwen35_35b(layers: int) -> Model:
-    return _open("qwen35moe", *hybrid_peer.hybrid_model(layers), period=4)
+def qwen35_35b(layers: int, vocabulary: int | None = None) -> Model:
+    return _open("qwen35moe", *hybrid_peer.hybrid_model(layers, vocabulary), period=4)
 
 
 def _layer_of(name: str) -> int:
@@ -102,18 +102,24 @@ class DecodeStep:
     def __init__(self, model: Model, depth: int, instruction_set: str | None = None) -> None:
         device = cpp_ext.Device(1, instruction_set or cpp_ext.instruction_sets()[0])
         pages, groups = depth // PAGE_SIZE + 1, model.description.cache_groups
-        self._recorder = Recorder(device, groups, Capacity(pages, 1, 1), NativeWeights(device))
-        self._logits = Decoder(model, self._recorder).logits()
-        tables = [[0] if spec.kind == "state" else list(range(pages)) for spec in self._recorder.caches]
-        for layers, table in zip(self._recorder.caches.values(), tables, strict=True):
+        self._recorder = Recorder(
+            device, groups, Capacity(pages, 1, 1), NativeWeights(device), kv_dtype=Settings().cpu_kv_dtype
+        )
+        self.logits = Decoder(model, self._recorder).logits().array
+        self._tables = [[0] if spec.kind == "state" else list(range(pages)) for spec in self._recorder.caches]
+        self._batch = cpp_ext.Batch([Chunk([1], depth, self._tables, [(1, 0)])])
+        self.reset_caches()
+
+    def reset_caches(self) -> None:
+        """Memory that was never written is all one page of zeros, which would stay in the CPU's cache."""
+        for layers, table in zip(self._recorder.caches.values(), self._tables, strict=True):
             pool = cpp_ext.Pages(list(layers.values()))
-            for page in table:  # memory that was never written is all one page of zeros, which stays in the CPU's cache
+            for page in table:
                 pool.write(page, np.full(pool.nbytes, _SMALL_NUMBERS, np.uint8))
-        self._batch = cpp_ext.Batch([Chunk([1], depth, tables, [(1, 0)])])
 
     def trace(self, threads: int) -> list[cpp_ext.TracedLoop]:
         loops = self._recorder.program.trace(self._batch, [0], threads)
-        if not np.isfinite(self._logits.array).all():
+        if not np.isfinite(self.logits).all():
             raise SystemExit("the logits are not finite, so the times would mean nothing")
         return loops
 
@@ -124,7 +130,7 @@ class _Shape:
     layers: int
 
 
-_SHAPES = {"deepseek-v3": _Shape(deepseek_v3, 4), "qwen3.5-35b": _Shape(qwen35_35b, 40)}
+_SHAPES = {"deepseek-v3": _Shape(deepseek_v3, 12), "qwen3.5-35b": _Shape(qwen35_35b, 40)}
 
 
 def report(name: str, options: argparse.Namespace) -> None:
@@ -165,7 +171,7 @@ def main() -> None:
     parser.add_argument("--steal-us", type=float, default=0.2, help="to claim tasks from another thread")
     parser.add_argument("--isa")
     add("--depth", default=1000, help="tokens of context")
-    add("--layers", help="by default 4 of DeepSeek's and all 40 of Qwen's")
+    add("--layers", help="by default 12 of DeepSeek's and all 40 of Qwen's")
     add("--repeats", default=10)
     add("--loops", choices=_THREADS, help="list the loops as they are cut for this many threads")
     options = parser.parse_args()

@@ -120,12 +120,15 @@ void Program::write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values
               (cache->latent || values.width == cache->heads * cache->value_size),
           "write_cache: widths do not fit the cache");
   use(*cache, cache->window, kPageSize);
-  const auto run = [=](Step& step, Part) {
+  // As one task, it runs beside MLA's query projection. It times itself, since that loop is no part of attention.
+  const auto store = [=](Step& step, int) {
+    const Stopwatch clock;
     store_keys_and_values(step.device, *cache, *step.batch, keys, values, step.finite_rows);
+    step.costs.attention_seconds += clock.seconds();
   };
   schedule().add({.uses = {reads(keys.data), reads(values.data), writes(cache.get())},
-                  .run = run,
-                  .seconds = &Costs::attention_seconds});
+                  .count_tasks = [](Step&) { return 1; },
+                  .run_task = store});
 }
 
 void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out,
@@ -135,8 +138,7 @@ void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, 
           "attend: widths do not fit the cache");
   require(sinks.empty() || int(sinks.size()) == heads, "attend: sinks do not fit the heads");
   use(*cache, cache->window, kPageSize);
-  record_timed(
-      [=](Step& step) { attention(step.device, *cache, *step.batch, queries, scale, sinks, out, longest_chunk); });
+  record_attention(schedule(), cache, queries, scale, sinks, out, longest_chunk);
 }
 
 void Program::attend_expanded(std::shared_ptr<KvCache> cache, LatentExpansion weights, int longest_absorbed,

@@ -38,6 +38,7 @@ class Activations {
   const int width;
 
   const std::byte* data() const { return data_; }
+  size_t stride() const { return stride_; }
 
   // `first` is a multiple of kGroupSize, and so is `count` when any weights are quantised.
   void set(int row, int first, const float* values, int count) const {

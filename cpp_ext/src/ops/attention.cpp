@@ -9,7 +9,8 @@ namespace {
 class PagedReader final : public KvReader {
  public:
   PagedReader(const Kernels& kernels, const KvCache& cache, const Batch& batch, int longest_chunk)
-      : KvReader(KvLayout{cache, cache.heads, /*tokens_share_keys=*/true, kMaxQueryBlock, longest_chunk}),
+      : KvReader(KvLayout{cache, cache.heads, /*tokens_share_keys=*/true, kMaxQueryBlock, longest_chunk,
+                          /*least_query_block=*/1}),
         kernels_(kernels),
         cache_(cache),
         batch_(batch) {}
@@ -33,9 +34,13 @@ class PagedReader final : public KvReader {
 
 }  // namespace
 
-void attention(Device& device, const KvCache& cache, const Batch& batch, Rows queries, float scale,
-               std::span<const float> sinks, Rows out, int longest_chunk) {
-  split_attention(device, PagedReader(device.kernels, cache, batch, longest_chunk), batch, queries, scale, sinks, out);
+void record_attention(Schedule& schedule, std::shared_ptr<KvCache> cache, Rows queries, float scale,
+                      std::vector<float> sinks, Rows out, int longest_chunk) {
+  const int heads = queries.width / cache->key_size;
+  record_split_attention(schedule, {reads(queries.data), reads(cache.get())}, heads, out, [=](Step& step) {
+    const PagedReader reader(step.device.kernels, *cache, *step.batch, longest_chunk);
+    return start_split_attention(step.device, reader, *step.batch, queries, scale, sinks, out);
+  });
 }
 
 }  // namespace kt

@@ -6,6 +6,27 @@ namespace {
 // With more heads than this, one token's heads are worth sharing among the threads.
 constexpr int kFewHeads = 16;
 
+// Where a matmul finds each head of each token.
+struct Inputs {
+  const void* buffer;
+  const std::byte* first;
+  size_t token_stride, head_stride;
+};
+
+// Weights of floats take x as it is, unless its heads need padding.
+bool reads_in_place(const Matrices& weights) {
+  return !weights.format().quantised && weights.columns() % kFloatBlock == 0;
+}
+
+Inputs find_inputs(const Matrices& weights, Rows x, const std::optional<Activations>& prepared) {
+  if (reads_in_place(weights)) {
+    return {x.data, reinterpret_cast<const std::byte*>(x.data), x.stride * sizeof(float),
+            x.width / weights.count() * sizeof(float)};
+  }
+  return {prepared->data(), prepared->get(0, weights.format()), weights.count() * prepared->stride(),
+          prepared->stride()};
+}
+
 // The rows of `inputs` go by token, and then by head.
 void prepare_heads(Device& device, Rows x, int tokens, int heads, Part part, const Activations& inputs,
                    std::span<const Projection> passing_to) {
@@ -29,8 +50,7 @@ void prepare_heads(Device& device, Rows x, int tokens, int heads, Part part, con
 int count_strips(const Projection& projection) { return projection.weights->count() * projection.weights->strips(); }
 
 // A task is one strip for one block of tokens. Strips are numbered through the heads, which is their order in memory.
-void project(const ThreadPool& pool, const Projection& projection, const Activations& inputs, int all_tokens,
-             int task) {
+void project(const ThreadPool& pool, const Projection& projection, const Inputs& inputs, int all_tokens, int task) {
   const auto& [matrices, bias, out] = projection;
   const Matrices& weights = *matrices;
   const int strips = count_strips(projection), blocks = ceil_div(all_tokens, kTokenBlock);
@@ -40,7 +60,7 @@ void project(const ThreadPool& pool, const Projection& projection, const Activat
 
   const std::byte* rows[kTokenBlock];
   for (int token = 0; token < tokens; ++token) {
-    rows[token] = inputs.get((first_token + token) * weights.count() + head, weights.format());
+    rows[token] = inputs.first + (first_token + token) * inputs.token_stride + head * inputs.head_stride;
   }
   const std::byte* upcoming = pool.ends_share(task, blocks * strips)
                                   ? nullptr
@@ -80,6 +100,7 @@ Activations record_inputs(Schedule& schedule, Rows x, Activations::Kinds kinds) 
   const Activations inputs = make_inputs(schedule, kinds, 1, x.width);
   const auto run = [=](Step& step, Part part) {
     const Rows values = part.of(x);
+    if (part.count == 1) prefetch(inputs.data(), inputs.stride());
     for_each_row(step.device, step.rows,
                  [&](int token) { inputs.set(token, part.first(x.width), values[token], values.width); });
   };
@@ -91,15 +112,21 @@ Activations record_inputs(Schedule& schedule, Rows x, Activations::Kinds kinds) 
 
 void record_linear(Schedule& schedule, Rows x, const std::vector<Projection>& projections) {
   Activations::Kinds kinds;
-  for (const Projection& projection : projections) kinds.add(projection.weights->format());
-  const int heads = projections.front().weights->count();
-  const bool is_by_head = x.width > projections.front().weights->columns();
-  const Activations inputs =
-      is_by_head ? record_head_inputs(schedule, x, kinds, projections) : record_inputs(schedule, x, kinds);
+  for (const auto& [weights, _, out] : projections) {
+    if (!reads_in_place(*weights)) kinds.add(weights->format());
+  }
+  const int heads = projections.front().weights->count(), columns = projections.front().weights->columns();
+  const bool is_by_head = x.width > columns;
+  std::optional<Activations> prepared;
+  if (kinds.quantised || kinds.floats || x.width > heads * columns) {
+    prepared.emplace(is_by_head ? record_head_inputs(schedule, x, kinds, projections)
+                                : record_inputs(schedule, x, kinds));
+  }
   for (const Projection& projection : projections) {
     const int strips = count_strips(projection);
+    const Inputs inputs = find_inputs(*projection.weights, x, prepared);
     schedule.add({
-        .uses = {is_by_head ? reads(inputs.data()).by_part() : reads(inputs.data()),
+        .uses = {is_by_head ? reads(inputs.buffer).by_part() : reads(inputs.buffer),
                  writes(projection.out.data).by_part()},
         .parts = is_by_head ? heads : strips_of(projection.out.width),
         .count_tasks = [=](Step& step) { return ceil_div(step.rows, kTokenBlock) * strips; },

@@ -126,26 +126,26 @@ void Schedule::run(Step& step) {
 }
 
 void Schedule::run_loop(Step& step, Level& level) {
-  const bool is_fused = step.rows <= kFewRows;
   double Costs::* seconds = nullptr;
   ranges_.clear();
   for (int index : level.order) {
     Chain& chain = level.chains[index];
     ranges_.push_back(chain.leader.tasks = chain.leader.count_tasks(step));
+    chain.is_fused = step.rows <= kFewRows && chain.leader.tasks > 0 && !chain.followers.empty();
     if (chain.leader.seconds) seconds = chain.leader.seconds;
     for (Placed& follower : chain.followers) {
-      if (is_fused && is_heavy(follower)) follower.tasks = follower.count_tasks(step);
+      if (chain.is_fused && is_heavy(follower)) follower.tasks = follower.count_tasks(step);
     }
   }
   run_timed(step, seconds, [&] {
     step.device.pool.for_each_of(ranges_, [&](int range, int task) {
       const Chain& chain = level.chains[level.order[range]];
       chain.leader.run_task(step, task);
-      if (is_fused && !chain.followers.empty()) finish_task(step, chain, task);
+      if (chain.is_fused) finish_task(step, chain, task);
     });
   });
-  if (is_fused) return;
   for (const Chain& chain : level.chains) {
+    if (chain.is_fused) continue;
     for (const Stage& follower : chain.followers) run_whole(step, follower);
   }
 }

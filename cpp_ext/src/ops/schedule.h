@@ -40,6 +40,7 @@ class Schedule {
     std::vector<Placed> followers;
     int parts;  // divides those of all its stages
     int first_counter = 0;
+    bool is_fused = false;  // in this step
   };
 
   struct Level {

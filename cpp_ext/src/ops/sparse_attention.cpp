@@ -7,7 +7,7 @@ namespace kt {
 namespace {
 
 // Each block of queries gathers its entries afresh. For fewer queries than this, that would cost more than attending.
-constexpr int kLeastQueryBlock = 12;
+constexpr int kLeastQueryBlock = 16;
 
 // The entries of one source that one token's KV head reads.
 struct EntryList {
@@ -48,7 +48,9 @@ class ListReader final : public KvReader {
 
  private:
   static KvLayout layout_of(const SparseCache& cache) {
-    return {cache.format, cache.heads, /*tokens_share_keys=*/false, kMaxQueryBlock};
+    KvLayout layout{cache.format, cache.heads, /*tokens_share_keys=*/false, kMaxQueryBlock};
+    layout.least_query_block = kLeastQueryBlock;
+    return layout;
   }
 
   EntryList list(const Source& source, int row, int head) const {
@@ -71,13 +73,7 @@ class ListReader final : public KvReader {
 
 void sparse_attention(Device& device, std::span<const Source> sources, const Batch& batch, Rows queries, float scale,
                       std::span<const float> sinks, Rows out) {
-  ListReader reader(device.kernels, sources, batch);
-  // A decode step has only a few segments. Its heads are then divided too, so that every thread has work.
-  const int group_size = queries.width / reader.key_size / reader.heads;
-  const int splits = batch.tokens.size() * reader.heads * ceil_div(reader.range(0, 0).end, kSegmentSize);
-  const int parts = ceil_div(2 * device.pool.size() - 1, splits);
-  reader.query_block = std::min(round_up(ceil_div(group_size, parts), kLeastQueryBlock), kMaxQueryBlock);
-  split_attention(device, reader, batch, queries, scale, sinks, out);
+  split_attention(device, ListReader(device.kernels, sources, batch), batch, queries, scale, sinks, out);
 }
 
 }  // namespace kt

@@ -1,5 +1,6 @@
 #include "ops/split_attention.h"
 
+#include <bit>
 #include <cmath>
 
 #include "ops/kv_rounding.h"
@@ -9,6 +10,9 @@ namespace {
 
 // The most scratch that split results may take while they wait to be merged.
 constexpr size_t kWaveBytes = size_t{32} << 20;
+
+// The attention kernel is fastest on a multiple of this many queries.
+constexpr int kQueryTile = 8;
 
 struct SoftmaxStats {
   float max_score;
@@ -32,13 +36,14 @@ struct Query {
   int head;
 };
 
-// The arguments of one call of `split_attention`, and the work that its tasks do.
+// The arguments of one call of `split_attention`, and the work that its tasks do. Only `compute_split` uses the reader.
 class AttentionOp {
  public:
   AttentionOp(const Kernels& kernels, const KvReader& reader, const Batch& batch, Rows queries, float scale,
               std::span<const float> sinks, Rows out)
       : kernels_(kernels),
         reader_(reader),
+        layout_(reader),
         queries_(queries),
         out_(out),
         scale_(scale),
@@ -50,14 +55,14 @@ class AttentionOp {
     }
   }
 
-  std::vector<QueryBlock> make_blocks(const Batch& batch) const {
+  std::vector<QueryBlock> make_blocks(const Batch& batch, int size) const {
     std::vector<QueryBlock> blocks;
-    for (int head = 0; head < reader_.heads; ++head) {
+    for (int head = 0; head < layout_.heads; ++head) {
       for (const Chunk& chunk : batch.chunks) {
-        if (chunk.count > reader_.longest_chunk) continue;
-        const int rows = reader_.tokens_share_keys ? chunk.count : 1;
+        if (chunk.count > layout_.longest_chunk) continue;
+        const int rows = layout_.tokens_share_keys ? chunk.count : 1;
         for (int row = chunk.first_row; row < chunk.first_row + chunk.count; row += rows) {
-          add_blocks(head, row * gqa_group_size_, (row + rows) * gqa_group_size_, blocks);
+          add_blocks(head, row * gqa_group_size_, (row + rows) * gqa_group_size_, size, blocks);
         }
       }
     }
@@ -68,11 +73,18 @@ class AttentionOp {
   // and then its SoftmaxStats.
   size_t query_floats() const { return value_stride_ + kCacheLine / sizeof(float); }
 
+  int count_queries() const { return ranges_.size() * gqa_group_size_; }
+  // A query's number among all the step's, by head and then by row.
+  int number(const QueryBlock& block, int index) const {
+    const int rows = ranges_.size() / layout_.heads;
+    return query(block, index).head * rows + (block.first + index) / gqa_group_size_;
+  }
+
   Query query(const QueryBlock& block, int index) const {
     const int row = (block.first + index) / gqa_group_size_;
     const int head = block.head * gqa_group_size_ + (block.first + index) % gqa_group_size_;
-    return {ranges_[row * reader_.heads + block.head], queries_[row] + head * reader_.key_size,
-            out_[row] + head * reader_.value_size, head};
+    return {ranges_[row * layout_.heads + block.head], queries_[row] + head * layout_.key_size,
+            out_[row] + head * layout_.value_size, head};
   }
 
   // The block's queries, rounded if the cache is of integers. They lie in this thread's scratch, until its next call.
@@ -80,13 +92,13 @@ class AttentionOp {
     thread_local std::vector<Query> queries;
     thread_local Scratch scratch;
     // The kernel reads one pair of each query in turn, so an odd number of cache lines keeps them in different sets.
-    const int stride = (ceil_div(query_row_units(reader_), 32) | 1) * 32;
+    const int stride = (ceil_div(query_row_units(layout_), 32) | 1) * 32;
     int16_t* rounded = scratch.reserve<int16_t>(block.count * stride);
     queries.resize(block.count);
     for (int index = 0; index < block.count; ++index, rounded += stride) {
       queries[index] = query(block, index);
-      if (!reader_.is_integer()) continue;
-      round_query(kernels_, reader_, static_cast<const float*>(queries[index].row), rounded);
+      if (!layout_.is_integer()) continue;
+      round_query(kernels_, layout_, static_cast<const float*>(queries[index].row), rounded);
       queries[index].row = rounded;
     }
     return queries;
@@ -121,13 +133,13 @@ class AttentionOp {
     if (segment < last_segment) return;
     // A sink far above the largest score makes the sum infinite, and the output zero as it should be.
     if (!sinks_.empty()) running.sum_exp += std::exp(sinks_[query.head] - running.max_score);
-    kernels_.axpby(out, 1.0f / running.sum_exp, out, 0.0f, reader_.value_size, out);
+    kernels_.axpby(out, 1.0f / running.sum_exp, out, 0.0f, layout_.value_size, out);
   }
 
  private:
-  void add_blocks(int head, int first, int end, std::vector<QueryBlock>& blocks) const {
-    for (; first < end; first += reader_.query_block) {
-      QueryBlock& block = blocks.emplace_back(QueryBlock{head, first, std::min(reader_.query_block, end - first)});
+  void add_blocks(int head, int first, int end, int size, std::vector<QueryBlock>& blocks) const {
+    for (; first < end; first += size) {
+      QueryBlock& block = blocks.emplace_back(QueryBlock{head, first, std::min(size, end - first)});
       block.first_segment = query(block, 0).range.begin / kSegmentSize;
       block.segments = ceil_div(query(block, block.count - 1).range.end, kSegmentSize) - block.first_segment;
     }
@@ -137,18 +149,19 @@ class AttentionOp {
     const SoftmaxStats next{sums[value_stride_], sums[value_stride_ + 1]};
     if (is_first) {
       running = next;
-      std::copy_n(sums, reader_.value_size, out);
+      std::copy_n(sums, layout_.value_size, out);
       return;
     }
     const float shrink = std::exp(-std::abs(running.max_score - next.max_score));
     const float old_scale = running.max_score < next.max_score ? shrink : 1,
                 new_scale = running.max_score < next.max_score ? 1 : shrink;
     running = {std::max(running.max_score, next.max_score), running.sum_exp * old_scale + next.sum_exp * new_scale};
-    kernels_.axpby(out, old_scale, sums, new_scale, reader_.value_size, out);
+    kernels_.axpby(out, old_scale, sums, new_scale, layout_.value_size, out);
   }
 
   const Kernels& kernels_;
   const KvReader& reader_;
+  const KvLayout layout_;
   const Rows queries_, out_;
   const float scale_;
   const std::span<const float> sinks_;
@@ -173,49 +186,116 @@ void attend_by_block(Device& device, const AttentionOp& op, std::span<const Quer
   });
 }
 
-// Each split is one task, and then each query's merge is. To bound the scratch, this takes as many segments at a time,
-// a wave, as fit kWaveBytes.
-void attend_by_split(Device& device, const AttentionOp& op, std::span<const QueryBlock> blocks) {
-  const int count = blocks.size(), queries = std::ranges::max(blocks, {}, &QueryBlock::count).count;
-  const int segments = std::ranges::max(blocks, {}, &QueryBlock::segments).segments;
-  const size_t split_floats = queries * op.query_floats();
-  const int wave = std::clamp<size_t>(kWaveBytes / (count * split_floats * sizeof(float)), 1, segments);
-  float* splits = device.intermediates.reserve<float>(count * wave * split_floats);
-  std::vector<SoftmaxStats> running(count * queries);
-
-  for (int first = 0; first < segments; first += wave) {
-    device.pool.for_each(count * wave, [&](int task) {
-      const QueryBlock& block = blocks[task / wave];
-      if (first + task % wave < block.segments)
-        op.compute_split(block, op.prepare(block), first + task % wave, splits + task * split_floats);
-    });
-    device.pool.for_each(count * queries, [&](int task) {
-      const int block = task / queries, index = task % queries;
-      if (index >= blocks[block].count) return;
-      const Query query = op.query(blocks[block], index);
-      for (int step = 0; step < wave; ++step) {
-        const float* sums = splits + (block * wave + step) * split_floats + index * op.query_floats();
-        op.merge_split(query, blocks[block].first_segment + first + step, sums, running[task]);
-      }
-    });
+// Attention in which each split is one task, and then each query's merge is. To bound the scratch, it takes as many
+// segments at a time, a wave, as fit kWaveBytes. The constructor does all but the last wave's merging.
+class SplitWaves {
+ public:
+  SplitWaves(Device& device, AttentionOp op, std::vector<QueryBlock> blocks)
+      : op_(std::move(op)),
+        blocks_(std::move(blocks)),
+        split_floats_(std::ranges::max(blocks_, {}, &QueryBlock::count).count * op_.query_floats()),
+        queries_(op_.count_queries()) {
+    const int count = blocks_.size(), segments = std::ranges::max(blocks_, {}, &QueryBlock::segments).segments;
+    wave_ = std::clamp<size_t>(kWaveBytes / (count * split_floats_ * sizeof(float)), 1, segments);
+    splits_ = device.intermediates.reserve<float>(count * wave_ * split_floats_);
+    for (int block = 0; block < count; ++block) {
+      for (int index = 0; index < blocks_[block].count; ++index)
+        queries_[op_.number(blocks_[block], index)] = {block, index};
+    }
+    for (;; first_step_ += wave_) {
+      device.pool.for_each(count * wave_, [&](int task) { compute(task); });
+      if (first_step_ + wave_ >= segments) break;
+      device.pool.for_each(queries_.size(), [&](int task) { merge(task); });
+    }
   }
+
+  void merge(int number) {
+    auto& [block, index, running] = queries_[number];
+    if (block < 0) return;
+    const Query query = op_.query(blocks_[block], index);
+    for (int step = 0; step < wave_; ++step) {
+      const float* sums = splits_ + (block * wave_ + step) * split_floats_ + index * op_.query_floats();
+      op_.merge_split(query, blocks_[block].first_segment + first_step_ + step, sums, running);
+    }
+  }
+
+ private:
+  struct MergingQuery {
+    int block = -1;  // which says that it is in none of these
+    int index;
+    SoftmaxStats running;
+  };
+
+  void compute(int task) const {
+    const QueryBlock& block = blocks_[task / wave_];
+    const int step = first_step_ + task % wave_;
+    if (step < block.segments) op_.compute_split(block, op_.prepare(block), step, splits_ + task * split_floats_);
+  }
+
+  const AttentionOp op_;
+  const std::vector<QueryBlock> blocks_;
+  const size_t split_floats_;
+  std::vector<MergingQuery> queries_;
+  int wave_, first_step_ = 0;
+  float* splits_;
+};
+
+int64_t count_splits(std::span<const QueryBlock> blocks) {
+  int64_t splits = 0;
+  for (const QueryBlock& block : blocks) splits += block.segments;
+  return splits;
+}
+
+// Aims at two tasks for each thread. A tile is cut only to give each thread one, since that wastes some of the kernel.
+std::vector<QueryBlock> cut_blocks(const AttentionOp& op, const KvLayout& layout, const Batch& batch, int threads) {
+  std::vector<QueryBlock> blocks = op.make_blocks(batch, layout.query_block);
+  const int64_t splits = count_splits(blocks);
+  if (blocks.empty() || splits >= 2 * threads - 1) return blocks;
+  const int widest = std::ranges::max(blocks, {}, &QueryBlock::count).count;
+  const int for_two = round_up(ceil_div(widest, ceil_div<int>(2 * threads - 1, splits)), kQueryTile);
+  const int for_one = std::bit_ceil<unsigned>(ceil_div(widest, std::max<int>(threads / splits, 1)));
+  const int size = std::max(std::min(for_two, for_one), layout.least_query_block);
+  return size < widest ? op.make_blocks(batch, size) : blocks;
 }
 
 }  // namespace
 
-void split_attention(Device& device, const KvReader& reader, const Batch& batch, Rows queries, float scale,
-                     std::span<const float> sinks, Rows out) {
-  const AttentionOp op(device.kernels, reader, batch, queries, scale, sinks, out);
-  std::vector<QueryBlock> blocks = op.make_blocks(batch);
+PendingMerge start_split_attention(Device& device, const KvReader& reader, const Batch& batch, Rows queries,
+                                   float scale, std::span<const float> sinks, Rows out) {
+  AttentionOp op(device.kernels, reader, batch, queries, scale, sinks, out);
+  const int threads = device.pool.size();
+  std::vector<QueryBlock> blocks = cut_blocks(op, reader, batch, threads);
   // A block with much more work than the others would leave threads idle, so its segments become separate tasks. Both
   // ways merge the same splits in the same order, and so give the same bits.
-  int64_t splits = 0;
-  for (const QueryBlock& block : blocks) splits += block.segments;
-  const int64_t fair = device.pool.size() == 1 ? splits : ceil_div<int64_t>(splits, 4 * device.pool.size());
+  const int64_t fair = threads == 1 ? INT64_MAX : ceil_div<int64_t>(count_splits(blocks), 4 * threads);
   const auto long_blocks =
       std::partition(blocks.begin(), blocks.end(), [&](const QueryBlock& block) { return block.segments <= fair; });
   attend_by_block(device, op, {blocks.begin(), long_blocks});
-  if (long_blocks != blocks.end()) attend_by_split(device, op, {long_blocks, blocks.end()});
+  blocks.erase(blocks.begin(), long_blocks);
+  if (blocks.empty()) return nullptr;
+  return [waves = std::make_shared<SplitWaves>(device, std::move(op), std::move(blocks))](int task) {
+    waves->merge(task);
+  };
+}
+
+void split_attention(Device& device, const KvReader& reader, const Batch& batch, Rows queries, float scale,
+                     std::span<const float> sinks, Rows out) {
+  if (const PendingMerge merge = start_split_attention(device, reader, batch, queries, scale, sinks, out)) {
+    device.pool.for_each(queries.width / reader.key_size * batch.tokens.size(), merge);
+  }
+}
+
+void record_split_attention(Schedule& schedule, std::vector<Use> inputs, int heads, Rows out,
+                            std::function<PendingMerge(Step&)> start) {
+  PendingMerge* const merge = &schedule.device.pending_merge;
+  inputs.insert(inputs.end(), {writes(merge), writes(out.data)});
+  schedule.add(
+      {.uses = inputs, .run = [=](Step& step, Part) { *merge = start(step); }, .seconds = &Costs::attention_seconds});
+  schedule.add({.uses = {reads(merge), writes(out.data).by_part()},
+                .parts = heads,
+                .count_tasks = [=](Step& step) { return *merge ? heads * step.rows : 0; },
+                .run_task = [=](Step&, int task) { (*merge)(task); },
+                .seconds = &Costs::attention_seconds});
 }
 
 }  // namespace kt

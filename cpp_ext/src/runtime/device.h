@@ -16,6 +16,7 @@ struct Device {
   Arena arena;
   Scratch inputs;
   Scratch intermediates;
+  std::function<void(int)> pending_merge;  // of attention's splits, which lie in `intermediates`
   Workspaces workspaces;
 };
 
