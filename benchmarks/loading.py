@@ -20,7 +20,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -48,6 +48,8 @@ from ktcore.settings import Settings
 _READ_BYTES = 16 << 20
 _SAMPLE_SECONDS = 0.01
 _CAPACITY = Capacity(pages=1, tokens=1, outputs=1)
+
+_Entries = dict[str, tuple[str, tuple[int, ...]]]  # the type and shape of each stored tensor
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def write_float8(folder: Path, layers: int = 3, experts: int = 128) -> Path:
     floats: dict[str, tuple[int, ...]] = {"mlp.gate": (experts, hidden)}
     floats |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,))
     floats |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (128,))
-    layer = {f"{name}.weight": ("F8_E4M3", shape) for name, shape in codes.items()}
+    layer: _Entries = {f"{name}.weight": ("F8_E4M3", shape) for name, shape in codes.items()}
     layer |= {f"{name}.weight_scale_inv": ("F32", (a // 128, b // 128)) for name, (a, b) in codes.items()}
     layer |= {f"{name}.weight": ("BF16", shape) for name, shape in floats.items()}
     shards = [{f"model.layers.{index}.{name}": entry for name, entry in layer.items()} for index in range(layers)]
@@ -105,7 +107,7 @@ def write_float8(folder: Path, layers: int = 3, experts: int = 128) -> Path:
     return folder
 
 
-def _write_safetensors(path: Path, tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> None:
+def _write_safetensors(path: Path, tensors: _Entries) -> None:
     widths, header, end = {"F32": 4, "BF16": 2, "F8_E4M3": 1}, {}, 0
     for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: (-widths[item[1][0]], item[0])):
         start, end = end, end + widths[dtype] * math.prod(shape)

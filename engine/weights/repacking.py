@@ -51,7 +51,8 @@ def repack(
     on_loaded: Callable[[int], None],
 ) -> None:
     """While this thread repacks one batch, another lets go of the batch before it and opens the next."""
-    batch_bytes = window_for(sum(tensor.nbytes for tensor in targets)) // _BATCHES_IN_A_WINDOW
+    file_bytes = sum(tensor.nbytes for tensor in targets) * max(claims.workers if claims else 0, 1)
+    batch_bytes = window_for(file_bytes) // _BATCHES_IN_A_WINDOW
     pieces = [piece for tensor, target in targets.items() for piece in _cut(tensor, target, batch_bytes)]
     batches = list(_batched(sorted(pieces, key=_Piece.place), batch_bytes))
     extents = [[extent for piece in batch for extent in piece.extents] for batch in batches]

@@ -8,7 +8,7 @@ import pytest
 import cpp_ext
 from benchmarks.loading import cached_bytes, evict, load, write_float8
 from engine.model import open_model
-from engine.weights import read_ahead
+from engine.weights import page_cache, read_ahead
 from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.extents import Extent
 from engine.weights.native import NativeWeights
@@ -21,6 +21,7 @@ from ktcore.files.identity import weight_files
 from ktcore.files.locate import locate_model
 from ktcore.files.tensor_entry import TensorEntry
 from ktcore.settings import Settings
+from tests.gateway.harness import wait_until
 
 CHUNKS = 40
 WINDOW = read_ahead.window_for(CHUNKS * CHUNK_BYTES) // CHUNK_BYTES
@@ -81,6 +82,12 @@ def test_a_file_that_was_cached_stays_so_while_ram_is_plentiful(cold, tmp_path, 
     cold.read_bytes()
     run(cold, ChunkClaims(tmp_path))
     assert cached_chunks(cold) == kept
+
+
+def test_an_older_kernel_is_advised_to_read_a_whole_chunk(cold, monkeypatch):
+    monkeypatch.setattr(page_cache, "_FAULTS_READ_HUGE_PAGES", False)
+    read_chunk(FileChunk(cold, 3))
+    wait_until(lambda: cached_bytes([cold]) == CHUNK_BYTES)
 
 
 def test_the_parts_of_a_file_that_are_not_copied_are_left_alone(cold, tmp_path):
