@@ -65,7 +65,7 @@ class ExpertLayer:
 
 def int8_peak_meter(instruction_set: str, threads: int) -> Callable[[], float]:
     """Compiles int8_peak.cpp at the width of the kernels under test."""
-    width = "-mavx512bw" if instruction_set in ("avx512", "amx") else "-mavx2"
+    width = "-mavx512bw" if instruction_set in ("avx512", "avx512bw", "amx") else "-mavx2"
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("int8_peak.cpp"), f"{folder}/peak.so"
         subprocess.run(["c++", "-O2", "-shared", "-fPIC", width, str(source), "-o", library], check=True)
