@@ -22,7 +22,6 @@ from engine.placement.modules import Role, owner_of
 from engine.placement.rules import Rules
 from engine.placement.served_experts import ExpertCachePlan, ServedExperts
 from engine.placement.vram_arena import count_useful_pages, divide_memory
-from engine.weights.expansion import key_expansion
 from engine.weights.tensor import Tensor
 from ktcore.description import CacheKind, CacheSpec, ModelDescription, StateSpec
 from ktcore.errors import UserError
@@ -253,12 +252,8 @@ class _Planner:
             return working_memory.on_card(description, settings, step.tokens, has_output=has_output) + spare_page
         if len(self._free) > 1:
             return working_memory.beside_cards(description, step.tokens, self._served.num_workers)
-        return working_memory.on_cpu(description, step.tokens, step.requests) + self._expansion_bytes()
-
-    def _expansion_bytes(self) -> int:
-        tensors = self._model.tensors
-        names = (name for name in tensors if name.endswith("attn_k_b") and self._settings.expand_mla)
-        return sum(key_expansion(tensors[name], tensors[name.replace("k_b", "v_b")]).nbytes for name in names)
+        expansion = working_memory.for_expanded_mla(self._model, step.tokens) if self._settings.expand_mla else 0
+        return working_memory.on_cpu(description, step.tokens, step.requests) + expansion
 
     def _page_bytes(self, card: str) -> list[int]:
         """Of a page in each of the card's paged tensors."""

@@ -1,5 +1,7 @@
 """Estimates, from above, of the memory that a step works in. A width is a token's number of float32 values."""
 
+from engine.model import Model
+from engine.weights.expansion import key_expansion
 from ktcore.description import (
     Dense,
     GatedDeltaNet,
@@ -30,6 +32,17 @@ def on_cpu(description: ModelDescription, tokens: int, requests: int) -> int:
     streams = description.residual.streams if description.residual else 0
     width = (8 + 6 * streams) * description.hidden_size + max(map(_cpu_width, description.all_layers))
     return PROCESS_BYTES + 4 * (tokens * width + requests * description.vocab_size)
+
+
+def for_expanded_mla(model: Model, tokens: int) -> int:
+    """Each layer's transposed weights, and for one layer the whole context's keys and a segment's results."""
+    weights = scratch = 0
+    for index, layer in enumerate(model.description.all_layers):
+        if isinstance(mla := layer.mixer, LatentAttention) and not mla.cache.is_sparse:
+            weights += key_expansion(*(model.tensors[f"blk.{index}.attn_{part}_b"] for part in "kv")).nbytes
+            results = 2 * tokens * mla.heads * mla.value_size
+            scratch = 4 * (model.description.context_length * mla.cache.key_size + results)
+    return weights + scratch
 
 
 def beside_cards(description: ModelDescription, tokens: int, workers: int) -> int:

@@ -12,6 +12,7 @@ from ktcore.description import KvSpec
 from tests.engine.gguf_files import convert
 from tests.engine.rig import (
     BACKENDS,
+    FLOAT16_ERROR,
     FLOAT32_ERROR,
     PROMPT,
     chunk_of,
@@ -103,7 +104,7 @@ def test_a_bad_page_or_buffer_is_refused(tiny, backend):
 def test_whatever_changes_the_bits_changes_the_identity(tiny):
     folder = tiny("qwen2_moe").folder
     variants = [{"cpu_isa": isa} for isa in cpp_ext.instruction_sets()]
-    variants += [{"kv_dtype": "int8"}, {"kv_dtype": "f16"}]
+    variants += [{"kv_dtype": "int8"}, {"kv_dtype": "f16"}, {"expand_mla": True}]
     variants += [{"backend": "reference"}, {"backend": "reference", "kv_dtype": "int8"}]
     assert len({pages_of(load(folder, **flags)).identity for flags in variants}) == len(variants)
 
@@ -137,6 +138,13 @@ def test_an_int8_cache_moves_the_logits_as_far_as_it_does_on_the_reference(tiny,
     # A key and a value in each of two layers are each off by at most half a code.
     assert FLOAT32_ERROR < typical_gap(reference, expected) / np.abs(expected).max() <= 2 * 2 * 0.5 / 127
     assert typical_gap(cpu, reference) < typical_gap(reference, expected) / 4
+
+
+def test_expanded_mla_gives_the_model_s_logits_by_another_rounding(tiny):
+    folder, expected = tiny("deepseek_v3")
+    absorbed, expanded = (logits_in_chunks(load(folder, expand_mla=flag), PROMPT, [0]) for flag in (False, True))
+    assert not np.array_equal(absorbed, expanded)
+    assert np.abs(expanded - expected).max() <= FLOAT16_ERROR * np.abs(expected).max()
 
 
 @every_attention

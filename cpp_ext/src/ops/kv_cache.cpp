@@ -17,7 +17,12 @@ void scatter(const void* row, int units, int offset, void* page) {
   }
 }
 
-float from_half(Half bits) { return std::bit_cast<_Float16>(bits); }
+// A float16's fields, moved to their places in a float, are 2^112 times too small. An infinity is never stored.
+float from_half(Half bits) {
+  const float value = std::bit_cast<float>((bits & 0x8000u) << 16 | (bits & 0x7fffu) << 13) * 0x1p112f;
+  return (bits & 0x7fff) > 0x7c00 ? NAN : value;
+}
+
 float from_bfloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 }  // namespace

@@ -111,3 +111,15 @@ def test_a_rule_moves_a_delta_net_with_its_state(tiny, tmp_path):
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump([rule]))
     placement = place(open_path(tiny("qwen3_next").folder), [GB, GB], load_rules(tmp_path / "rules.yaml"))
     assert (placement.caches, placement.tensors["blk.2.ssm_conv1d"]) == (["cuda:0", "cuda:0", "cuda:1"], "cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("family", "is_expanded"), [("deepseek_v3", True), ("deepseek_v32", False), ("gpt_oss", False)]
+)
+def test_expanded_mla_is_planned_only_where_it_runs(tiny, family, is_expanded):
+    model = open_path(tiny(family).folder)
+    plain, expanding = (
+        make_plan(model, Settings(backend="cpu", expand_mla=flag), Machine(4 * GB)).devices[CPU].working_bytes
+        for flag in (False, True)
+    )
+    assert (expanding > plain) == is_expanded
