@@ -20,7 +20,7 @@ _Item = TypeVar("_Item")
 
 def usable_nodes() -> list[Node]:
     """The nodes with both CPUs and memory for us. CPUs with no memory of their own join the nearest that has some."""
-    return [_cores_of(cpus) for cpus in _cpus_by_node().values()]
+    return [_cores_of(cpus) for cpus in _cpus_by_node(os.sched_getaffinity(0)).values()]
 
 
 def has_several_nodes() -> bool:
@@ -29,8 +29,8 @@ def has_several_nodes() -> bool:
 
 
 def nodes_of(cpus: Sequence[int]) -> list[int]:
-    """The kernel's number for the node whose memory each of these allowed CPUs uses."""
-    homes = {cpu: node for node, members in _cpus_by_node().items() for cpu in members}
+    """The kernel's number for the node whose memory each of these CPUs uses, even if the caller is pinned elsewhere."""
+    homes = {cpu: node for node, members in _cpus_by_node(set(cpus)).items() for cpu in members}
     return [homes.get(cpu, 0) for cpu in cpus]
 
 
@@ -83,8 +83,8 @@ def _share_cores(nodes: Sequence[Node], workers: int) -> list[list[Core]]:
     ]
 
 
-def _cpus_by_node() -> dict[int, set[int]]:
-    allowed, online = os.sched_getaffinity(0), _online_nodes()
+def _cpus_by_node(allowed: set[int]) -> dict[int, set[int]]:
+    online = _online_nodes()
     with_memory = _nodes_with_memory(online)
     cpus: defaultdict[int, set[int]] = defaultdict(set)
     for node in online if with_memory else ():

@@ -12,7 +12,7 @@ from ktcore.description import KvSpec
 from tests.engine.gguf_files import convert
 from tests.engine.rig import (
     BACKENDS,
-    FLOAT16_ERROR,
+    FLOAT16_CACHE_ERROR,
     FLOAT32_ERROR,
     PROMPT,
     chunk_of,
@@ -144,7 +144,7 @@ def test_expanded_mla_gives_the_model_s_logits_by_another_rounding(tiny):
     folder, expected = tiny("deepseek_v3")
     absorbed, expanded = (logits_in_chunks(load(folder, expand_mla=flag), PROMPT, [0]) for flag in (False, True))
     assert not np.array_equal(absorbed, expanded)
-    assert np.abs(expanded - expected).max() <= FLOAT16_ERROR * np.abs(expected).max()
+    assert np.abs(expanded - expected).max() <= FLOAT16_CACHE_ERROR * np.abs(expected).max()
 
 
 @every_attention

@@ -1,5 +1,6 @@
 """What a load reads, and what it leaves in the page cache, on real files."""
 
+import os
 import threading
 
 import numpy as np
@@ -80,6 +81,11 @@ def test_a_cold_file_is_read_ahead_and_dropped_behind(cold, tmp_path):
 def test_a_file_that_was_cached_stays_so_while_ram_is_plentiful(cold, tmp_path, monkeypatch, ram, kept):
     monkeypatch.setattr(hardware, "available_memory", lambda: ram)
     cold.read_bytes()
+    with cold.open("rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+        except OSError as error:
+            pytest.skip(f"this file system cannot say what is cached: {error}")
     run(cold, ChunkClaims(tmp_path))
     assert cached_chunks(cold) == kept
 

@@ -26,9 +26,17 @@ from ktcore.settings import Settings
 from tests.ktcore.machines import XEON, install, node_meminfo
 from tests.tiny_models import save_tiny_model
 
-pytestmark = pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="the kernel has no NUMA support")
-
 HUGE_PAGE = 2 << 20
+
+
+@pytest.fixture(autouse=True, scope="module")
+def memory_policies():
+    if not Path("/proc/self/numa_maps").exists():
+        pytest.skip("the kernel has no NUMA support")
+    try:
+        cpp_ext.Device(1, "portable").bind_weights([0])
+    except RuntimeError as error:
+        pytest.skip(str(error))
 
 
 def mappings(policy):
@@ -120,6 +128,12 @@ def test_a_node_that_fills_while_loading_frees_the_pages_not_yet_touched(two_nod
     binding.check_room()
     load_second()
     assert (touched_bytes("bind:0"), touched_bytes("prefer:0")) == (0, 5 * HUGE_PAGE)
+
+
+def test_a_caller_that_is_pinned_to_one_cpu_still_knows_the_others_nodes(tmp_path, monkeypatch):
+    """A worker binds after it has pinned its threads, its own among them."""
+    install(XEON, tmp_path, monkeypatch, affinity=[8])
+    assert topology.nodes_of([8, 9, 10, 1]) == [1, 1, 1, 0]
 
 
 def test_a_node_that_the_kernel_refuses_binds_nothing():
