@@ -92,6 +92,13 @@ void check_pool() {
   }
   expect(each_ran_once, "the pool runs each task once");
 
+  const int ranges[] = {3, 0, 100, 1};
+  std::vector<std::vector<int>> runs;
+  for (int tasks : ranges) runs.emplace_back(tasks);
+  pool.for_each_of(ranges, [&](int range, int task) { pool.for_each(2, [&](int) { ++runs[range][task]; }); });
+  expect(std::ranges::all_of(runs, [](const auto& range) { return std::ranges::count(range, 2) == std::ssize(range); }),
+         "a loop runs all its ranges, and the loops within its tasks");
+
   std::atomic<int> started = 0;
   try {
     pool.for_each(500, [&](int task) {
@@ -174,12 +181,11 @@ void check_channel(bool takes_turns) {
 }
 
 // Step after step of two requests. The first keeps a state in mid-chunk, and has dropped the pages behind its window.
-Batch batch_at(int step, int window) {
-  constexpr int kFirstCount = kTokens - 1;
-  std::vector<int32_t> pages(kPages - 1), tokens(kFirstCount);
+Batch batch_at(int step, int window, int first_count = kTokens - 1) {
+  std::vector<int32_t> pages(kPages - 1), tokens(first_count);
   std::iota(pages.begin(), pages.end(), 0);
   for (int32_t& token : tokens) token = random_bits() % kVocabulary;
-  Chunk first{step * kFirstCount, {pages, {0}}, {{2, 1}, {kFirstCount, 0}}};
+  Chunk first{step * (kTokens - 1), {pages, {0}}, {{2, 1}, {first_count, 0}}};
   std::fill_n(first.tables[0].begin(), window_start(first.start, window) / kPageSize, INT32_MIN);
   Batch batch;
   batch.append(tokens, first);
@@ -189,7 +195,7 @@ Batch batch_at(int step, int window) {
 
 // Every operation once, at sizes that are no multiple of any tile, over two segments of attention.
 std::vector<float> run_layer(int threads, const Kernels& kernels, bool latent, KvType type, int window) {
-  constexpr int kHeadSize = 24, kHeads = kHidden / kHeadSize, kSteps = 4;
+  constexpr int kHeadSize = 24, kHeads = kHidden / kHeadSize, kSteps = 5;
   const int value_size = latent ? 16 : kHeadSize;
   random_bits.seed(4);
   const auto device = std::make_shared<Device>(threads, kernels);
@@ -239,7 +245,9 @@ std::vector<float> run_layer(int threads, const Kernels& kernels, bool latent, K
       std::vector<std::byte> bytes(all.page_bytes());
       if (step > 0) all.read(0, bytes);
     });
-    program.run(batch_at(step, window), std::vector{0, kTokens - 1});
+    // The last step has few rows, so its stages follow each other within loops.
+    const int count = step + 1 < kSteps ? kTokens - 1 : 3;
+    program.run(batch_at(step, window, count), std::vector{0, count});
   }
   return buffers.back().values;
 }

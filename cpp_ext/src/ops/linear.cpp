@@ -100,7 +100,6 @@ Activations record_inputs(Schedule& schedule, Rows x, Activations::Kinds kinds) 
   const Activations inputs = make_inputs(schedule, kinds, 1, x.width);
   const auto run = [=](Step& step, Part part) {
     const Rows values = part.of(x);
-    if (part.count == 1) prefetch(inputs.data(), inputs.stride());
     for_each_row(step.device, step.rows,
                  [&](int token) { inputs.set(token, part.first(x.width), values[token], values.width); });
   };

@@ -33,13 +33,6 @@ struct Routing {
   Rows weights;
 };
 
-// For the serial parts of a decode step. The weights that have streamed by since they last ran have emptied the caches,
-// and asking for all of a row at once overlaps its misses.
-inline void prefetch(const void* data, size_t bytes) {
-  for (size_t line = 0; line < bytes; line += kCacheLine)
-    __builtin_prefetch(static_cast<const char*>(data) + line, 0, 2);
-}
-
 // A step with no more rows than this is taken for a decode step, in which barriers matter.
 constexpr int kFewRows = 16;
 

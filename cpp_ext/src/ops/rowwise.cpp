@@ -28,9 +28,6 @@ void rms_norm(Device& device, Rows x, int tokens, std::span<const float> weight,
               Rows out) {
   const int size = std::min<int>(weight.size(), head_size);
   const bool is_by_head = int(weight.size()) > head_size;
-  prefetch(x.data, x.width * sizeof(float));
-  prefetch(weight.data(), weight.size_bytes());
-  prefetch(out.data, out.width * sizeof(float));
   for_each_row(device, tokens, [&](int token) {
     for (int first = 0; first < x.width; first += head_size) {
       const float* head = x[token] + first;

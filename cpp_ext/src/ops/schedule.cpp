@@ -9,6 +9,9 @@ namespace {
 // One thread runs a follower's whole part. A heavy stage with fewer parts than this would leave many threads idle.
 constexpr int kLeastHeavyParts = 64;
 
+// With this many parts for each thread, whole parts are fine enough as tasks.
+constexpr int kAmpleParts = 16;
+
 bool is_heavy(const Stage& stage) { return stage.run_task != nullptr; }
 
 template <class Work>
@@ -130,19 +133,19 @@ void Schedule::run_loop(Step& step, Level& level) {
   ranges_.clear();
   for (int index : level.order) {
     Chain& chain = level.chains[index];
-    ranges_.push_back(chain.leader.tasks = chain.leader.count_tasks(step));
+    chain.leader.tasks = chain.leader.count_tasks(step);
     chain.is_fused = step.rows <= kFewRows && chain.leader.tasks > 0 && !chain.followers.empty();
+    chain.is_by_part =
+        chain.is_fused && chain.parts >= std::min(chain.leader.tasks, kAmpleParts * step.device.pool.size());
+    ranges_.push_back(chain.is_by_part ? chain.parts : chain.leader.tasks);
     if (chain.leader.seconds) seconds = chain.leader.seconds;
     for (Placed& follower : chain.followers) {
       if (chain.is_fused && is_heavy(follower)) follower.tasks = follower.count_tasks(step);
     }
   }
   run_timed(step, seconds, [&] {
-    step.device.pool.for_each_of(ranges_, [&](int range, int task) {
-      const Chain& chain = level.chains[level.order[range]];
-      chain.leader.run_task(step, task);
-      if (chain.is_fused) finish_task(step, chain, task);
-    });
+    step.device.pool.for_each_of(ranges_,
+                                 [&](int range, int task) { run_task(step, level.chains[level.order[range]], task); });
   });
   for (const Chain& chain : level.chains) {
     if (chain.is_fused) continue;
@@ -150,20 +153,32 @@ void Schedule::run_loop(Step& step, Level& level) {
   }
 }
 
-// Runs the followers for the task's part, if that part has no other task left.
-void Schedule::finish_task(Step& step, const Chain& chain, int task) {
-  const int tasks = chain.leader.tasks / chain.parts;
-  const Part part{task / tasks, chain.parts};
-  if (tasks > 1) {
-    const std::atomic_ref finished(counters_[chain.first_counter + part.index].finished);
-    if (finished.fetch_add(1, std::memory_order_acq_rel) + 1 < tasks) return;
-    finished.store(0, std::memory_order_relaxed);
+void Schedule::run_task(Step& step, const Chain& chain, int task) {
+  const Part part{chain.is_by_part ? task
+                  : chain.is_fused ? task / (chain.leader.tasks / chain.parts)
+                                   : 0,
+                  chain.parts};
+  if (chain.is_by_part) {
+    chain.leader.run_part(step, part);
+  } else {
+    chain.leader.run_task(step, task);
+    if (!chain.is_fused || !finish_task(chain, part.index)) return;
   }
-  for (const Placed& follower : chain.followers) {
-    if (!is_heavy(follower)) follower.run(step, part);
-    const int first = part.first(follower.tasks);
-    for (int each = first; each < first + part.size(follower.tasks); ++each) follower.run_task(step, each);
-  }
+  for (const Placed& follower : chain.followers) follower.run_part(step, part);
+}
+
+// Returns whether it was the last of its part.
+bool Schedule::finish_task(const Chain& chain, int part) {
+  const std::atomic_ref finished(counters_[chain.first_counter + part].finished);
+  if (finished.fetch_add(1, std::memory_order_acq_rel) + 1 < chain.leader.tasks / chain.parts) return false;
+  finished.store(0, std::memory_order_relaxed);
+  return true;
+}
+
+void Schedule::Placed::run_part(Step& step, Part part) const {
+  if (!is_heavy(*this)) return run(step, part);
+  const int first = part.first(tasks), end = first + part.size(tasks);
+  for (int task = first; task < end; ++task) run_task(step, task);
 }
 
 }  // namespace kt

@@ -32,6 +32,8 @@ class Schedule {
  private:
   struct Placed : Stage {
     int tasks = 0;  // in this step
+
+    void run_part(Step& step, Part part) const;
   };
 
   // A heavy stage and its followers.
@@ -40,7 +42,8 @@ class Schedule {
     std::vector<Placed> followers;
     int parts;  // divides those of all its stages
     int first_counter = 0;
-    bool is_fused = false;  // in this step
+    bool is_fused = false;    // in this step, as is the next
+    bool is_by_part = false;  // the pool is given whole parts, so there is nothing to count
   };
 
   struct Level {
@@ -73,7 +76,8 @@ class Schedule {
   void arrange(Level& level);
 
   void run_loop(Step& step, Level& level);
-  void finish_task(Step& step, const Chain& chain, int task);
+  void run_task(Step& step, const Chain& chain, int task);
+  bool finish_task(const Chain& chain, int part);
 
   std::vector<Level> levels_{1};
   std::vector<Counter> counters_;
