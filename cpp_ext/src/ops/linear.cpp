@@ -49,24 +49,36 @@ void prepare_heads(Device& device, Rows x, int tokens, int heads, Part part, con
 
 int count_strips(const Projection& projection) { return projection.weights->count() * projection.weights->strips(); }
 
+const std::byte* locate(const Projection& projection, int strip) {
+  const Matrices& weights = *projection.weights;
+  return strip < count_strips(projection) ? weights.locate(strip / weights.strips(), strip % weights.strips())
+                                          : nullptr;
+}
+
+// What the thread that has this task reads next: the next strip, or its first of the projection that comes `after`.
+const std::byte* find_upcoming(const ThreadPool& pool, const Projection& projection, const Projection* after, int task,
+                               int tasks) {
+  if (!pool.ends_share(task, tasks)) return locate(projection, (task + 1) % count_strips(projection));
+  const int thread = int64_t{task} * pool.size() / tasks;
+  return after ? locate(*after, ceil_div(count_strips(*after) * thread, pool.size())) : nullptr;
+}
+
 // A task is one strip for one block of tokens. Strips are numbered through the heads, which is their order in memory.
-void project(const ThreadPool& pool, const Projection& projection, const Inputs& inputs, int all_tokens, int task) {
+void project(const ThreadPool& pool, const Projection& projection, const Projection* after, const Inputs& inputs,
+             int all_tokens, int task) {
   const auto& [matrices, bias, out] = projection;
   const Matrices& weights = *matrices;
   const int strips = count_strips(projection), blocks = ceil_div(all_tokens, kTokenBlock);
   const int first_token = all_tokens * (task / strips) / blocks;
   const int tokens = all_tokens * (task / strips + 1) / blocks - first_token;
-  const int head = task % strips / weights.strips(), strip = task % weights.strips(), next = (task + 1) % strips;
+  const int head = task % strips / weights.strips(), strip = task % weights.strips();
 
   const std::byte* rows[kTokenBlock];
   for (int token = 0; token < tokens; ++token) {
     rows[token] = inputs.first + (first_token + token) * inputs.token_stride + head * inputs.head_stride;
   }
-  const std::byte* upcoming = pool.ends_share(task, blocks * strips)
-                                  ? nullptr
-                                  : weights.locate(next / weights.strips(), next % weights.strips());
   alignas(kCacheLine) float outputs[kTokenBlock * kStripRows];
-  weights.matmul(head, strip, rows, tokens, outputs, upcoming);
+  weights.matmul(head, strip, rows, tokens, outputs, find_upcoming(pool, projection, after, task, blocks * strips));
 
   const int first_row = strip * kStripRows, count = std::min(kStripRows, weights.rows() - first_row);
   for (int token = 0; token < tokens; ++token) {
@@ -121,7 +133,12 @@ void record_linear(Schedule& schedule, Rows x, const std::vector<Projection>& pr
     prepared.emplace(is_by_head ? record_head_inputs(schedule, x, kinds, projections)
                                 : record_inputs(schedule, x, kinds));
   }
-  for (const Projection& projection : projections) {
+  // From the smallest up, which is the order in which a loop takes them.
+  const auto sorted = std::make_shared<std::vector<Projection>>(projections);
+  std::ranges::stable_sort(*sorted, {}, count_strips);
+  for (size_t index = 0; index < sorted->size(); ++index) {
+    const Projection& projection = (*sorted)[index];
+    const Projection* after = index + 1 < sorted->size() ? &projection + 1 : nullptr;
     const int strips = count_strips(projection);
     const Inputs inputs = find_inputs(*projection.weights, x, prepared);
     schedule.add({
@@ -129,7 +146,8 @@ void record_linear(Schedule& schedule, Rows x, const std::vector<Projection>& pr
                  writes(projection.out.data).by_part()},
         .parts = is_by_head ? heads : strips_of(projection.out.width),
         .count_tasks = [=](Step& step) { return ceil_div(step.rows, kTokenBlock) * strips; },
-        .run_task = [=](Step& step, int task) { project(step.device.pool, projection, inputs, step.rows, task); },
+        .run_task = [=](Step& step,
+                        int task) { project(step.device.pool, (*sorted)[index], after, inputs, step.rows, task); },
     });
   }
 }

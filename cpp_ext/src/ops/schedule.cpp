@@ -9,6 +9,9 @@ namespace {
 // One thread runs a follower's whole part. A heavy stage with fewer parts than this would leave many threads idle.
 constexpr int kLeastHeavyParts = 64;
 
+// Followers interrupt a thread's stream of weights. For one row on two threads that costs more than it saves, so the
+// rows times the threads must be at least this.
+constexpr int kLeastRowsTimesThreads = 5;
 // With this many parts for each thread, whole parts are fine enough as tasks.
 constexpr int kAmpleParts = 16;
 
@@ -129,14 +132,15 @@ void Schedule::run(Step& step) {
 }
 
 void Schedule::run_loop(Step& step, Level& level) {
+  const int threads = step.device.pool.size();
+  const bool may_fuse = step.rows <= kFewRows && step.rows * threads >= kLeastRowsTimesThreads;
   double Costs::* seconds = nullptr;
   ranges_.clear();
   for (int index : level.order) {
     Chain& chain = level.chains[index];
     chain.leader.tasks = chain.leader.count_tasks(step);
-    chain.is_fused = step.rows <= kFewRows && chain.leader.tasks > 0 && !chain.followers.empty();
-    chain.is_by_part =
-        chain.is_fused && chain.parts >= std::min(chain.leader.tasks, kAmpleParts * step.device.pool.size());
+    chain.is_fused = may_fuse && chain.leader.tasks > 0 && !chain.followers.empty();
+    chain.is_by_part = chain.is_fused && chain.parts >= std::min(chain.leader.tasks, kAmpleParts * threads);
     ranges_.push_back(chain.is_by_part ? chain.parts : chain.leader.tasks);
     if (chain.leader.seconds) seconds = chain.leader.seconds;
     for (Placed& follower : chain.followers) {

@@ -14,8 +14,8 @@ namespace kt {
 // A level is some light stages, which the caller runs, and then one parallel loop. Each stage goes into the earliest
 // level that the memory it uses allows, so independent stages share a loop. A stage that needs only the same part of
 // what a loop computes, such as RoPE after a projection, joins that loop as a follower: whichever thread finishes a
-// part goes on to the followers for it, and no thread waits. With many rows a barrier costs nothing next to the work,
-// so followers then run after the loop, each with all the threads.
+// part goes on to the followers for it, and no thread waits. With many rows, or very few threads, a barrier costs
+// little next to the work, so followers then run after the loop.
 class Schedule {
  public:
   Schedule(Device& device, int max_rows) : device(device), max_rows(max_rows) {}
