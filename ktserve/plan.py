@@ -31,7 +31,7 @@ def show_plan(settings: Settings, gpus: list[int] | None, ram: int | None) -> No
                 obstacle = obstacle_to_cuda(settings, model, cards)
             gpus = [] if obstacle else hardware.gpu_memory()
         machine, rules = Machine(hardware.available_memory() if ram is None else ram, gpus), rules_of(settings)
-        model = add_mtp_layer(model, settings, files, lambda: machine, check_sizes=False)
+        model = add_mtp_layer(model, settings, files, lambda: machine, is_dry_run=True)
     plan = make_plan(model, settings, machine, rules)
 
     console = Console(markup=False, highlight=False, emoji=False)

@@ -13,6 +13,7 @@ from engine.experts.filling import FileReader, RingFiller, load_slice
 from engine.experts.slicing import slice_experts
 from engine.model import Model, fetch_model
 from engine.placement.memory_claims import MemoryClaim
+from engine.placement.mtp_agreement import MtpAgreement
 from engine.placement.numa import WeightBinding
 from engine.placement.preflight import open_for_daemon, resolve_settings
 from engine.weights.chunk_claims import ChunkClaims
@@ -48,6 +49,8 @@ class Worker:
         self._index, self._count = settings.worker_index, settings.expert_workers
         self._model = model
         self._terms = handshake.terms_for(model, settings)
+        plain = model.without_mtp_layer()
+        self._terms_without_mtp = handshake.terms_for(plain if plain.description.expert_layers else model, settings)
         self._device, cpus = start_device(settings)
         binding = WeightBinding(self._device, cpus)
         whole = {layer: model.gated_weights(layer, "_exps") for layer in self._terms.layers}
@@ -76,8 +79,9 @@ class Worker:
         """Returns when the engine has gone, or was refused."""
         message, descriptors, _, _ = socket.recv_fds(engine, handshake.MAX_MESSAGE_BYTES, 3)
         try:
-            capacity = self._terms.accept(message)
-            engine.send(self._terms.encode(capacity or 0))
+            terms = self._terms if self._terms_without_mtp.accept(message) is None else self._terms_without_mtp
+            capacity = terms.accept(message)
+            engine.send(terms.encode(capacity or 0))
             if capacity is None or not descriptors:
                 logger.warning("refused an engine with %s", handshake.MISMATCH)
                 return
@@ -94,9 +98,9 @@ class Worker:
 
 def serve(settings: Settings) -> None:
     report_to(settings.loading_socket, f"kt-experts {settings.worker_index}")
-    files = fetch_model(settings)
-    with ModelWatch(settings, files) as watch:
-        _load_and_serve(settings, open_for_daemon(settings, files), watch)
+    files, path = fetch_model(settings), settings.worker_socket(settings.worker_index)
+    with ModelWatch(settings, files) as watch, MtpAgreement(settings, path) as agreement:
+        _load_and_serve(settings, open_for_daemon(settings, files, agreement), watch)
 
 
 def _load_and_serve(settings: Settings, model: Model, watch: ModelWatch) -> None:

@@ -2,6 +2,7 @@
 
 The engine sends the terms with the channel's memfd attached. The worker answers with its own terms. Both
 go ahead only if the two are equal. After that the socket is silent, and closes when either side dies.
+A worker that holds the MTP layer also accepts the terms of the model without it, and answers with those.
 An engine that streams experts also attaches the staging ring's memfd and a socket for its requests.
 """
 

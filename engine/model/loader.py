@@ -37,6 +37,13 @@ class Model:
     tensors: Mapping[str, Tensor]  # exactly those of `expected_shapes`; tied embeddings are one object twice
     quantize_cache: QuantizeCache | None = None
     converted_files: tuple[Path, ...] = ()  # where `--quantize` keeps tensors, once they have been read
+    mtp_quantize_cache: QuantizeCache | None = None
+
+    def without_mtp_layer(self) -> "Model":
+        prefix = f"blk.{len(self.description.layers)}."
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefix)}
+        description = replace(self.description, prediction_layer=None)
+        return replace(self, description=description, tensors=tensors, mtp_quantize_cache=None)
 
     def gated_weights(self, layer: int, suffix: str) -> GatedWeights:
         names = [f"blk.{layer}.ffn_{part}{suffix}" for part in GATED_PARTS]
@@ -97,7 +104,8 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     mtp_cache = _plan_conversion(settings, checkpoint, mtp_tensors, "-mtp")
     tensors |= (cache.tensors if cache else {}) | mtp_tensors | (mtp_cache.tensors if mtp_cache else {})
     tensors.setdefault("output", tensors["token_embd"])
-    return Model(family, description, tensors, cache, tuple(each.path for each in (cache, mtp_cache) if each))
+    converted_files = tuple(each.path for each in (cache, mtp_cache) if each)
+    return Model(family, description, tensors, cache, converted_files, mtp_cache)
 
 
 def _add_mtp_file(layer: LayerSource, family: Family, separate: Checkpoint) -> LayerSource:

@@ -37,13 +37,18 @@ def held_by_daemons(runtime_dir: Path) -> int:
 
 
 def _held(path: Path) -> int:
+    record = _RECORD_PATTERN.fullmatch(read_if_locked(path))
+    return int(record[1]) if record else 0
+
+
+def read_if_locked(path: Path) -> bytes:
+    """What a daemon keeps in its file, or nothing if it has died."""
     try:
         with path.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:  # so its daemon is alive
-                record = _RECORD_PATTERN.fullmatch(file.read())
-                return int(record[1]) if record else 0
+            except BlockingIOError:
+                return file.read()
     except OSError:
         pass
-    return 0
+    return b""

@@ -18,20 +18,37 @@ _LEAST_CONTEXT_KEPT = 0.75  # the layer's weights and KV cache must leave this s
 
 
 def add_mtp_layer(
-    model: Model, settings: Settings, files: ModelFiles, machine: Callable[[], Machine], *, check_sizes: bool = True
+    model: Model,
+    settings: Settings,
+    files: ModelFiles,
+    machine: Callable[[], Machine],
+    *,
+    verdict: bool | None = None,
+    is_dry_run: bool = False,
 ) -> Model:
-    """With `--speculate auto`, the model with its MTP layer, if it has one that works and fits. Otherwise as it is."""
+    """With `--speculate auto`, the model with its MTP layer, if it has one that works and fits. Otherwise as it is.
+
+    A `verdict` of other daemons takes the place of the plan. A dry run needs only headers, and writes nothing.
+    """
     if settings.speculate != "auto":
         return model
     try:
         with _without_warnings():
-            drafting = open_model(settings.model_copy(update={"speculate": "mtp"}), files, check_sizes=check_sizes)
+            drafting = open_model(settings.model_copy(update={"speculate": "mtp"}), files, check_sizes=not is_dry_run)
     except NoMtpLayer:
         return model
     except UserError as error:
         logger.warning("drafting with n-grams alone, as the MTP layer cannot be used: %s", error)
         return model
-    if obstacle := _obstacle(model, drafting, settings, machine()):
+    if verdict is None:
+        target = machine()
+        if settings.backend == "cuda" or target.gpus:  # there the layer costs time in steps for which it drafts nothing
+            logger.info("drafting with n-grams alone on a GPU; --speculate mtp+ngram turns the MTP layer on")
+            return model
+        obstacle = _obstacle(model, drafting, settings, target)
+    else:
+        obstacle = None if verdict else "this daemon would differ from those that run; stop them all to choose afresh"
+    if obstacle := obstacle or (None if is_dry_run else _failure_to_convert(drafting)):
         logger.warning("drafting with n-grams alone, as with the MTP layer %s", obstacle)
         return model
     logger.info("drafting with the MTP layer and n-grams")
@@ -54,6 +71,17 @@ def _obstacle(plain: Model, drafting: Model, settings: Settings, machine: Machin
     before, after = (min(each.pool_tokens, plain.description.context_length) for each in (without, plan))
     if after < _LEAST_CONTEXT_KEPT * before:
         return f"the context would shrink from {before} to {after} tokens; --speculate mtp+ngram accepts that"
+    return None
+
+
+def _failure_to_convert(drafting: Model) -> str | None:
+    """The model's own conversion comes first, so that the layer's never takes its room on the disk."""
+    if drafting.quantize_cache and drafting.mtp_quantize_cache:
+        drafting.quantize_cache.ensure()
+        try:
+            drafting.mtp_quantize_cache.ensure()
+        except UserError as error:
+            return f"--quantize fails: {error}"
     return None
 
 

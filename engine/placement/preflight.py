@@ -9,6 +9,7 @@ from engine.model import Model, open_model
 from engine.placement.capacity import round_up_to_pages
 from engine.placement.memory_claims import held_by_daemons
 from engine.placement.mtp import add_mtp_layer, resolve_speculation
+from engine.placement.mtp_agreement import MtpAgreement
 from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
@@ -33,16 +34,16 @@ def preflight(settings: Settings, files: ModelFiles) -> Settings:
     model = _open(settings, files, ram, "free")
     settings = _plan(_choose_backend(resolve_speculation(settings, model), model), model, ram, "free")
     RoutingCounts(model.description, settings.routing_counts)  # refuses a damaged file
-    if model.quantize_cache:
-        model.quantize_cache.ensure()
+    for cache in filter(None, (model.quantize_cache, model.mtp_quantize_cache)):
+        cache.ensure()
     return settings
 
 
-def open_for_daemon(settings: Settings, files: ModelFiles) -> Model:
+def open_for_daemon(settings: Settings, files: ModelFiles, agreement: MtpAgreement) -> Model:
     """The model to give to `resolve_settings`: with its MTP layer if that is asked for, or is the default here."""
     if settings.speculate != "auto":
         return open_model(settings, files)
-    return _open(settings, files, _ram_of_daemons(settings), "total")
+    return agreement.decide(lambda verdict: _open(settings, files, _ram_of_daemons(settings), "total", verdict))
 
 
 def resolve_settings(settings: Settings, model: Model) -> Settings:
@@ -67,7 +68,9 @@ def _ram_of_daemons(settings: Settings) -> int:
     return hardware.available_memory() + held_by_daemons(settings.runtime_dir)
 
 
-def _open(settings: Settings, files: ModelFiles, ram: int, card_memory: Literal["free", "total"]) -> Model:
+def _open(
+    settings: Settings, files: ModelFiles, ram: int, card_memory: Literal["free", "total"], verdict: bool | None = None
+) -> Model:
     model = open_model(settings, files)
 
     def machine() -> Machine:
@@ -76,7 +79,7 @@ def _open(settings: Settings, files: ModelFiles, ram: int, card_memory: Literal[
         uses_cards = cards and (settings.backend or not obstacle_to_cuda(settings, model, cards))
         return Machine(ram, hardware.gpu_memory(card_memory) if uses_cards else [])
 
-    return add_mtp_layer(model, settings, files, machine)
+    return add_mtp_layer(model, settings, files, machine, verdict=verdict)
 
 
 def _choose_backend(settings: Settings, model: Model) -> Settings:

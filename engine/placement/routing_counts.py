@@ -26,6 +26,8 @@ class RoutingCounts:
 
     def __init__(self, description: ModelDescription, path: Path | None = None) -> None:
         self.layers = {layer: np.zeros(experts.count, np.int64) for layer, experts in description.expert_layers.items()}
+        self._mtp_layer = str(len(description.layers))  # one run may load it, and the next leave it out
+        self._unused: dict[str, list[int]] = {}  # its saved counts, while it is left out
         self._path = path
         self._saved_at = time.monotonic()
         self._is_saved = True
@@ -36,7 +38,7 @@ class RoutingCounts:
 
     def add(self, load: Iterable[tuple[int, Sequence[int]]]) -> None:
         for layer, tokens in load:
-            if layer in self.layers:  # an MTP layer is not placed
+            if layer in self.layers:
                 self.layers[layer] += tokens
                 self._is_saved = False
         if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES:
@@ -54,7 +56,7 @@ class RoutingCounts:
         if self._path is None or self._is_saved or (self._writer and self._writer.is_alive()):
             return
         self._saved_at, self._is_saved = time.monotonic(), True
-        layers = {str(layer): counts.tolist() for layer, counts in self.layers.items()}
+        layers = {str(layer): counts.tolist() for layer, counts in self.layers.items()} | self._unused
         text = json.dumps({"version": _VERSION, "layers": layers})
         self._writer = threading.Thread(target=self._write, args=(self._path, text), name="routing-counts")
         self._writer.start()
@@ -91,12 +93,15 @@ class RoutingCounts:
             raise refusal(f"has version {version!r:.20}, and this release reads version {_VERSION}")
         if layers is None:  # an empty file, as `touch` leaves it
             return
-        if not isinstance(layers, dict) or layers.keys() != set(map(str, self.layers)):
+        own = {str(layer): counts for layer, counts in self.layers.items()}
+        if not isinstance(layers, dict) or (layers.keys() ^ own.keys()) - {self._mtp_layer}:
             raise refusal("counts the layers of another model")
-        for layer, counts in self.layers.items():
-            row = layers[str(layer)]
-            if not isinstance(row, list) or len(row) != len(counts):
+        for layer, row in layers.items():
+            if not isinstance(row, list) or (layer in own and len(row) != len(own[layer])):
                 raise refusal("counts the experts of another model")
             if not all(isinstance(count, int) and 0 <= count < _MAX_COUNT for count in row):
                 raise refusal(f"has a count for layer {layer} that is not a number of tokens")
-            counts[:] = row
+            if layer in own:
+                own[layer][:] = row
+            else:
+                self._unused[layer] = row

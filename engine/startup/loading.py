@@ -12,6 +12,7 @@ from engine.experts.client import ExpertWorkers
 from engine.model import Model
 from engine.placement.capacity import Capacity, page_size_for
 from engine.placement.memory_claims import MemoryClaim
+from engine.placement.mtp_agreement import MtpAgreement
 from engine.placement.plan import roomy_pool_tokens
 from engine.placement.preflight import open_for_daemon, resolve_settings
 from engine.placement.routing_counts import RoutingCounts
@@ -43,11 +44,11 @@ class LoadedModel:
 @contextlib.contextmanager
 def loading(settings: Settings, files: ModelFiles) -> Iterator[LoadedModel]:
     notify.status("opening the model")
-    model = open_for_daemon(settings, files)
-    settings = resolve_settings(settings, model)
-    capacity = _capacity(settings, model)
-    counts = RoutingCounts(model.description, _routing_counts_path(settings, model, files))
     with contextlib.ExitStack() as cleanup:
+        model = open_for_daemon(settings, files, cleanup.enter_context(MtpAgreement(settings, settings.engine_socket)))
+        settings = resolve_settings(settings, model)
+        capacity = _capacity(settings, model)
+        counts = RoutingCounts(model.description, _routing_counts_path(settings, model, files))
         cleanup.callback(counts.save)
         workers = ExpertWorkers(settings, model, capacity.tokens) if settings.expert_workers else None
         if workers:

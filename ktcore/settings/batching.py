@@ -44,7 +44,7 @@ class BatchingSettings(Group):
     disk_cache: UserPath | None = Field(None, description="a folder that keeps pages across restarts")
     disk_cache_size: Size = Field(64 * 2**30, gt=0, description="the most that the disk cache holds (default: 64GB)")
     speculate: Annotated[Literal["auto", "off", "ngram", "mtp", "mtp+ngram"], IGNORE_CASE] = Field(
-        "auto", description="where drafted tokens come from; the output is the same (auto: MTP too, if it fits)"
+        "auto", description="where drafted tokens come from; the output is the same (auto: MTP too on cpu, if it fits)"
     )
 
     @property

@@ -6,7 +6,7 @@ from engine.backends.interface import Chunk
 from engine.experts.client import ExpertWorkers
 from engine.placement.capacity import Capacity
 from engine.startup.backend import load_backend
-from tests.engine.experts.test_workers import running_workers
+from tests.engine.experts.test_workers import logits, running_workers
 from tests.engine.rig import PROMPT, load, open_path, pages_of
 from tests.tiny_models import save_tiny_predicting_model
 
@@ -34,3 +34,11 @@ def test_workers_serve_the_prediction_layer_and_report_their_costs(tmp_path):
     assert profile.attention_seconds > 0 and profile.expert_seconds > 0 and profile.hand_off_seconds > 0
     assert backend.take_profile().expert_seconds == 0
     assert pages_of(backend).identity != pages_of(alone).identity
+
+
+def test_workers_with_the_layer_serve_an_engine_without_it(tmp_path):
+    save_tiny_predicting_model("deepseek_v3", tmp_path)
+    with running_workers(tmp_path, 1) as (settings, _):
+        with_layer, without = (logits(settings.model_copy(update={"speculate": each})) for each in ("mtp", "off"))
+        assert (settings.runtime_dir / "experts-0.mtp").read_text() == "loaded\n"
+    assert (with_layer == without).all()

@@ -1,10 +1,12 @@
 """By default the MTP layer is loaded if the model has one that works and fits."""
 
 import logging
+import shutil
 
 import pytest
 
 from engine.placement.devices import CPU
+from engine.placement.mtp_agreement import MtpAgreement
 from engine.placement.plan import Machine, make_plan
 from engine.placement.preflight import open_for_daemon, preflight, resolve_settings
 from ktcore import hardware
@@ -28,7 +30,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def planned(monkeypatch, caplog):
+def planned(monkeypatch, caplog, tmp_path):
     """Also checks that a daemon which starts by itself decides the same."""
     caplog.set_level(logging.WARNING)
     monkeypatch.setattr(hardware, "missing_cuda_software", lambda: None)
@@ -36,8 +38,9 @@ def planned(monkeypatch, caplog):
     def planned(path, ram=ROOMY, cards=(), **flags):
         monkeypatch.setattr(hardware, "available_memory", lambda: ram)
         monkeypatch.setattr(hardware, "gpu_memory", lambda *_: list(cards))
-        settings = Settings(model=str(path), **flags)
-        model = open_for_daemon(settings, files := locate_model(settings))
+        settings = Settings(model=str(path), runtime_dir=tmp_path, **flags)
+        with MtpAgreement(settings, settings.engine_socket) as agreement:
+            model = open_for_daemon(settings, files := locate_model(settings), agreement)
         caplog.clear()
         result = preflight(settings, files)
         assert bool(model.description.prediction_layer) == result.uses_mtp
@@ -88,11 +91,48 @@ def test_the_layer_takes_little_of_the_context(planned, folder, caplog):
     assert result.speculate == "ngram" and f"shrink from {result.cache_lens} to" in warnings_in(caplog)[0]
 
 
-def test_the_layer_never_drives_the_model_off_a_card(planned, folder):
-    flags = {"cache_lens": 4096, "max_batch_size": 4, "chunk_size": 512}
-    vram = needed(folder, "ngram", "cuda:0", [ROOMY], **flags)
-    tight, roomy = (planned(folder, cards=[each], **flags) for each in (vram, ROOMY))
-    assert [(each.backend, each.speculate) for each in (tight, roomy)] == [("cuda", "ngram"), ("cuda", "mtp+ngram")]
+def test_on_a_card_the_layer_must_be_asked_for(planned, folder, caplog):
+    caplog.set_level(logging.INFO)
+    result = planned(folder, cards=[ROOMY])
+    assert (result.backend, result.speculate) == ("cuda", "ngram")
+    assert sum("--speculate mtp+ngram turns" in message for message in caplog.messages) == 1
+    assert planned(folder, cards=[ROOMY], speculate="mtp+ngram").uses_mtp
+    assert planned(folder, cards=[ROOMY], backend="cpu").uses_mtp
+
+
+def test_a_layer_that_cannot_be_converted_is_left_out(planned, folder, tmp_path, caplog, monkeypatch):
+    flags = {"quantize": "q8_0", "cache_dir": tmp_path / "cache"}
+    planned(folder, speculate="ngram", **flags)
+    show_plan(Settings(model=str(folder), **flags), [], ROOMY)
+    assert not list(tmp_path.rglob("*-mtp.gguf"))
+    with monkeypatch.context() as patch:
+        full = shutil.disk_usage(tmp_path)._replace(free=0)
+        patch.setattr(shutil, "disk_usage", lambda _: full)
+        assert planned(folder, **flags).speculate == "ngram"
+        assert "--quantize fails" in warnings_in(caplog)[0]
+        with pytest.raises(UserError, match="--cache-dir"):
+            planned(folder, speculate="mtp", **flags)
+    assert planned(folder, **flags).speculate == "mtp+ngram"
+    assert len(list(tmp_path.rglob("*-mtp.gguf"))) == 1
+
+
+def test_daemons_follow_their_live_peers(folder, tmp_path, monkeypatch):
+    settings = Settings(model=str(folder), backend="cpu", runtime_dir=tmp_path, max_batch_size=4)
+    tight = needed(folder, "ngram", max_batch_size=4)
+    engine, worker = (MtpAgreement(settings, path) for path in (settings.engine_socket, settings.worker_socket(0)))
+
+    def takes_layer(daemon, ram):
+        monkeypatch.setattr(hardware, "available_memory", lambda: ram)
+        return bool(open_for_daemon(settings, locate_model(settings), daemon).description.prediction_layer)
+
+    with worker, engine:
+        assert not takes_layer(worker, tight) and not takes_layer(engine, ROOMY)
+    (tmp_path / "experts-1.mtp").write_text("left out\n")  # as a crash leaves it
+    with worker, engine:
+        assert takes_layer(engine, ROOMY) and takes_layer(worker, tight)
+        engine.close()
+        assert not takes_layer(engine, tight)
+    assert [path.name for path in tmp_path.iterdir()] == ["experts-1.mtp"]
 
 
 def test_a_damaged_layer_is_left_out_with_a_warning(planned, folder, tmp_path, caplog):

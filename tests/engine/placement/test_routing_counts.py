@@ -10,7 +10,7 @@ from ktcore.errors import UserError
 from ktcore.files.locate import locate_model
 from ktcore.settings import Settings
 from tests.engine.rig import open_path
-from tests.tiny_models import save_tiny_model
+from tests.tiny_models import save_tiny_model, save_tiny_predicting_model
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +46,17 @@ def test_counts_are_saved_as_time_passes_and_an_empty_file_is_a_start(descriptio
     counts.add([(1, [0, 7, 0, 1]), (2, [1])])
     counts._writer.join()
     assert RoutingCounts(description, tmp_path / "counts").layers[1].tolist() == [0, 7, 0, 1]
+
+
+def test_the_mtp_layer_may_come_and_go(tmp_path):
+    save_tiny_predicting_model("deepseek_v3", tmp_path)
+    plain, drafting = (open_path(tmp_path, speculate=each).description for each in ("ngram", "mtp"))
+    for description in (plain, drafting, plain):
+        counts = RoutingCounts(description, tmp_path / "counts")
+        counts.add((layer, [1] * len(row)) for layer, row in counts.layers.items())
+        counts.save()
+    layers = RoutingCounts(drafting, tmp_path / "counts").layers
+    assert (set(layers[1]), set(layers[2])) == ({3}, {1})
 
 
 def test_a_folder_that_cannot_be_written_warns_once(description, tmp_path, caplog):
