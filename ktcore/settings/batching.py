@@ -35,7 +35,7 @@ class BatchingSettings(Group):
     max_batch_size: int | None = Field(None, ge=1, description="most requests in one step (default: chosen at start)")
     stream_gap_ms: int = Field(500, ge=0, description="the longest that prompts may stall a stream; 0 for no limit")
     kv_dtype: Annotated[Literal["auto", "f16", "int16", "int8"], IGNORE_CASE] = Field(
-        "auto", description="how the KV cache is stored; auto is int16 on the CPU and f16 on a GPU"
+        "auto", description="how the KV cache is stored; auto is int16 on the CPU, and f16 on a GPU, which has no int16"
     )
     host_cache: Size = Field(0, ge=0, description="RAM for pages that the KV pool has no room for, such as 32GB")
     state_cache: Size | None = Field(
