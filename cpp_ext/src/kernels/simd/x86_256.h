@@ -8,7 +8,7 @@ constexpr int kLanes = 8;
 constexpr int kPanelVectors = 1;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 2;
-constexpr int kPairRows = 6;
+constexpr int kPairRows = 4;
 }  // namespace kt::KT_ISA
 
 #include "kernels/simd/vectors.h"
