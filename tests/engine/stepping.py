@@ -35,12 +35,12 @@ def stores_for(backend, num_snapshots, disk=None, host=None):
 
 class Stepper:
     def __init__(
-        self, folder, speculate="off", *, pages=PAGES, chunk=CHUNK, snapshots=100, disk=None, host=None, backend="cpu"
+        self, folder, speculate="off", *, pages=PAGES, chunk=CHUNK, snapshots=100, disk=None, host=None, **flags
     ):
         self.vocabulary = load_vocabulary(None, {}, folder)
         self.guides = Guides(self.vocabulary, VOCAB_SIZE, BATCH)
         model, capacity = open_path(folder, speculate=speculate), Capacity(pages, chunk, 16, BATCH)
-        backend = poisoned(load_backend(Settings(backend=backend, cpu_infer=1), model, capacity, None))
+        backend = poisoned(load_backend(Settings(**{"backend": "cpu", "cpu_infer": 1, **flags}), model, capacity, None))
         self.start(backend, speculate, *stores_for(backend, snapshots, disk, host))
 
     def start(self, backend, speculate, snapshots, tiers=None):

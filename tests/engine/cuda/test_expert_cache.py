@@ -113,7 +113,7 @@ def test_a_context_grows_over_slots_and_shrinks_back(tiny, family, machine):
 def test_under_the_real_scheduler_a_long_request_borrows_slots_and_returns_them(tiny, monkeypatch):
     monkeypatch.setattr("kvpool.elastic.LEASE_STEPS", 4)
     folder, prompts = tiny("qwen2_moe").folder, [random_tokens(600), PROMPT[:9], PROMPT[9:30]]
-    stepper = stepping.Stepper(folder)
+    stepper = stepping.Stepper(folder, kv_dtype="f16")  # as on the card: that rounding tips a router's near tie here
     expected = [stepper.generate(prompt, 12, stop_tokens=()).tokens for prompt in prompts]
     with sharing(folder) as backend:
         stepper.start(backend, "off", *stepping.stores_for(backend, 1))
