@@ -76,12 +76,14 @@ inline thread_local Tiles tiles;
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepu8_epi32
+#undef _mm512_madd_epi16
 #undef _mm256_dpbusd_avx_epi32
 #undef _mm256_dpwssd_avx_epi32
 #define _mm512_cvtph_ps(x) __builtin_convertvector(emulation::Halves(x), emulation::Floats)
 #define _mm512_cvtps_ph(x, rounding) __builtin_convertvector(x, emulation::Halves)
 #define _mm512_cvtepi32_epi8(x) __builtin_convertvector(emulation::Words(x), emulation::Bytes)
 #define _mm512_cvtepu8_epi32(x) (__builtin_convertvector(emulation::Bytes(x), emulation::Words) & 0xff)
+#define _mm512_madd_epi16 simde_mm512_madd_epi16  // its own alias has the wrong arguments
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 
