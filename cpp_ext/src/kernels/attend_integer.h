@@ -95,8 +95,9 @@ class IntegerAttention {
   }
 
   void read_value_scales(int group) {
+    const uint16_t* const* pages = format_.latent ? segment_.key_scales : segment_.value_scales;
     for (int position = first_page_ * kPageSize; position < end_page_ * kPageSize; position += kLanes) {
-      const uint16_t* scales = (format_.latent ? segment_.key_scales : segment_.value_scales)[position / kPageSize];
+      const uint16_t* scales = pages[position / kPageSize];
       store(value_scales_ + position, load_scales(scales + group * kPageSize + position % kPageSize));
     }
   }
