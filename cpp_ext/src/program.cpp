@@ -128,7 +128,7 @@ void Program::write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values
   };
   schedule().add({.uses = {reads(keys.data), reads(values.data), writes(cache.get())},
                   .count_tasks = [](Step&) { return 1; },
-                  .run_task = store});
+                  .run_tasks = each_task(store)});
 }
 
 void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out,

@@ -138,7 +138,8 @@ bool all_planes_agree(const Kernels& kernels) {
 
 bool notices_a_wrong_kernel() {
   Kernels broken = portable_kernels;
-  broken.formats[format_index("Q4_K")].matmul = [](Strip strip, const std::byte* const* x, int tokens, float* out) {
+  broken.formats[format_index("Q4_K")].matmul = [](const Strip& strip, const std::byte* const* x, int tokens,
+                                                   float* out) {
     portable_kernels.formats[format_index("Q4_K")].matmul(strip, x, tokens, out);
     if (tokens == kTokenBlock) out[tokens * kStripRows - 1] *= 1.05f;
   };

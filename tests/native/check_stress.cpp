@@ -95,21 +95,26 @@ void check_pool() {
   const int ranges[] = {3, 0, 100, 1};
   std::vector<std::vector<int>> runs;
   for (int tasks : ranges) runs.emplace_back(tasks);
-  pool.for_each_of(ranges, [&](int range, int task) { pool.for_each(2, [&](int) { ++runs[range][task]; }); });
+  pool.for_each_of(ranges, [&](int range, int begin, int end) {
+    if (begin >= end) throw std::logic_error("a run of tasks is empty");
+    for (int task = begin; task < end; ++task) pool.for_each(2, [&](int) { ++runs[range][task]; });
+  });
   expect(std::ranges::all_of(runs, [](const auto& range) { return std::ranges::count(range, 2) == std::ssize(range); }),
          "a loop runs all its ranges, and the loops within its tasks");
 
   std::atomic<int> started = 0;
+  int started_before_throw = 0;
   try {
     pool.for_each(500, [&](int task) {
       std::this_thread::yield();
       if (++started, task % 3 == 0) throw std::bad_alloc();
     });
-    started = 0;
   } catch (const std::bad_alloc&) {
+    started_before_throw = started;
   }
   pool.for_each(10, [&](int) { ++started; });
-  expect(started == 510, "a task's exception reaches the caller, and the pool carries on");
+  expect(started_before_throw > 0 && started == started_before_throw + 10,
+         "a task's exception reaches the caller, and the pool carries on");
 }
 
 // The sanitizer tracks addresses, so the two sides share one mapping and one Channel.

@@ -15,6 +15,7 @@ constexpr int kPairColumns = kPairVectors * kLanes;
 constexpr int kLine = 2 * kPageSize;
 // The queries that share a pass over the values.
 constexpr int kPassQueries = 128;
+constexpr int kPagesAhead = 2;
 
 KT_INLINE I32 load_pairs(const int16_t* codes) { return load<I32>(codes); }
 KT_INLINE I32 load_pairs(const int8_t* codes) { return widen_pairs(load<U16>(codes)); }
@@ -116,7 +117,7 @@ class IntegerAttention {
         const int page = nearest_page(position / kPageSize);
         keys[vector] = static_cast<const Code*>(segment_.keys[page]) + 2 * offset;
         scales[vector] = segment_.key_scales[page] + offset;
-        ahead[vector] = format_.latent ? upcoming(page) : static_cast<const Code*>(segment_.values[page]);
+        ahead[vector] = format_.latent ? later_keys(page) : static_cast<const Code*>(segment_.values[page]);
       }
       for (int begin = 0, group = 0; begin < size; begin += group_size, ++group) {
         PairTile<kRows, kPairVectors> tile;
@@ -243,6 +244,14 @@ class IntegerAttention {
 
   KT_INLINE const Code* upcoming(int page) const {
     return static_cast<const Code*>(segment_.upcoming[page] ? segment_.upcoming[page] : segment_.keys[page]);
+  }
+
+  // A latent cache has no values to prefetch, and its next segment may be another thread's. So it looks only a little
+  // ahead.
+  KT_INLINE const Code* later_keys(int page) const {
+    const int later = page + kPagesAhead;
+    if (later < end_page_) return static_cast<const Code*>(segment_.keys[later]);
+    return upcoming(later < kSegmentPages ? page : nearest_page(later - kSegmentPages));
   }
 
   const Segment& segment_;

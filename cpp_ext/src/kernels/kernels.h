@@ -35,6 +35,7 @@ struct alignas(8) ActivationGroup {
 };
 
 // kStripRows rows of a weight matrix, interleaved as weights/matrices.h describes. `blocks` counts those of one row.
+// Pass it by reference. A copy is read in wider words than it was written, which waits for the last strip to finish.
 struct Strip {
   const std::byte* data;
   const std::byte* upcoming;  // what the caller reads next; only ever prefetched
@@ -42,7 +43,7 @@ struct Strip {
 };
 
 struct FormatKernels {
-  void (*matmul)(Strip strip, const std::byte* const* activations, int tokens, float* out);
+  void (*matmul)(const Strip& strip, const std::byte* const* activations, int tokens, float* out);
   void (*dequantise_row)(const std::byte* strip, int row, int columns, float* out);
 };
 

@@ -50,7 +50,7 @@ struct Matmul {
 
   // The block to prefetch while the one at `offset` is read. The distance is whole blocks, because a tile reads from
   // all over its block. Past this strip's end it continues in the upcoming strip, and never beyond that.
-  KT_INLINE static const std::byte* ahead_of(Strip strip, size_t offset) {
+  KT_INLINE static const std::byte* ahead_of(const Strip& strip, size_t offset) {
     constexpr size_t kDistance = round_up(kPrefetchDistance, kBlockBytes);
     const size_t size = strip.blocks * kBlockBytes * (kStripRows / kPanelRows);
     const size_t target = offset + (kDistance < size ? kDistance : size);
@@ -60,7 +60,7 @@ struct Matmul {
   // Calls body(block, block to prefetch, tile in block, tile in row). Unrolled, a block's shifts and offsets are
   // constants; but eight copies of a grid's look-up would overflow the cache of decoded instructions.
   template <class Body>
-  KT_INLINE static void for_each_tile(Strip strip, size_t offset, const Body& body) {
+  KT_INLINE static void for_each_tile(const Strip& strip, size_t offset, const Body& body) {
     constexpr int kUnrolled = kFormat.has_grid() ? 1 : kTilesPerBlock;
     for (int block = 0; block < strip.blocks; ++block, offset += kBlockBytes) {
       const std::byte* ahead = ahead_of(strip, offset);
@@ -73,7 +73,7 @@ struct Matmul {
   }
 
   // One panel times one token, whose sums stay in registers.
-  static void gemv(Strip strip, size_t offset, const std::byte* activations, float* out) {
+  static void gemv(const Strip& strip, size_t offset, const std::byte* activations, float* out) {
     F32 sums[kPanelVectors] = {};
     for_each_tile(strip, offset,
                   [&](const std::byte* block, const std::byte* ahead, int tile, int index) KT_INLINE_LAMBDA {
@@ -87,7 +87,7 @@ struct Matmul {
   }
 
   // One panel times several tokens, whose sums are kept in `out`, which stays in the first-level cache.
-  static void gemm(Strip strip, size_t offset, const std::byte* const* activations, int tokens, float* out) {
+  static void gemm(const Strip& strip, size_t offset, const std::byte* const* activations, int tokens, float* out) {
     for_each_tile(
         strip, offset, [&](const std::byte* block, const std::byte* ahead, int tile, int index) KT_INLINE_LAMBDA {
           Tile tiles[kPanelVectors];
@@ -106,7 +106,7 @@ struct Matmul {
         });
   }
 
-  static void matmul(Strip strip, const std::byte* const* activations, int tokens, float* out) {
+  static void matmul(const Strip& strip, const std::byte* const* activations, int tokens, float* out) {
     if (tokens > 1) std::memset(out, 0, sizeof(float) * tokens * kStripRows);
     for (int panel = 0; panel < kStripRows / kPanelRows; ++panel) {
       const size_t offset = panel * kBlockBytes * strip.blocks;

@@ -41,7 +41,8 @@ struct AmxMatmul<Unpacker> {
     I32 products[kParts][kMostAmxTokens][kPanelVectors];
   };
 
-  KT_INLINE static void start(Stage& stage, Strip strip, int index, const std::byte* const* activations, int tokens) {
+  KT_INLINE static void start(Stage& stage, const Strip& strip, int index, const std::byte* const* activations,
+                              int tokens) {
     const size_t offset = index / Vectors::kTilesPerBlock * Vectors::kBlockBytes;
     const int tile = index % Vectors::kTilesPerBlock;
     KT_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
@@ -92,7 +93,7 @@ struct AmxMatmul<Unpacker> {
     }
   }
 
-  static void matmul(Strip strip, const std::byte* const* activations, int tokens, float* out) {
+  static void matmul(const Strip& strip, const std::byte* const* activations, int tokens, float* out) {
     if (tokens < kFewestAmxTokens) return Vectors::matmul(strip, activations, tokens, out);
     if (tokens > kMostAmxTokens) {
       const int half = tokens / 2;

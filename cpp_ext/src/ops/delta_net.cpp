@@ -145,10 +145,10 @@ Stage prepare_stage(const Recorded& layer) {
               .seconds = &Costs::attention_seconds};
   if (layer->inputs.convolution) stage.uses.push_back(writes(layer->inputs.convolution.get()));
   stage.count_tasks = [=](Step& step) { return shape.heads() * int(step.batch->chunks.size()); };
-  stage.run_task = [=](Step& step, int task) {
+  stage.run_tasks = each_task([=](Step& step, int task) {
     const int chunks = step.batch->chunks.size();
     layer->at(step).prepare(step.batch->chunks[task % chunks], task / chunks);
-  };
+  });
   return stage;
 }
 
@@ -175,11 +175,11 @@ Stage advance_stage(const Recorded& layer) {
               .parts = heads,
               .seconds = &Costs::attention_seconds};
   stage.count_tasks = [=](Step& step) { return heads * int(step.batch->chunks.size()) * tiles; };
-  stage.run_task = [=](Step& step, int task) {
+  stage.run_tasks = each_task([=](Step& step, int task) {
     const int chunks = step.batch->chunks.size();
     layer->at(step).advance(step.batch->chunks[task / tiles % chunks], task / tiles / chunks,
                             task % tiles * kStateColumns);
-  };
+  });
   return stage;
 }
 

@@ -120,28 +120,17 @@ class ExpertsOp {
         inputs_(inputs),
         hidden_(hidden) {}
 
-  // One strip of the gate and up projections. Their SwiGLU goes straight into the form that `down` reads.
-  void gate_up(int inner_strip) const {
-    const size_t block_index = sorted_.block_of(inner_strip);
-    const ExpertBlock &block = sorted_.blocks[block_index], &next = block_after(block_index);
-    const Matrices &gate = *block.stack->gate, &up = *block.stack->up;
-    const int strip = inner_strip - block.first_strip;
-    alignas(kCacheLine) float gated[kTokenBlock * kStripRows], linear[kTokenBlock * kStripRows];
-    const std::byte* upcoming =
-        strip + 1 < gate.strips() ? gate.locate(block.expert, strip + 1) : next.stack->gate->locate(next.expert, 0);
-    project_inputs(gate, block, strip, gated, up.locate(block.expert, strip));
-    project_inputs(up, block, strip, linear, pool_.ends_share(inner_strip, sorted_.inner_strips) ? nullptr : upcoming);
-    if (const ExpertBiases* biases = block.stack->biases.get()) {
-      add_bias(biases->gate, gate.rows(), block, strip, gated);
-      add_bias(biases->up, up.rows(), block, strip, linear);
-    }
-    if (clamp_) {
-      kernels_.clamped_swiglu(gated, linear, block.count * kStripRows, *clamp_);
-    } else {
-      activate_(gated, linear, block.count * kStripRows);
-    }
-    for (int entry = 0; entry < block.count; ++entry) {
-      hidden_.set(hidden_row(block, entry), strip * kStripRows, gated + entry * kStripRows, kStripRows);
+  // Some strips of the gate and up projections, which are numbered through the blocks.
+  void gate_up(int begin, int end) const {
+    const bool ends_share = pool_.ends_share(end - 1, sorted_.inner_strips);
+    for (size_t index = sorted_.block_of(begin); begin < end; ++index) {
+      const ExpertBlock &block = sorted_.blocks[index], &next = block_after(index);
+      const Matrices &gate = *block.stack->gate, &up = *block.stack->up;
+      for (int strip = begin - block.first_strip; strip < gate.strips() && begin < end; ++strip, ++begin) {
+        const std::byte* upcoming =
+            strip + 1 < gate.strips() ? gate.locate(block.expert, strip + 1) : next.stack->gate->locate(next.expert, 0);
+        gate_up_strip(block, gate, up, strip, ends_share && begin + 1 == end ? nullptr : upcoming);
+      }
     }
   }
 
@@ -152,10 +141,10 @@ class ExpertsOp {
 
   // The down projection and the weighted sum, for some strips of every token's output. One task takes these columns
   // through all experts, so the order of the sum does not depend on the threads.
-  void down(int task, int tokens, Rows out) const {
+  void down(int first_task, int end_task, int tokens, Rows out) const {
     const int tasks = count_down_tasks(tokens);
-    const int begin = output_strips_ * task / tasks, end = output_strips_ * (task + 1) / tasks;
-    const int after = pool_.ends_share(task, tasks) ? output_strips_ : end;
+    const int begin = output_strips_ * first_task / tasks, end = output_strips_ * end_task / tasks;
+    const int after = pool_.ends_share(end_task - 1, tasks) ? output_strips_ : end;
     for (int token = 0; token < tokens; ++token) {
       std::fill(out[token] + begin * kStripRows, out[token] + std::min(end * kStripRows, out.width), 0.0f);
     }
@@ -179,10 +168,32 @@ class ExpertsOp {
   }
 
  private:
-  const ExpertBlock& block_after(size_t block) const { return sorted_.blocks[(block + 1) % sorted_.blocks.size()]; }
+  const ExpertBlock& block_after(size_t block) const {
+    return sorted_.blocks[block + 1 < sorted_.blocks.size() ? block + 1 : 0];
+  }
 
   int hidden_row(const ExpertBlock& block, int entry) const {
     return is_dense_ ? sorted_.routed[block.first + entry].token : block.first + entry;
+  }
+
+  // The SwiGLU goes straight into the form that `down` reads.
+  void gate_up_strip(const ExpertBlock& block, const Matrices& gate, const Matrices& up, int strip,
+                     const std::byte* upcoming) const {
+    alignas(kCacheLine) float gated[kTokenBlock * kStripRows], linear[kTokenBlock * kStripRows];
+    project_inputs(gate, block, strip, gated, up.locate(block.expert, strip));
+    project_inputs(up, block, strip, linear, upcoming);
+    if (const ExpertBiases* biases = block.stack->biases.get()) {
+      add_bias(biases->gate, gate.rows(), block, strip, gated);
+      add_bias(biases->up, up.rows(), block, strip, linear);
+    }
+    if (clamp_) {
+      kernels_.clamped_swiglu(gated, linear, block.count * kStripRows, *clamp_);
+    } else {
+      activate_(gated, linear, block.count * kStripRows);
+    }
+    for (int entry = 0; entry < block.count; ++entry) {
+      hidden_.set(hidden_row(block, entry), strip * kStripRows, gated + entry * kStripRows, kStripRows);
+    }
   }
 
   void project_inputs(const Matrices& weights, const ExpertBlock& block, int strip, float* out,
@@ -259,7 +270,7 @@ void record_experts(Schedule& schedule, const ExpertLayer& layer, Rows x, std::o
     if (is_counted) step.costs.expert_bytes += experts->sorted.weight_bytes;
     return experts->sorted.inner_strips;
   };
-  gate_up.run_task = [=](Step&, int task) { experts->op.gate_up(task); };
+  gate_up.run_tasks = [=](Step&, int begin, int end) { experts->op.gate_up(begin, end); };
   add_routing(early, gate_up);
   schedule.add(gate_up);
 
@@ -269,7 +280,7 @@ void record_experts(Schedule& schedule, const ExpertLayer& layer, Rows x, std::o
     if (late) experts->sort(step.rows, late);
     return experts->op.count_down_tasks(step.rows);
   };
-  down.run_task = [=](Step& step, int task) { experts->op.down(task, step.rows, out); };
+  down.run_tasks = [=](Step& step, int begin, int end) { experts->op.down(begin, end, step.rows, out); };
   add_routing(late, down);
   schedule.add(down);
 }
@@ -284,8 +295,8 @@ size_t run_experts(Device& device, std::span<const ExpertLayer> stacks, Rows x, 
                            widest_inner(stacks));
   const ExpertsOp op(device, stacks, sorted, inputs, hidden, /*is_dense=*/false);
   for_each_row(device, tokens, [&](int token) { inputs.set(token, 0, x[token], hidden_size); });
-  device.pool.for_each(sorted.inner_strips, [&](int strip) { op.gate_up(strip); });
-  device.pool.for_each(op.count_down_tasks(tokens), [&](int task) { op.down(task, tokens, out); });
+  device.pool.for_each_run(sorted.inner_strips, [&](int begin, int end) { op.gate_up(begin, end); });
+  device.pool.for_each_run(op.count_down_tasks(tokens), [&](int begin, int end) { op.down(begin, end, tokens, out); });
   return sorted.weight_bytes;
 }
 

@@ -49,42 +49,60 @@ void prepare_heads(Device& device, Rows x, int tokens, int heads, Part part, con
 
 int count_strips(const Projection& projection) { return projection.weights->count() * projection.weights->strips(); }
 
-const std::byte* locate(const Projection& projection, int strip) {
-  const Matrices& weights = *projection.weights;
-  return strip < count_strips(projection) ? weights.locate(strip / weights.strips(), strip % weights.strips())
-                                          : nullptr;
+// A quotient and a remainder. One token and one head make the quotient zero, and that case is spared the division.
+std::pair<int, int> divide(int number, int by) {
+  return number < by ? std::pair{0, number} : std::pair{number / by, number % by};
+}
+
+// Strips are numbered through the heads, which is their order in memory.
+const std::byte* locate(const Projection& projection, int number) {
+  const auto [head, strip] = divide(number, projection.weights->strips());
+  return head < projection.weights->count() ? projection.weights->locate(head, strip) : nullptr;
 }
 
 // What the thread that has this task reads next: the next strip, or its first of the projection that comes `after`.
 const std::byte* find_upcoming(const ThreadPool& pool, const Projection& projection, const Projection* after, int task,
                                int tasks) {
-  if (!pool.ends_share(task, tasks)) return locate(projection, (task + 1) % count_strips(projection));
+  if (!pool.ends_share(task, tasks)) return locate(projection, divide(task + 1, count_strips(projection)).second);
   const int thread = int64_t{task} * pool.size() / tasks;
   return after ? locate(*after, ceil_div(count_strips(*after) * thread, pool.size())) : nullptr;
 }
 
-// A task is one strip for one block of tokens. Strips are numbered through the heads, which is their order in memory.
+void store_strip(const float* from, const float* bias, int count, float* to) {
+  if (bias) {
+    for (int row = 0; row < count; ++row) to[row] = from[row] + bias[row];
+  } else if (count == kStripRows) {
+    std::memcpy(to, from, kStripRows * sizeof(float));  // a constant size needs no call
+  } else {
+    std::copy_n(from, count, to);
+  }
+}
+
+// A task is one strip for one block of tokens. A small model's strip takes under a microsecond, so this must be short.
 void project(const ThreadPool& pool, const Projection& projection, const Projection* after, const Inputs& inputs,
-             int all_tokens, int task) {
+             int all_tokens, int begin, int end) {
   const auto& [matrices, bias, out] = projection;
   const Matrices& weights = *matrices;
   const int strips = count_strips(projection), blocks = ceil_div(all_tokens, kTokenBlock);
-  const int first_token = all_tokens * (task / strips) / blocks;
-  const int tokens = all_tokens * (task / strips + 1) / blocks - first_token;
-  const int head = task % strips / weights.strips(), strip = task % weights.strips();
+  for (int task = begin; task < end; ++task) {
+    const auto [block, number] = divide(task, strips);
+    const auto [head, strip] = divide(number, weights.strips());
+    const int first_token = block ? all_tokens * block / blocks : 0;
+    const int tokens = (block + 1 < blocks ? all_tokens * (block + 1) / blocks : all_tokens) - first_token;
 
-  const std::byte* rows[kTokenBlock];
-  for (int token = 0; token < tokens; ++token) {
-    rows[token] = inputs.first + (first_token + token) * inputs.token_stride + head * inputs.head_stride;
-  }
-  alignas(kCacheLine) float outputs[kTokenBlock * kStripRows];
-  weights.matmul(head, strip, rows, tokens, outputs, find_upcoming(pool, projection, after, task, blocks * strips));
+    const std::byte* rows[kTokenBlock];
+    for (int token = 0; token < tokens; ++token) {
+      rows[token] = inputs.first + (first_token + token) * inputs.token_stride + head * inputs.head_stride;
+    }
+    alignas(kCacheLine) float outputs[kTokenBlock * kStripRows];
+    weights.matmul(head, strip, rows, tokens, outputs, find_upcoming(pool, projection, after, task, blocks * strips));
 
-  const int first_row = strip * kStripRows, count = std::min(kStripRows, weights.rows() - first_row);
-  for (int token = 0; token < tokens; ++token) {
-    float* to = out[first_token + token] + head * (out.width / weights.count()) + first_row;
-    const float* from = outputs + token * kStripRows;
-    for (int row = 0; row < count; ++row) to[row] = bias.empty() ? from[row] : from[row] + bias[first_row + row];
+    const int first_row = strip * kStripRows, count = std::min(kStripRows, weights.rows() - first_row);
+    const int column = (head ? head * (out.width / weights.count()) : 0) + first_row;
+    for (int token = 0; token < tokens; ++token) {
+      store_strip(outputs + token * kStripRows, bias.empty() ? nullptr : &bias[first_row], count,
+                  out[first_token + token] + column);
+    }
   }
 }
 
@@ -146,8 +164,10 @@ void record_linear(Schedule& schedule, Rows x, const std::vector<Projection>& pr
                  writes(projection.out.data).by_part()},
         .parts = is_by_head ? heads : strips_of(projection.out.width),
         .count_tasks = [=](Step& step) { return ceil_div(step.rows, kTokenBlock) * strips; },
-        .run_task = [=](Step& step,
-                        int task) { project(step.device.pool, (*sorted)[index], after, inputs, step.rows, task); },
+        .run_tasks =
+            [=](Step& step, int begin, int end) {
+              project(step.device.pool, (*sorted)[index], after, inputs, step.rows, begin, end);
+            },
     });
   }
 }

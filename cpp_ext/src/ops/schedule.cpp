@@ -15,7 +15,7 @@ constexpr int kLeastRowsTimesThreads = 5;
 // With this many parts for each thread, whole parts are fine enough as tasks.
 constexpr int kAmpleParts = 16;
 
-bool is_heavy(const Stage& stage) { return stage.run_task != nullptr; }
+bool is_heavy(const Stage& stage) { return stage.run_tasks != nullptr; }
 
 template <class Work>
 void run_timed(Step& step, double Costs::* seconds, const Work& work) {
@@ -28,7 +28,8 @@ void run_timed(Step& step, double Costs::* seconds, const Work& work) {
 void run_whole(Step& step, const Stage& stage) {
   run_timed(step, stage.seconds, [&] {
     if (!is_heavy(stage)) return stage.run(step, {});
-    step.device.pool.for_each(stage.count_tasks(step), [&](int task) { stage.run_task(step, task); });
+    step.device.pool.for_each_run(stage.count_tasks(step),
+                                  [&](int begin, int end) { stage.run_tasks(step, begin, end); });
   });
 }
 
@@ -148,8 +149,11 @@ void Schedule::run_loop(Step& step, Level& level) {
     }
   }
   run_timed(step, seconds, [&] {
-    step.device.pool.for_each_of(ranges_,
-                                 [&](int range, int task) { run_task(step, level.chains[level.order[range]], task); });
+    step.device.pool.for_each_of(ranges_, [&](int range, int begin, int end) {
+      const Chain& chain = level.chains[level.order[range]];
+      if (!chain.is_fused) return chain.leader.run_tasks(step, begin, end);
+      for (int task = begin; task < end; ++task) run_fused(step, chain, task);
+    });
   });
   for (const Chain& chain : level.chains) {
     if (chain.is_fused) continue;
@@ -157,16 +161,13 @@ void Schedule::run_loop(Step& step, Level& level) {
   }
 }
 
-void Schedule::run_task(Step& step, const Chain& chain, int task) {
-  const Part part{chain.is_by_part ? task
-                  : chain.is_fused ? task / (chain.leader.tasks / chain.parts)
-                                   : 0,
-                  chain.parts};
+void Schedule::run_fused(Step& step, const Chain& chain, int task) {
+  const Part part{chain.is_by_part ? task : task / (chain.leader.tasks / chain.parts), chain.parts};
   if (chain.is_by_part) {
     chain.leader.run_part(step, part);
   } else {
-    chain.leader.run_task(step, task);
-    if (!chain.is_fused || !finish_task(chain, part.index)) return;
+    chain.leader.run_tasks(step, task, task + 1);
+    if (!finish_task(chain, part.index)) return;
   }
   for (const Placed& follower : chain.followers) follower.run_part(step, part);
 }
@@ -181,8 +182,7 @@ bool Schedule::finish_task(const Chain& chain, int part) {
 
 void Schedule::Placed::run_part(Step& step, Part part) const {
   if (!is_heavy(*this)) return run(step, part);
-  const int first = part.first(tasks), end = first + part.size(tasks);
-  for (int task = first; task < end; ++task) run_task(step, task);
+  run_tasks(step, part.first(tasks), part.first(tasks) + part.size(tasks));
 }
 
 }  // namespace kt

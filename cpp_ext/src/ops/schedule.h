@@ -76,7 +76,7 @@ class Schedule {
   void arrange(Level& level);
 
   void run_loop(Step& step, Level& level);
-  void run_task(Step& step, const Chain& chain, int task);
+  void run_fused(Step& step, const Chain& chain, int task);
   bool finish_task(const Chain& chain, int part);
 
   std::vector<Level> levels_{1};

@@ -1,7 +1,9 @@
 #include "ops/split_attention.h"
 
+#include <atomic>
 #include <bit>
 #include <cmath>
+#include <tuple>
 
 #include "ops/kv_rounding.h"
 
@@ -87,10 +89,14 @@ class AttentionOp {
             out_[row] + head * layout_.value_size, head};
   }
 
-  // The block's queries, rounded if the cache is of integers. They lie in this thread's scratch, until its next call.
+  // The block's queries, rounded if the cache is of integers. They lie in this thread's scratch, until it is called
+  // for another block, so a thread that takes several of a block's splits rounds them once.
   std::span<const Query> prepare(const QueryBlock& block) const {
     thread_local std::vector<Query> queries;
     thread_local Scratch scratch;
+    thread_local std::tuple<uint64_t, int, int> prepared;
+    const std::tuple wanted{serial_, block.head, block.first};
+    if (prepared == wanted) return queries;
     // The kernel reads one pair of each query in turn, so an odd number of cache lines keeps them in different sets.
     const int stride = (ceil_div(query_row_units(layout_), 32) | 1) * 32;
     int16_t* rounded = scratch.reserve<int16_t>(block.count * stride);
@@ -101,6 +107,7 @@ class AttentionOp {
       round_query(kernels_, layout_, static_cast<const float*>(queries[index].row), rounded);
       queries[index].row = rounded;
     }
+    prepared = wanted;
     return queries;
   }
 
@@ -159,6 +166,8 @@ class AttentionOp {
     kernels_.axpby(out, old_scale, sums, new_scale, layout_.value_size, out);
   }
 
+  static inline std::atomic<uint64_t> last_serial_{0};
+  const uint64_t serial_ = ++last_serial_;
   const Kernels& kernels_;
   const KvReader& reader_;
   const KvLayout layout_;
@@ -215,6 +224,10 @@ class SplitWaves {
     const Query query = op_.query(blocks_[block], index);
     for (int step = 0; step < wave_; ++step) {
       const float* sums = splits_ + (block * wave_ + step) * split_floats_ + index * op_.query_floats();
+      // The splits lie far apart, and other threads wrote them.
+      for (size_t at = 0; step + 1 < wave_ && at < op_.query_floats(); at += kCacheLine / sizeof(float)) {
+        __builtin_prefetch(sums + split_floats_ + at);
+      }
       op_.merge_split(query, blocks_[block].first_segment + first_step_ + step, sums, running);
     }
   }
@@ -294,7 +307,7 @@ void record_split_attention(Schedule& schedule, std::vector<Use> inputs, int hea
   schedule.add({.uses = {reads(merge), writes(out.data).by_part()},
                 .parts = heads,
                 .count_tasks = [=](Step& step) { return *merge ? heads * step.rows : 0; },
-                .run_task = [=](Step&, int task) { (*merge)(task); },
+                .run_tasks = each_task([=](Step&, int task) { (*merge)(task); }),
                 .seconds = &Costs::attention_seconds});
 }
 

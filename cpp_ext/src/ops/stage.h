@@ -44,16 +44,26 @@ inline Use reads(const void* data) { return {data, false, false}; }
 inline Use writes(const void* data) { return {data, true, false}; }
 
 // A light stage, such as a norm, has `run`. It is not worth a barrier of its own, unless there are many rows.
-// A heavy stage, such as a matmul, has `count_tasks` and `run_task`, and always runs in a parallel loop.
+// A heavy stage, such as a matmul, has `count_tasks` and `run_tasks`, and always runs in a parallel loop.
 struct Stage {
   std::vector<Use> uses;  // if there are none, it may touch anything
   int parts = 1;          // the most that it can be cut into; any divisor of this will do too
   std::function<void(Step&, Part)> run;
   // Called on one thread before the tasks. With few rows, each part is the same number of consecutive tasks.
   std::function<int(Step&)> count_tasks;
-  std::function<void(Step&, int task)> run_task;
+  std::function<void(Step&, int begin, int end)> run_tasks;
   double Costs::* seconds = nullptr;  // where its time is counted, if anywhere
 };
+
+// Makes `run_tasks` from body(step, task). A task's weights flush the first-level cache, so each pointer that is
+// followed between two tasks is a miss, during which nothing is prefetched. A run of tasks follows those to the body
+// only once.
+template <class Body>
+auto each_task(Body body) {
+  return [body](Step& step, int begin, int end) {
+    for (int task = begin; task < end; ++task) body(step, task);
+  };
+}
 
 // The parts of a row whose values are independent. They are whole strips, so no kernel treats one's end as a tail.
 inline int strips_of(int width) { return width % kStripRows ? 1 : width / kStripRows; }

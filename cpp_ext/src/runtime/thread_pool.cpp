@@ -91,7 +91,7 @@ void ThreadPool::run(std::span<const int> ranges, const void* context, Function 
     ranges_ = ranges;
     context_ = context;
     function_ = function;
-    trace_ ? trace_->run(ranges, [&](int range, int task) { attempt(range, task); }) : run_in_parallel();
+    trace_ ? trace_->run(ranges, [&](int range, int task) { attempt(range, task, task + 1); }) : run_in_parallel();
     is_in_loop_ = false;
     if (has_failed_.load(std::memory_order_relaxed)) {
       has_failed_ = false;
@@ -100,7 +100,7 @@ void ThreadPool::run(std::span<const int> ranges, const void* context, Function 
     return;
   }
   for (size_t range = 0; range < ranges.size(); ++range) {
-    for (int task = 0; task < ranges[range]; ++task) function(context, range, task);
+    if (ranges[range] > 0) function(context, range, 0, ranges[range]);
   }
 }
 
@@ -143,15 +143,15 @@ void ThreadPool::work(int thread) {
 void ThreadPool::run_claimed(int owner, int begin, int end) {
   for (int range = 0; end > 0; ++range) {
     const int first = first_task(ranges_[range], owner), count = first_task(ranges_[range], owner + 1) - first;
-    for (int task = std::max(begin, 0); task < std::min(end, count); ++task) attempt(range, first + task);
+    if (std::max(begin, 0) < count) attempt(range, first + std::max(begin, 0), first + std::min(end, count));
     begin -= count;
     end -= count;
   }
 }
 
-void ThreadPool::attempt(int range, int task) noexcept {
+void ThreadPool::attempt(int range, int begin, int end) noexcept {
   try {
-    function_(context_, range, task);
+    function_(context_, range, begin, end);
   } catch (...) {
     if (!has_failed_.exchange(true)) failure_ = std::current_exception();
   }

@@ -34,26 +34,34 @@ class ThreadPool {
   // Thread i stays on cpus[i]. Thread 0 is the caller.
   void pin(std::span<const int> cpus);
 
-  // Calls body(task) for each task in [0, tasks). If any throws, so does this, once no task is running.
-  // A loop within a task runs on that task's thread.
+  // Calls body(task) for each task in [0, tasks). If any throws, so does this, once no task is running, and some may
+  // never have run. A loop within a task runs on that task's thread.
   template <class Body>
   void for_each(int tasks, const Body& body) {
     if (tasks == 1) return body(0);
-    for_each_of({&tasks, 1}, [&](int, int task) { body(task); });
+    for_each_run(tasks, [&](int begin, int end) {
+      for (int task = begin; task < end; ++task) body(task);
+    });
   }
 
-  // One loop over several ranges of tasks, which calls body(range, task) for each task in [0, ranges[range]). Thread t
-  // of n starts on the t-th n-th of every range, so it reads the same rows of a matrix whatever else is in the loop.
+  // The same, but it calls body(begin, end) for each run of tasks that a thread claims. No run is empty.
+  template <class Body>
+  void for_each_run(int tasks, const Body& body) {
+    for_each_of({&tasks, 1}, [&](int, int begin, int end) { body(begin, end); });
+  }
+
+  // One loop over several ranges of tasks, which calls body(range, begin, end) for runs that cover [0, ranges[range]).
+  // Thread t of n starts on the t-th n-th of every range, so it reads the same rows of a matrix whatever else is in the
+  // loop.
   template <class Body>
   void for_each_of(std::span<const int> ranges, const Body& body) {
-    run(ranges, &body,
-        [](const void* context, int range, int task) { (*static_cast<const Body*>(context))(range, task); });
+    run(ranges, &body, [](const void* context, int range, int begin, int end) {
+      (*static_cast<const Body*>(context))(range, begin, end);
+    });
   }
 
   // Whether the task after this one is another thread's to start on, so that prefetching for it would waste bandwidth.
-  bool ends_share(int task, int tasks) const {
-    return int64_t{task} * size() / tasks != int64_t{task + 1} * size() / tasks;
-  }
+  bool ends_share(int task, int tasks) const { return uint32_t(task + 1) * size() % tasks < uint32_t(size()); }
 
   // Calls `work`, whose loops are cut for this many threads but run on the caller alone, and returns their times.
   std::vector<TracedLoop> trace(int threads, const std::function<void()>& work);
@@ -68,7 +76,7 @@ class ThreadPool {
   Turns turns;
 
  private:
-  using Function = void (*)(const void* context, int range, int task);
+  using Function = void (*)(const void* context, int range, int begin, int end);
 
   // One thread's tasks, numbered from 0 through its part of each range in turn.
   struct alignas(kCacheLine) Share {
@@ -83,7 +91,7 @@ class ThreadPool {
   void run_in_parallel();
   void work(int thread);
   void run_claimed(int owner, int begin, int end);
-  void attempt(int range, int task) noexcept;
+  void attempt(int range, int begin, int end) noexcept;
   void stop();
   void serve(int thread);
 

@@ -22,7 +22,7 @@ constexpr size_t kPrefetchBytes = 4096;
 // The same word of four rows, from each of four places `step` apart, becomes four words of each row.
 // Words of two bytes are taken from eight places, and paired first.
 template <int kWordBytes>
-void transpose_tile(const std::byte* from, size_t step, std::byte* to, size_t stride) {
+[[gnu::always_inline]] inline void transpose_tile(const std::byte* from, size_t step, std::byte* to, size_t stride) {
   Words in[4];
   for (int word = 0; word < 4; ++word) {
     if constexpr (kWordBytes == 4) {
@@ -87,7 +87,7 @@ void deinterleave_as(const std::byte* panel, int lanes, int blocks, std::byte* o
 
 // The inverse of `transpose_tile`.
 template <int kWordBytes>
-void spread_tile(const std::byte* from, size_t stride, std::byte* to, size_t step) {
+[[gnu::always_inline]] inline void spread_tile(const std::byte* from, size_t stride, std::byte* to, size_t step) {
   if constexpr (kWordBytes == 4) {
     transpose_tile<4>(from, stride, to, step);
   } else {

@@ -44,8 +44,10 @@ Matrices::Matrices(Device& device, int format, int count, int rows, int columns,
   if (count < 1 || rows < 1 || columns < 1) throw std::invalid_argument("a matrix cannot be empty");
   if (block_size != kFloatBlock && columns % block_size) throw std::invalid_argument("rows must be whole blocks");
   blocks_ = ceil_div(columns, block_size);
+  strips_ = ceil_div(rows, kStripRows);
+  strip_bytes_ = panels_bytes() + row_scale_bytes_ * kStripRows;
   if (resident) {
-    packed_ = device.arena.allocate(strip_bytes() * strips() * count);
+    packed_ = device.arena.allocate(strip_bytes_ * strips_ * count);
   } else {
     sources_.resize(count);
   }
@@ -71,18 +73,23 @@ void Matrices::check(int matrix, int first_row, int rows, const RowSource& sourc
           "the planes have another format or shape");
 }
 
+// Interleaving writes each line of a strip in several passes. So it is done in the cache, and RAM is then only written.
 void Matrices::pack(int matrix, int strip, const RowSource& source, int first_row) {
-  interleave(source, first_row, strip, packed_.get() + (size_t(matrix) * strips() + strip) * strip_bytes());
+  copy_uncached(packed_strip(matrix, strip), interleave_in_scratch(source, first_row, strip), strip_bytes_);
+  fence_uncached_copies();
 }
 
 bool Matrices::is_loaded() const {
   return std::ranges::all_of(sources_, [](const auto& source) { return source.has_value(); });
 }
 
-void Matrices::interleave(const RowSource& source, int first_row, int strip, std::byte* out) const {
+// The result is valid until this thread's next call.
+const std::byte* Matrices::interleave_in_scratch(const RowSource& source, int first_row, int strip) const {
+  thread_local Scratch scratch;
+  std::byte* out = scratch.reserve<std::byte>(strip_bytes_);
   const int lanes = kernels_.panel_rows, rows = std::min(kStripRows, rows_ - strip * kStripRows);
   const size_t blocks_bytes = size_t(blocks_) * format().block_bytes;
-  if (rows < kStripRows) std::memset(out, 0, strip_bytes());
+  if (rows < kStripRows) std::memset(out, 0, strip_bytes_);
   for (int row = 0; row < rows; row += kTileRows) {
     const FileRows tile = tile_rows(source, strip * kStripRows - first_row + row, std::min(kTileRows, rows - row),
                                     row_bytes(), blocks_bytes + row_scale_bytes_);
@@ -93,6 +100,7 @@ void Matrices::interleave(const RowSource& source, int first_row, int strip, std
       std::memcpy(out + panels_bytes() + (row + each) * sizeof(float), scale, sizeof(float));
     }
   }
+  return out;
 }
 
 void Matrices::unpack(int matrix, int strip, RowTarget target) const {
@@ -130,26 +138,9 @@ void Matrices::unpack(int matrix, int strip, RowTarget target) const {
   }
 }
 
-const std::byte* Matrices::locate(int matrix, int strip) const {
-  if (!packed_ || strip >= strips()) return nullptr;
-  return packed_.get() + (size_t(matrix) * strips() + strip) * strip_bytes();
-}
-
-const std::byte* Matrices::fetch(int matrix, int strip) const {
-  if (packed_) return locate(matrix, strip);
-  thread_local Scratch scratch;
-  std::byte* out = scratch.reserve<std::byte>(strip_bytes());
-  interleave(*sources_[matrix], 0, strip, out);
-  return out;
-}
-
-void Matrices::matmul(int matrix, int strip, const std::byte* const* activations, int tokens, float* out,
-                      const std::byte* upcoming) const {
-  const std::byte* weights = fetch(matrix, strip);
-  kernels_.formats[format_].matmul({weights, upcoming ? upcoming : weights, blocks_}, activations, tokens, out);
-  if (!row_scale_bytes_) return;
+void Matrices::apply_row_scales(const std::byte* strip, int tokens, float* out) const {
   float scales[kStripRows];
-  std::memcpy(scales, weights + panels_bytes(), sizeof scales);
+  std::memcpy(scales, strip + panels_bytes(), sizeof scales);
   for (int token = 0; token < tokens; ++token) {
     for (int row = 0; row < kStripRows; ++row) out[token * kStripRows + row] *= scales[row];
   }

@@ -54,19 +54,25 @@ class Matrices {
   int count() const { return count_; }
   int rows() const { return rows_; }
   int columns() const { return columns_; }
-  int strips() const { return ceil_div(rows_, kStripRows); }
+  int strips() const { return strips_; }
   size_t row_bytes() const { return format().row_bytes(columns_); }
   bool is_resident() const { return packed_ != nullptr; }
   // Whether every matrix has memory behind it. A resident stack may be recorded in a program, and filled afterwards.
   bool is_loaded() const;
 
   // A strip's address, as a hint for prefetching. It is null if the weights are not resident, or past the last strip.
-  const std::byte* locate(int matrix, int strip) const;
+  const std::byte* locate(int matrix, int strip) const {
+    return packed_ && strip < strips_ ? packed_strip(matrix, strip) : nullptr;
+  }
 
   // One strip times at most kTokenBlock tokens, into out[token * kStripRows + row]. `activations` has each token's row
   // as Activations prepares it for this format, and `upcoming` is the strip to prefetch.
   void matmul(int matrix, int strip, const std::byte* const* activations, int tokens, float* out,
-              const std::byte* upcoming) const;
+              const std::byte* upcoming) const {
+    const std::byte* weights = fetch(matrix, strip);
+    kernels_.formats[format_].matmul({weights, upcoming ? upcoming : weights, blocks_}, activations, tokens, out);
+    if (row_scale_bytes_) apply_row_scales(weights, tokens, out);
+  }
 
   void dequantise_row(int row, float* out) const;
 
@@ -75,14 +81,19 @@ class Matrices {
 
  private:
   size_t panels_bytes() const { return size_t(blocks_) * format().block_bytes * kStripRows; }
-  size_t strip_bytes() const { return panels_bytes() + row_scale_bytes_ * kStripRows; }
+  std::byte* packed_strip(int matrix, int strip) const {
+    return packed_.get() + (size_t(matrix) * strips_ + strip) * strip_bytes_;
+  }
   void load_from(Device& device, int matrix, const RowSource& source);
-  const std::byte* fetch(int matrix, int strip) const;
-  void interleave(const RowSource& source, int first_row, int strip, std::byte* out) const;
+  const std::byte* fetch(int matrix, int strip) const {
+    return packed_ ? packed_strip(matrix, strip) : interleave_in_scratch(sources_[matrix].value(), 0, strip);
+  }
+  const std::byte* interleave_in_scratch(const RowSource& source, int first_row, int strip) const;
+  void apply_row_scales(const std::byte* strip, int tokens, float* out) const;
 
   const Kernels& kernels_;
-  int format_, count_, rows_, columns_, blocks_;
-  size_t row_scale_bytes_;
+  int format_, count_, rows_, columns_, blocks_, strips_;
+  size_t row_scale_bytes_, strip_bytes_;
   std::shared_ptr<std::byte> packed_;
   std::vector<std::optional<RowSource>> sources_;  // empty if resident
 };

@@ -51,8 +51,11 @@ void Planes::join_blocks(int row, std::byte* out) const {
   const uint8_t* codes = codes_.bytes[row] + size_t(part_.first_column) * kBits / 8;
   const uint8_t* scale = scales_->bytes[row / tile_.rows] + part_.first_column / tile_.columns * kScaleBytes;
   const int tile_columns = tile_.columns, blocks = part_.columns / kWeights;
+  // A row is too short for the CPU's own prefetcher, so the one that is joined four rows later is fetched beside it.
+  const size_t ahead = size_t{4} * part_.row_step * codes_.bytes.stride;
   int column_in_tile = part_.first_column % tile_columns;
   for (int block = 0; block < blocks; ++block, out += kScales * (kRunBytes + kScaleBytes)) {
+    for (int line = 0; line < kScales * kRunBytes; line += kCacheLine) __builtin_prefetch(codes + ahead + line, 0, 2);
     for (int run = 0; run < kScales; ++run, codes += kRunBytes) {
       if constexpr (kBits == 4) {
         pair_halves<kRunBytes>(codes, out + kCodesAt + run * kRunBytes);

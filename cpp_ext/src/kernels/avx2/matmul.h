@@ -10,7 +10,7 @@ namespace kt::KT_ISA {
 
 template <class Unpacker>
 struct Avx2Matmul {
-  static void matmul(Strip strip, const std::byte* const* activations, int tokens, float* out) {
+  static void matmul(const Strip& strip, const std::byte* const* activations, int tokens, float* out) {
     if constexpr (!Block<Unpacker>::kFormat.quantised) {
       Matmul<Unpacker>::matmul(strip, activations, tokens, out);
     } else if constexpr (HasGrid<Unpacker>) {
@@ -24,7 +24,8 @@ struct Avx2Matmul {
   // Takes the streamed kernel for as many tokens as it has registers for. A format with a scale for each 16 weights has
   // two parts in a tile, and so needs twice the sums for each token.
   template <int kTokens = 1>
-  KT_INLINE static void matmul_by_count(Strip strip, const std::byte* const* activations, int tokens, float* out) {
+  KT_INLINE static void matmul_by_count(const Strip& strip, const std::byte* const* activations, int tokens,
+                                        float* out) {
     if constexpr (kTokens * Unpacker::Tile::kPartCount > kPairTokens) {
       StagedMatmul<Unpacker>::matmul(strip, activations, tokens, out);
     } else if (tokens == kTokens) {

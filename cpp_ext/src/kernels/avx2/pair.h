@@ -68,7 +68,7 @@ struct MicroKernel {
 
 // A strip's two pairs of panels. Calls body(first panel's bytes, the next pair's, first row).
 template <class Body>
-KT_INLINE void for_each_pair(Strip strip, size_t panel_bytes, const Body& body) {
+KT_INLINE void for_each_pair(const Strip& strip, size_t panel_bytes, const Body& body) {
   _Pragma("GCC unroll 1") for (int row = 0; row < kStripRows; row += kPair * kPanelRows) {
     const std::byte* data = strip.data + row / kPanelRows * panel_bytes;
     body(data, row + kPair * kPanelRows < kStripRows ? data + kPair * panel_bytes : strip.upcoming, row);

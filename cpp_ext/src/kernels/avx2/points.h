@@ -141,7 +141,7 @@ KT_INLINE void for_each_points(const std::byte* block, const Body& body) {
 }
 
 template <class Unpacker>
-void grid_gemv(Strip strip, const std::byte* activations, float* out) {
+void grid_gemv(const Strip& strip, const std::byte* activations, float* out) {
   using General = Matmul<Unpacker>;
   constexpr size_t kShare = General::kBlockBytes / General::kTilesPerBlock;
   size_t offset = 0;

@@ -37,7 +37,7 @@ struct StagedMatmul {
   static constexpr int kTiles = Matmul<Unpacker>::kTilesPerBlock;
   static constexpr int kStagedBlocks = kStagedTiles / kTiles;
 
-  static void matmul(Strip strip, const std::byte* const* activations, int tokens, float* out) {
+  static void matmul(const Strip& strip, const std::byte* const* activations, int tokens, float* out) {
     const size_t panel_bytes = kBlockBytes * strip.blocks;
     std::memset(out, 0, sizeof(float) * tokens * kStripRows);
     Stage<Tile> stage;

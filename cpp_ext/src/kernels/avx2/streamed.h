@@ -16,7 +16,7 @@ struct StreamedMatmul {
   // Enough to make the codes' shifts constants. More would overflow the cache of decoded instructions.
   static constexpr int kUnrolled = std::min(kTiles, 2 * Tile::kPartCount);
 
-  [[gnu::noinline]] static void matmul(Strip strip, const std::byte* const* activations, float* out) {
+  [[gnu::noinline]] static void matmul(const Strip& strip, const std::byte* const* activations, float* out) {
     const size_t panel_bytes = kBlockBytes * strip.blocks;
     KT_UNROLL for (int row = 0; row < kTokens * kStripRows; row += kLanes) store(out + row, F32{});
     for_each_pair(strip, panel_bytes, [&](const std::byte* data, const std::byte* ahead, int row) KT_INLINE_LAMBDA {
