@@ -97,6 +97,7 @@ class AttentionOp {
     thread_local std::tuple<uint64_t, int, int> prepared;
     const std::tuple wanted{serial_, block.head, block.first};
     if (prepared == wanted) return queries;
+    prepared = {};  // in case an allocation below throws
     // The kernel reads one pair of each query in turn, so an odd number of cache lines keeps them in different sets.
     const int stride = (ceil_div(query_row_units(layout_), 32) | 1) * 32;
     int16_t* rounded = scratch.reserve<int16_t>(block.count * stride);
