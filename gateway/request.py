@@ -76,11 +76,26 @@ class GenerationRequest:
 
 
 @dataclass(frozen=True)
+class ApiKey:
+    """What is known of an accepted key. It holds nothing from which the key could be found."""
+
+    name: str  # "" for a key that has none
+    id: str  # differs from key to key, and lasts as long as the gateway's process
+    most_urgent_priority: int = 0  # the lowest `priority` that its requests may have
+
+
+@dataclass(frozen=True)
 class Caller:
-    """Who asked, for the log."""
+    """Who asked."""
 
     reply_id: str  # the id that the client sees
     address: str
     route: str
     user_agent: str
     arrived: float  # by `time.monotonic`
+    key: ApiKey | None = None  # None on a server with no keys
+
+    @property
+    def key_name(self) -> str:
+        """The owner of what the request stores and caches. Unnamed keys and a server with no keys share one."""
+        return self.key.name if self.key else ""

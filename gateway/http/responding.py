@@ -118,7 +118,8 @@ async def _send_whole(exchange: Exchange, reply: Reply, request: Request, send: 
 
 def caller_of(request: Request) -> Caller:
     address = request.client.host if request.client else ""
-    return Caller("-", address, request.scope["path"], request.headers.get("user-agent", ""), time.monotonic())
+    user_agent = request.headers.get("user-agent", "")
+    return Caller("-", address, request.scope["path"], user_agent, time.monotonic(), request.scope.get("auth"))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import secrets
 
 from pydantic import SecretStr
 from starlette.middleware.cors import CORSMiddleware
@@ -9,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.dialects.failures import error_response
 from gateway.errors import ApiError
+from gateway.request import ApiKey
 from gateway.server.origins import PROBE_PATHS, RefuseForeignPages
 from gateway.web.page import ServePage
 from ktcore.settings import Settings
@@ -28,9 +30,11 @@ class RequireApiKey:
     def __init__(self, app: ASGIApp, key: SecretStr) -> None:
         self._app = app
         self._key_digest = _digest(key.get_secret_value().encode(errors="surrogateescape"))
+        self._key = ApiKey("", secrets.token_hex(8))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in PROBE_PATHS or any(self._is_key(offer) for offer in _offered_keys(scope)):
+            scope["auth"] = self._key
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
