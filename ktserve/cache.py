@@ -12,13 +12,17 @@ from ktcore.sizes import describe_size
 from kvpool.folder import CacheFolder, Entry
 
 
-def run_cache(arguments: Sequence[str]) -> int:
+def cache_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "ktserve cache", description="Show or clear the disk cache, even while it is in use."
     )
     parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     parser.add_argument("--disk-cache", "--disk_cache", metavar="DIR", help="as for `ktserve run`; or KT_DISK_CACHE")
-    given, rest = parser.parse_known_args(arguments)
+    return parser
+
+
+def run_cache(arguments: Sequence[str]) -> int:
+    given, rest = cache_parser().parse_known_args(arguments)
     parent = (
         absolute_path(given.disk_cache) if given.disk_cache else FlagParser("ktserve cache").parse(rest)[0].disk_cache
     )

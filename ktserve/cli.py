@@ -3,9 +3,12 @@
 import argparse
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from pkgutil import resolve_name
+from typing import Any
 
 from ktcore import notify
 from ktcore.daemon import name_process, reporting_errors, set_log_level, start_logging
@@ -24,18 +27,16 @@ from ktserve.supervisor import daemons_for, supervise
 
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _MODEL_SOURCES = {"model", "gguf_path", "model_path"}
-_OVERVIEW = """\
-Serve a model over HTTP. The word `run` may be left out.
 
-other commands, each with its own --help:
-  ktserve chat [MODEL]  chat in the terminal, with a model or a running server
-  ktserve plan MODEL    show what a model needs, without loading it
-  ktserve bench MODEL   measure how fast it runs
-  ktserve doctor        check this machine, its GPU and the kernels
-  ktserve cache         list or clear what is cached on disk
-  ktserve keys FILE     make the keys for daemons that talk over TCP
-  ktserve --version     print the version
-"""
+
+@dataclass(frozen=True)
+class Command:
+    """A line of COMMANDS. Help and completion read its flags from `parser`; `run` gets the words after its name."""
+
+    operands: str
+    summary: str
+    parser: Callable[[], argparse.ArgumentParser]
+    run: Callable[[list[str]], int | None]
 
 
 def main() -> None:
@@ -52,50 +53,55 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] in (["--version"], ["-V"]):
         print(f"ktserve {version('ktserve')}")
         return 0
-    if arguments[:1] == ["keys"]:
-        _keys(arguments[1:])
-        return 0
-    if arguments[:1] == ["plan"]:
-        _plan(*parse_plan(arguments[1:]))
-        return 0
-    if arguments[:1] == ["bench"]:
-        _bench(*parse_bench(arguments[1:]))
-        return 0
-    if arguments[:1] == ["chat"]:
-        return _chat(*parse_chat(arguments[1:]))
-    if arguments[:1] == ["doctor"]:
-        from ktserve.doctor import run_doctor
-
-        return run_doctor(arguments[1:])
-    if arguments[:1] == ["cache"]:
-        from ktserve.cache import run_cache
-
-        return run_cache(arguments[1:])
-    return _run(parse_run(arguments[1:] if arguments[:1] == ["run"] else arguments))
+    if arguments and arguments[0] in COMMANDS:
+        return COMMANDS[arguments[0]].run(arguments[1:]) or 0
+    return _run(arguments)
 
 
-def parse_run(arguments: Sequence[str]) -> Settings:
+def _overview() -> str:
+    lines = {f"{name} {command.operands}": command.summary for name, command in COMMANDS.items() if name != "run"}
+    lines["--version"] = "print the version"
+    width = max(map(len, lines))
+    listing = "".join(f"  ktserve {usage:{width}}  {summary}\n" for usage, summary in lines.items())
+    purpose = "Serve a model over HTTP. The word `run` may be left out."
+    return f"{purpose}\n\nother commands, each with its own --help:\n{listing}"
+
+
+def _run_parser() -> FlagParser:
     parser = FlagParser(
         "ktserve run",
-        description=_OVERVIEW,
+        description=_overview(),
         epilog="Flags take dashes or underscores, and each is also a variable:\n--cache-lens is KT_CACHE_LENS.",
     )
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    return parser.parse(arguments)[0]
+    return parser
+
+
+def parse_run(arguments: Sequence[str]) -> Settings:
+    return _run_parser().parse(arguments)[0]
+
+
+def _plan_parser() -> FlagParser:
+    parser = FlagParser("ktserve plan", description="Show what goes where and what fits, from a model's headers alone.")
+    parser.add_option("--gpus", type=_card_sizes, metavar="SIZE,...", help="plan for these cards: 24GB,24GB or none")
+    parser.add_option("--ram", type=parse_size, metavar="SIZE", help="plan for this much RAM, such as 512GB")
+    return parser
 
 
 def parse_plan(arguments: Sequence[str]) -> tuple[Settings, list[int] | None, int | None]:
     """The settings, and the bytes on each card and in RAM, where they are not to be this machine's."""
-    parser = FlagParser("ktserve plan", description="Show what goes where and what fits, from a model's headers alone.")
-    parser.add_option("--gpus", type=_card_sizes, metavar="SIZE,...", help="plan for these cards: 24GB,24GB or none")
-    parser.add_option("--ram", type=parse_size, metavar="SIZE", help="plan for this much RAM, such as 512GB")
-    settings, machine = parser.parse(arguments)
+    settings, machine = _plan_parser().parse(arguments)
     return settings, machine.get("gpus"), machine.get("ram")
 
 
-def parse_bench(arguments: Sequence[str]) -> tuple[Settings, BenchOptions]:
+def _bench_parser() -> FlagParser:
     parser = FlagParser("ktserve bench", description="Measure MODEL on a server of its own, or the server at --url.")
     add_bench_options(parser)
+    return parser
+
+
+def parse_bench(arguments: Sequence[str]) -> tuple[Settings, BenchOptions]:
+    parser = _bench_parser()
     settings, given = parser.parse(arguments)
     options = BenchOptions(**given)
     _refuse_model_beside_url(parser, options.url)
@@ -104,10 +110,15 @@ def parse_bench(arguments: Sequence[str]) -> tuple[Settings, BenchOptions]:
     return settings, options
 
 
-def parse_chat(arguments: Sequence[str]) -> tuple[Settings, ChatOptions]:
+def _chat_parser() -> FlagParser:
     description = "Chat with MODEL on a server of its own, or else with the server at --url, or at --host and --port."
     parser = FlagParser("ktserve chat", description=description)
     add_chat_options(parser)
+    return parser
+
+
+def parse_chat(arguments: Sequence[str]) -> tuple[Settings, ChatOptions]:
+    parser = _chat_parser()
     settings, given = parser.parse(arguments)
     _refuse_model_beside_url(parser, given.get("url"))
     if not _MODEL_SOURCES & parser.flagged_settings:
@@ -125,7 +136,8 @@ def _card_sizes(text: str) -> list[int]:
     return [] if text.lower() in ("none", "0") else [parse_size(size) for size in text.split(",")]
 
 
-def _run(settings: Settings) -> int:
+def _run(arguments: list[str]) -> int:
+    settings = parse_run(arguments)
     set_log_level(settings)
     _hide_key(settings, "ktserve run")
     endpoint.check_can_listen(settings)
@@ -144,10 +156,14 @@ def _run(settings: Settings) -> int:
     )
 
 
-def _keys(arguments: Sequence[str]) -> None:
+def _keys_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ktserve keys", description="Make the keys for daemons that talk over TCP.")
     parser.add_argument("file", type=absolute_path, metavar="FILE", help="a new file, which only you can read")
-    path = parser.parse_args(arguments).file
+    return parser
+
+
+def _keys(arguments: list[str]) -> None:
+    path = _keys_parser().parse_args(arguments).file
     write_new_keys(path)
     print(f"Wrote {path}. Copy it to each of the server's machines, and name it with --link-key-file.")
 
@@ -157,7 +173,9 @@ def _hide_key(settings: Settings, title: str) -> None:
         name_process(title)  # the key may be on our command line, which every user can read
 
 
-def _bench(settings: Settings, options: BenchOptions) -> None:
+def _bench(arguments: list[str]) -> None:
+    settings, options = parse_bench(arguments)
+
     from ktserve.bench.command import run_bench
 
     set_log_level(settings)
@@ -165,7 +183,9 @@ def _bench(settings: Settings, options: BenchOptions) -> None:
     run_bench(settings, options)
 
 
-def _chat(settings: Settings, options: ChatOptions) -> int:
+def _chat(arguments: list[str]) -> int:
+    settings, options = parse_chat(arguments)
+
     from ktserve.chat.command import run_chat
 
     set_log_level(settings)
@@ -173,8 +193,36 @@ def _chat(settings: Settings, options: ChatOptions) -> int:
     return run_chat(settings, options)
 
 
-def _plan(settings: Settings, gpus: list[int] | None, ram: int | None) -> None:
+def _plan(arguments: list[str]) -> None:
+    settings, gpus, ram = parse_plan(arguments)
+
     from ktserve.plan import show_plan
 
     set_log_level(settings)
     show_plan(settings, gpus, ram)
+
+
+def _late(name: str) -> Callable[..., Any]:
+    """The function at `module:name`, imported when it is called, so that no command waits for another's imports."""
+    return lambda *arguments: resolve_name(name)(*arguments)
+
+
+COMMANDS = {
+    "run": Command("MODEL", "serve a model over HTTP", _run_parser, _run),
+    "chat": Command("[MODEL]", "chat in the terminal, with a model or a running server", _chat_parser, _chat),
+    "plan": Command("MODEL", "show what a model needs, without loading it", _plan_parser, _plan),
+    "bench": Command("MODEL", "measure how fast it runs", _bench_parser, _bench),
+    "doctor": Command(
+        "",
+        "check this machine, its GPU and the kernels",
+        _late("ktserve.doctor:doctor_parser"),
+        _late("ktserve.doctor:run_doctor"),
+    ),
+    "cache": Command(
+        "",
+        "list or clear what is cached on disk",
+        _late("ktserve.cache:cache_parser"),
+        _late("ktserve.cache:run_cache"),
+    ),
+    "keys": Command("FILE", "make the keys for daemons that talk over TCP", _keys_parser, _keys),
+}

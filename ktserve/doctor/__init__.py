@@ -13,8 +13,12 @@ No model is needed. Given one, the cards' kernels are checked at its shapes and 
 The flags are those of `ktserve run`. The exit status is 1 if a check fails."""
 
 
+def doctor_parser() -> FlagParser:
+    return FlagParser("ktserve doctor", description=_DESCRIPTION)
+
+
 def run_doctor(arguments: list[str]) -> int:
-    settings, _ = FlagParser("ktserve doctor", description=_DESCRIPTION).parse(arguments)
+    settings, _ = doctor_parser().parse(arguments)
 
     def examine_cards() -> Findings:
         from ktserve.doctor import cards  # even a torch that cannot be imported leaves the rest of the report
