@@ -1,27 +1,31 @@
-"""Routes that describe the served model, in OpenAI's, vLLM's and Ollama's terms. Any name reaches it."""
+"""Routes that describe the served models, in OpenAI's, vLLM's and Ollama's terms."""
 
 import time
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from starlette.requests import ClientDisconnect
 
 from gateway.dialects.ollama.reply import timestamp
+from gateway.errors import ApiError, unavailable
 from gateway.generation.model import ServedModel
+from gateway.generation.model_table import ModelEntry, ModelTable
+from gateway.http.body import parse_object, read_body
 from gateway.json_encoding import Json
-from gateway.link.scheduler_client import SchedulerClient
+from gateway.threads import off_loop
 
 # Clients refuse an Ollama that is too old for them, so this is the release whose API we follow, not our own.
 _OLLAMA_VERSION = "0.13.4"
 _NEVER = "2200-01-01T00:00:00Z"
 
 
-def openai_catalogue(model: ServedModel, scheduler: SchedulerClient) -> APIRouter:
+def openai_catalogue(models: ModelTable) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
 
-    def entry() -> Json:
-        context_length = scheduler.serving.context_length if scheduler.serving else None
+    def describe(entry: ModelEntry) -> Json:
+        context_length = entry.scheduler.serving.context_length if entry.scheduler.serving else None
         return {
-            "id": model.name,
+            "id": entry.name,
             "object": "model",
             "created": started,
             "owned_by": "ktserve",
@@ -30,23 +34,26 @@ def openai_catalogue(model: ServedModel, scheduler: SchedulerClient) -> APIRoute
 
     @router.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [entry()]}
+        return {"object": "list", "data": [describe(entry) for entry in models]}
 
     @router.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Json:
-        return entry()
+        return describe(models.find(name))
 
     @router.get("/tokenizer_info")
-    async def describe_tokenizer() -> Json:
+    async def describe_tokenizer(model: str = "") -> Json:
         """lm-eval uses the server's tokenizer only if this answers."""
-        vocabulary = model.vocabulary
+        entry = models.find(model)
+        if entry.model is None:
+            raise unavailable(str(entry.scheduler.outage))
+        vocabulary = entry.model.vocabulary
         names = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
         return {name: vocabulary.special_text(token) or None for name, token in names.items()}
 
     return router
 
 
-def ollama_catalogue(model: ServedModel, scheduler: SchedulerClient) -> APIRouter:
+def ollama_catalogue(models: ModelTable) -> APIRouter:
     router = APIRouter(prefix="/api")
     started = timestamp()
 
@@ -56,18 +63,22 @@ def ollama_catalogue(model: ServedModel, scheduler: SchedulerClient) -> APIRoute
 
     @router.get("/tags")
     async def list_tags() -> Json:
-        return {"models": [_ollama_entry(model) | {"modified_at": started}]}
+        return {"models": [_ollama_entry(entry) | {"modified_at": started} for entry in models]}
 
     @router.get("/ps")
     async def list_loaded() -> Json:
-        if scheduler.serving is None:
-            return {"models": []}
-        loaded = {"expires_at": _NEVER, "context_length": scheduler.serving.context_length}
-        return {"models": [_ollama_entry(model) | loaded]}
+        loaded = [
+            _ollama_entry(entry) | {"expires_at": _NEVER, "context_length": serving.context_length}
+            for entry in models
+            if (serving := entry.scheduler.serving)
+        ]
+        return {"models": loaded}
 
     @router.post("/show")
-    async def show_model() -> Json:
-        context_length = (await scheduler.wait_until_serving()).context_length
+    async def show_model(request: Request) -> Json:
+        entry = models.find(await _name_to_show(request)) if len(models) > 1 else models.first
+        generator, serving = await entry.wait_until_serving()
+        model, context_length = generator.model, serving.context_length
         return {
             "modified_at": started,
             "details": _details(model),
@@ -83,11 +94,21 @@ def ollama_catalogue(model: ServedModel, scheduler: SchedulerClient) -> APIRoute
     return router
 
 
-def _ollama_entry(model: ServedModel) -> Json:
-    names = {"name": model.name, "model": model.name}
-    return {**names, "digest": model.id, "size": model.weight_bytes, "details": _details(model)}
+async def _name_to_show(request: Request) -> object:
+    try:
+        body = await read_body(request)
+    except ClientDisconnect:
+        raise ApiError(400, "The request ended early") from None
+    fields = await off_loop(len(body), lambda: parse_object(body or b"{}"))
+    return fields.get("model") or fields.get("name")  # the latter is from older clients
 
 
-def _details(model: ServedModel) -> Json:
+def _ollama_entry(entry: ModelEntry) -> Json:
+    digest, size = (entry.model.id, entry.model.weight_bytes) if entry.model else ("", 0)
+    return {"name": entry.name, "model": entry.name, "digest": digest, "size": size, "details": _details(entry.model)}
+
+
+def _details(model: ServedModel | None) -> Json:
+    family = model.architecture if model else ""
     unknown = ("parent_model", "format", "parameter_size", "quantization_level")  # typed clients need the keys
-    return {"family": model.architecture, "families": [model.architecture], **dict.fromkeys(unknown, "")}
+    return {"family": family, "families": [family], **dict.fromkeys(unknown, "")}

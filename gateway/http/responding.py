@@ -16,9 +16,11 @@ from gateway.errors import ApiError, ContextOverflow, internal_failure
 from gateway.events import Event, Reply, Usage, collect
 from gateway.generation.generator import Generator
 from gateway.generation.job import Job
+from gateway.generation.model_table import ModelTable
 from gateway.generation.preparation import prepare_off_loop
-from gateway.http.body import TooManyValues, parse_object, read_body
+from gateway.http.body import TooManyValues, read_body
 from gateway.http.exchange import Exchange
+from gateway.http.routing import Routed, route
 from gateway.json_encoding import Json, json_pieces, to_json
 from gateway.observability.request_log import CLIENT_LEFT, log_refusal
 from gateway.request import Caller
@@ -35,10 +37,10 @@ Dialect = Callable[[Json, str], Exchange]  # given the body and the model's name
 class GenerationResponse(Response):
     """Starlette notices a lost client only in a stream, and on some servers only at the next write."""
 
-    def __init__(self, dialect: Dialect, generator: Generator) -> None:
+    def __init__(self, dialect: Dialect, models: ModelTable) -> None:
         super().__init__()
         self._dialect = dialect
-        self._generator = generator
+        self._models = models
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -59,14 +61,13 @@ class GenerationResponse(Response):
             answering.result()
 
     async def _answer(self, body: bytes, request: Request, send: Send) -> None:
-        caller, model, exchange = caller_of(request), self._generator.model, None
+        caller, exchange = caller_of(request), None
         try:
             with _logging_refusal(caller):
-                serving = await self._generator.scheduler.wait_until_serving()
-                exchange = await off_loop(
-                    len(body), lambda: self._dialect(_parse(body, serving.context_length), model.name)
-                )
-                exchange.adapt(caller, self._generator.scheduler.settings)
+                routed = await route(body, self._models)
+                generator, serving, model = routed.generator, routed.serving, routed.generator.model
+                exchange = await off_loop(len(body), lambda: self._dialect(_parse(body, routed), model.name))
+                exchange.adapt(caller, generator.scheduler.settings)
                 await exchange.recall()
                 jobs = await prepare_off_loop(exchange.request, len(body) + exchange.num_recalled_bytes, model, serving)
         except ContextOverflow as overflow:
@@ -74,24 +75,26 @@ class GenerationResponse(Response):
                 raise
             await _Stream(exchange, send).refuse(overflow)
             return
-        if reply := await self._run(exchange, jobs, replace(caller, reply_id=exchange.id), send):
+        if reply := await _run(generator, exchange, jobs, replace(caller, reply_id=exchange.id), send):
             await _send_whole(exchange, reply, request, send)
 
-    async def _run(self, exchange: Exchange, jobs: list[Job], caller: Caller, send: Send) -> Reply | None:
-        """Returns the reply unless it was streamed."""
-        if not jobs:
-            return Reply([], Usage(0, 0, 0))
-        with self._generator.generating(exchange.request, jobs, caller) as generated:
-            events = exchange.recording(generated)
-            if not exchange.streamed:
-                return await collect(events, len(jobs))
-            await _Stream(exchange, send).relay(events, len(jobs[0].submit.prompt))
-        return None
+
+async def _run(generator: Generator, exchange: Exchange, jobs: list[Job], caller: Caller, send: Send) -> Reply | None:
+    """Returns the reply unless it was streamed."""
+    if not jobs:
+        return Reply([], Usage(0, 0, 0))
+    with generator.generating(exchange.request, jobs, caller) as generated:
+        events = exchange.recording(generated)
+        if not exchange.streamed:
+            return await collect(events, len(jobs))
+        await _Stream(exchange, send).relay(events, len(jobs[0].submit.prompt))
+    return None
 
 
-def _parse(body: bytes, context_length: int) -> Json:
+def _parse(body: bytes, routed: Routed) -> Json:
+    context_length = routed.serving.context_length
     try:
-        return parse_object(body)
+        return routed.fields()
     except TooManyValues:
         # If they are one prompt's token ids, the client should hear what it would of any prompt that is too long.
         if (ids := _PROMPT_OF_IDS.search(body)) and (count := body.count(b",", *ids.span()) + 1) > context_length:

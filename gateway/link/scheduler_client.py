@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_AFTER_SECONDS = 5
 _SHUTTING_DOWN = "the server is shutting down"
+_IDLE = Progress([], num_running=0, num_waiting=0, kv_usage=0.0)
 
 
 class SchedulerClient:
@@ -34,15 +35,15 @@ class SchedulerClient:
         self._lost_daemons: set[str] = set()  # in this outage
         self._reload = ReloadProgress()  # likewise
         self._has_served = False
-        self._is_draining = False
+        self.is_draining = False
         self._wait_is_over = asyncio.Event()  # for new requests; clear only during an outage that may pass
         self._wait_is_over.set()
         self._num_at_the_door = 0
         self.serving: Serving | None = None
         self.loading: dict[str, Loading] = {}  # each daemon's last word since the server last served
-        self.fault: ProtocolError | None = None  # once set, the process must exit
+        self.fault: ProtocolError | None = None  # once set, the link has ended
         self.has_refused_engine = False  # since the server last looked
-        metrics.healthy.set_function(lambda: self.serving is not None and not self._is_draining)
+        metrics.healthy.set_function(lambda: self.serving is not None and not self.is_draining)
         metrics.open_generations.set_function(lambda: self.num_open)
 
     def connect(self) -> None:
@@ -54,12 +55,18 @@ class SchedulerClient:
 
     def drain(self) -> None:
         """Refuse new requests from now on, and let the open ones finish."""
-        self._is_draining = True
+        self.is_draining = True
         self._wait_is_over.set()
 
     def close(self) -> None:
         self.drain()
-        self.serving = None
+        self.give_up(_SHUTTING_DOWN)
+
+    def give_up(self, reason: str) -> None:
+        """Ends the link for good, and fails the open requests and all later ones with this reason."""
+        self.serving, self._outage, self._has_served = None, reason, False
+        self._wait_is_over.set()
+        self._metrics.record_load(_IDLE)
         self.dispatcher.stop_sending()
         for inbox in self.dispatcher.inboxes:
             self.dispatcher.fail(inbox, self._unavailable())
@@ -77,12 +84,12 @@ class SchedulerClient:
     @property
     def outage(self) -> str | None:
         """Why a request would not succeed now."""
-        if self._is_draining:
+        if self.is_draining:
             return _SHUTTING_DOWN
         return self._outage if self.serving is None else None
 
     def require_serving(self) -> Serving:
-        if self.serving is None or self._is_draining:
+        if self.serving is None or self.is_draining:
             raise self._unavailable()
         return self.serving
 
@@ -100,7 +107,7 @@ class SchedulerClient:
     @contextlib.contextmanager
     def running(self, submits: Sequence[Submit], arrived: float) -> Iterator[Inbox]:
         """However the block is left, nothing of the request keeps running."""
-        if self._is_draining or not self._has_served:
+        if self.is_draining or not self._has_served:
             raise self._unavailable()
         self._require_room(len(submits))
         inbox = Inbox(submits, arrived)
@@ -139,7 +146,7 @@ class SchedulerClient:
         return self._unavailable(f", and {self._reload.explain_stall(self.settings.recovery_timeout)}")
 
     def _unavailable(self, details: str = "") -> ApiError:
-        error = unavailable(_SHUTTING_DOWN if self._is_draining else self._outage + details)
+        error = unavailable(_SHUTTING_DOWN if self.is_draining else self._outage + details)
         error.retry_after = _RETRY_AFTER_SECONDS
         return error
 
@@ -158,7 +165,7 @@ class SchedulerClient:
             messages = self._connection.receive()
         except ProtocolError as error:
             self.fault = error
-            self.close()
+            self.give_up("its scheduler speaks another protocol")
             return
         for message in messages:
             self._handle(message)
@@ -203,7 +210,7 @@ class SchedulerClient:
             self._lost_daemons.add("scheduler")
         self._begin_outage("the scheduler has stopped")
         self.dispatcher.lose_scheduler()
-        self._metrics.record_load(Progress([], num_running=0, num_waiting=0, kv_usage=0.0))
+        self._metrics.record_load(_IDLE)
         self._receive_soon()
 
     def _begin_outage(self, reason: str) -> None:
@@ -212,7 +219,7 @@ class SchedulerClient:
             return
         self.serving, self._reload = None, ReloadProgress()
         self.dispatcher.stop_sending()
-        if not self._is_draining:
+        if not self.is_draining:
             self._wait_is_over.clear()
         if inboxes := self.dispatcher.inboxes:
             logger.warning("%s; %d open requests wait for as long as a restart makes progress", reason, len(inboxes))

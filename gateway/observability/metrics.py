@@ -1,13 +1,13 @@
 """Prometheus metrics. Those that vLLM has too bear its names, labels and buckets, so that its dashboards work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, get_args
 
 import numpy as np
 import prometheus_client
 from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gateway.observability.activity import Activity, step_parts
@@ -45,7 +45,7 @@ class Metrics:
         self._kv_usage = self._gauge("vllm:kv_cache_usage_perc", "Share of the KV pool that requests hold, 0 to 1.")
         self._preemptions = self._counter("vllm:num_preemptions", "Requests that gave up their pages for a while.")
         self._outcomes = self._counters("vllm:request_success", "Choices ended.", "finished_reason", get_args(Outcome))
-        self.healthy = self._gauge("ktserve:healthy", "1 while /health is 200.")
+        self.healthy = self._gauge("ktserve:healthy", "1 while a request for this model would succeed.")
         self.open_generations = self._gauge("ktserve:open_generations", "What counts towards --max-queue.")
         self.rejections = Counter(
             "vllm:admission_rejections", "Requests given a 429.", ["model_name", "reason"], registry=self._registry
@@ -142,7 +142,10 @@ class Metrics:
         return {name: next(iter(counter.collect())).samples[0].value for name, counter in counters.items()}
 
     def exposition(self) -> bytes:
-        return prometheus_client.generate_latest(self._registry)
+        return joint_exposition([self])
+
+    def collect(self) -> Iterable[Metric]:
+        return self._registry.collect()
 
     def _gauge(self, name: str, meaning: str) -> Gauge:
         return Gauge(name, meaning, self._labels, registry=self._registry).labels(**self._labels)
@@ -157,6 +160,26 @@ class Metrics:
 
     def _histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
         return Histogram(name, meaning, self._labels, registry=self._registry, buckets=buckets).labels(**self._labels)
+
+
+def joint_exposition(models: Sequence[Metrics]) -> bytes:
+    return prometheus_client.generate_latest(_Joined(models))
+
+
+class _Joined(Collector):
+    """The text format allows each family once. One that no model labels, such as the process's, is the first's."""
+
+    def __init__(self, models: Sequence[Metrics]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterable[Metric]:
+        families = {family.name: family for family in self._models[0].collect()}
+        for metrics in self._models[1:]:
+            for family in metrics.collect():
+                labelled = [sample for sample in family.samples if "model_name" in sample.labels]
+                families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                families[family.name].samples += labelled
+        return families.values()
 
 
 class _ExpertLoad(Collector):

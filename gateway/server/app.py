@@ -22,15 +22,16 @@ from gateway.dialects.openai.completions import CompletionExchange
 from gateway.dialects.responses.reply import ResponsesExchange
 from gateway.dialects.responses.stored import StoredResponsesExchange, add_response_routes
 from gateway.errors import ApiError, internal_failure
-from gateway.generation.generator import Generator
 from gateway.generation.model import ServedModel
-from gateway.http.body import LimitOpenBodies, parse_object, read_body
+from gateway.generation.model_table import ModelEntry, ModelTable
+from gateway.http.body import LimitOpenBodies, read_body
 from gateway.http.exchange import Exchange
 from gateway.http.responding import Dialect, GenerationResponse
+from gateway.http.routing import route
 from gateway.http.store_routes import Routes
 from gateway.json_encoding import Json, to_json
 from gateway.link.scheduler_client import SchedulerClient
-from gateway.observability.metrics import Metrics
+from gateway.observability.metrics import Metrics, joint_exposition
 from gateway.server.openapi import describe
 from gateway.store.database import Store
 from gateway.threads import off_loop
@@ -57,19 +58,23 @@ _QUERIES: dict[str, tuple[Query, list[type[BaseModel]]]] = {
 
 
 def create_app(model: ServedModel, scheduler: SchedulerClient, metrics: Metrics, store: Store) -> FastAPI:
+    """The app for one model."""
+    return create_app_for(ModelTable([ModelEntry(model.name, model, scheduler, metrics)]), store)
+
+
+def create_app_for(models: ModelTable, store: Store) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    generator = Generator(model, scheduler, metrics)
     for path, dialect in _DIALECTS.items():
         opener = functools.partial(StoredResponsesExchange, store=store) if dialect is ResponsesExchange else dialect
-        app.add_api_route(path, _generation_endpoint(opener, generator), methods=["POST"])
+        app.add_api_route(path, _generation_endpoint(opener, models), methods=["POST"])
     for path, (query, _) in _QUERIES.items():
-        app.add_api_route(path, _query_endpoint(query, model, scheduler), methods=["POST"])
-    app.include_router(_probe_routes(scheduler, metrics))
-    if scheduler.settings.web:
-        app.include_router(status_routes(model.name, scheduler, metrics))
-    app.include_router(openai_catalogue(model, scheduler))
-    app.include_router(ollama_catalogue(model, scheduler))
-    stored = _stored_routes(store, generator)
+        app.add_api_route(path, _query_endpoint(query, models), methods=["POST"])
+    app.include_router(_probe_routes(models))
+    if models.first.scheduler.settings.web:
+        app.include_router(status_routes(models))
+    app.include_router(openai_catalogue(models))
+    app.include_router(ollama_catalogue(models))
+    stored = _stored_routes(store, models)
     app.include_router(stored.router)
     _add_description(app, stored)
     for kind in (ApiError, HTTPException, Exception):
@@ -78,48 +83,55 @@ def create_app(model: ServedModel, scheduler: SchedulerClient, metrics: Metrics,
     return app
 
 
-def _generation_endpoint(dialect: Dialect, generator: Generator) -> Endpoint:
+def _generation_endpoint(dialect: Dialect, models: ModelTable) -> Endpoint:
     async def generate(request: Request) -> Response:
-        return GenerationResponse(dialect, generator)
+        return GenerationResponse(dialect, models)
 
     return generate
 
 
-def _query_endpoint(query: Query, model: ServedModel, scheduler: SchedulerClient) -> Endpoint:
+def _query_endpoint(query: Query, models: ModelTable) -> Endpoint:
     async def answer(request: Request) -> Response:
         try:
             body = await read_body(request)
         except ClientDisconnect:
             return Response(status_code=400)
-        serving = await scheduler.wait_until_serving()
-        reply = await off_loop(len(body), lambda: to_json(query(parse_object(body), model, serving)))
+        generator, serving, fields = await route(body, models)
+        reply = await off_loop(len(body), lambda: to_json(query(fields(), generator.model, serving)))
         return Response(reply, media_type="application/json")
 
     return answer
 
 
-def _stored_routes(store: Store, generator: Generator) -> Routes:
+def _stored_routes(store: Store, models: ModelTable) -> Routes:
     routes = Routes(store)
     add_chat_routes(routes)
     add_response_routes(routes)
-    Runs(store, generator).add_routes(routes)  # first, or /v1/threads/runs would name a thread
+    Runs(store, models).add_routes(routes)  # first, or /v1/threads/runs would name a thread
     add_assistant_routes(routes)
     return routes
 
 
-def _probe_routes(scheduler: SchedulerClient, metrics: Metrics) -> APIRouter:
+def _probe_routes(models: ModelTable) -> APIRouter:
     router = APIRouter()
 
     @router.head("/", include_in_schema=False)  # Ollama's command line asks this before anything else
     @router.head("/health", include_in_schema=False)
     @router.get("/health")
-    async def health() -> dict[str, str]:
-        scheduler.require_serving()
+    async def health(model: str = "") -> dict[str, str]:
+        """200 while a request for each of the models would succeed, or for the one that `model` names."""
+        for entry in [models.find(model)] if model else models:
+            try:
+                entry.scheduler.require_serving()
+            except ApiError as error:
+                if len(models) > 1:
+                    error.message = f"{entry.name}: {error.message}"
+                raise
         return {"status": "ok"}
 
     @router.get("/metrics", response_class=Response)
     async def scrape() -> Response:
-        return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+        return Response(joint_exposition([entry.metrics for entry in models]), media_type=CONTENT_TYPE_LATEST)
 
     return router
 

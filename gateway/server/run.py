@@ -1,30 +1,32 @@
-"""Run the HTTP server and the link to the scheduler on one event loop."""
+"""Run the HTTP server and the links to the schedulers on one event loop."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from types import FrameType
 
 import uvicorn
 
-from gateway.generation.model import ServedModel, load_model
+from gateway.generation.model import load_model
+from gateway.generation.model_table import ModelTable
 from gateway.link.scheduler_client import SchedulerClient
-from gateway.observability.metrics import Metrics
 from gateway.server.access import guard
-from gateway.server.app import create_app
+from gateway.server.app import create_app_for
 from gateway.server.connections import WatchedConnection
 from gateway.server.descriptors import raise_descriptor_limit
+from gateway.server.model_keeper import ModelKeeper, ReloadingKeeper
 from gateway.store.database import Store
 from gateway.threads import tune_process
 from ktcore import notify
 from ktcore.daemon import DRAIN_SIGNAL, STOP_SIGNAL
-from ktcore.errors import UserError
-from ktcore.files.locate import wait_for_model, with_local_paths
-from ktcore.files.watch import ModelWatch
 from ktcore.settings import Settings
+
+__all__ = ["load_model", "run_server", "serve_models"]
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +39,13 @@ _SHUTDOWN_STEPS = 10
 
 class _Server(uvicorn.Server):
     def __init__(
-        self, config: uvicorn.Config, scheduler: SchedulerClient, store: Store, settings: Settings, watch: ModelWatch
+        self, config: uvicorn.Config, keepers: Sequence[ModelKeeper], store: Store, settings: Settings
     ) -> None:
         super().__init__(config)
-        self._scheduler = scheduler
+        self._keepers = keepers
         self._store = store
         self._settings = settings
-        self._watch = watch
-        self.superseded: UserError | None = None  # once set, the process must exit
+        self.fault: Exception | None = None  # once set, the process must exit
         self._should_drain = self._had_sigterm = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -55,7 +56,8 @@ class _Server(uvicorn.Server):
         self._had_sigterm |= sig == signal.SIGTERM
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._scheduler.connect()
+        for keeper in self._keepers:
+            keeper.connect()
         self._store.start_sweeping()
         await super().startup(sockets)
         gc.freeze()  # a full collection would otherwise walk every route and schema, and stall the streams
@@ -69,7 +71,8 @@ class _Server(uvicorn.Server):
         await self._drain()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._scheduler.close()
+        for scheduler in self._schedulers:
+            scheduler.close()
         # uvicorn's own deadline would cancel each handler and log its traceback.
         dropping = asyncio.create_task(self._drop_connections_soon())
         await super().shutdown(sockets)
@@ -84,25 +87,29 @@ class _Server(uvicorn.Server):
             connection.drop_if_stalled(self._settings.client_timeout)
         await self.on_tick(0)  # renews the Date header
         await asyncio.sleep(notify.HEARTBEAT_SECONDS)
-        has_refused, self._scheduler.has_refused_engine = self._scheduler.has_refused_engine, False
-        self.superseded = self._watch.find_other_model(is_suspected=has_refused)
-        return not self.should_exit and self._scheduler.fault is None and self.superseded is None
+        for keeper in self._keepers:
+            self.fault = self.fault or keeper.check()
+        return not self.should_exit and self.fault is None
+
+    @property
+    def _schedulers(self) -> list[SchedulerClient]:
+        return [keeper.entry.scheduler for keeper in self._keepers]
+
+    @property
+    def _num_open(self) -> int:
+        return sum(scheduler.num_open for scheduler in self._schedulers)
 
     async def _drain(self) -> None:
         timeout = self._settings.drain_timeout
         notify.stopping(within_seconds=timeout)
-        self._scheduler.drain()
-        if self._scheduler.num_open:
-            logger.info("giving %d open requests up to %g s to finish", self._scheduler.num_open, timeout)
+        for scheduler in self._schedulers:
+            scheduler.drain()
+        if self._num_open:
+            logger.info("giving %d open requests up to %g s to finish", self._num_open, timeout)
         handlers, deadline = set(self.server_state.tasks), time.monotonic() + timeout
-        while (
-            self._scheduler.num_open
-            or handlers & self.server_state.tasks
-            or self._has_unsent_replies()
-            or self._store.writers
-        ):
+        while self._num_open or handlers & self.server_state.tasks or self._has_unsent_replies() or self._store.writers:
             if time.monotonic() >= deadline:
-                logger.warning("--drain-timeout has passed; ending %d open requests", self._scheduler.num_open)
+                logger.warning("--drain-timeout has passed; ending %d open requests", self._num_open)
                 return
             if not await self._tick():
                 return
@@ -119,19 +126,23 @@ class _Server(uvicorn.Server):
 
 
 def run_server(settings: Settings, listener: socket.socket) -> None:
+    """Serves one model."""
+    serve_models([settings], listener)
+
+
+def serve_models(models: Sequence[Settings], listener: socket.socket) -> None:
+    """What is set for the whole server, such as its keys, is the same in each model's settings."""
     tune_process()
     raise_descriptor_limit()
-    files = wait_for_model(settings)
-    with ModelWatch(settings, files) as watch:
-        _serve_model(settings, listener, load_model(with_local_paths(settings, files)), watch)
+    keep = ModelKeeper if len(models) == 1 else ReloadingKeeper
+    with contextlib.ExitStack() as stack:
+        _serve(models[0], listener, [stack.enter_context(keep(settings)) for settings in models])
 
 
-def _serve_model(settings: Settings, listener: socket.socket, model: ServedModel, watch: ModelWatch) -> None:
-    metrics = Metrics(model.name)
-    scheduler = SchedulerClient(settings, model.id, metrics)
+def _serve(settings: Settings, listener: socket.socket, keepers: Sequence[ModelKeeper]) -> None:
     store = Store(settings)
     config = uvicorn.Config(
-        guard(create_app(model, scheduler, metrics, store), settings),
+        guard(create_app_for(ModelTable([keeper.entry for keeper in keepers]), store), settings),
         loop="uvloop",
         http=WatchedConnection,
         ws="none",
@@ -143,9 +154,9 @@ def _serve_model(settings: Settings, listener: socket.socket, model: ServedModel
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
-    server = _Server(config, scheduler, store, settings, watch)
+    server = _Server(config, keepers, store, settings)
     for number in (STOP_SIGNAL, DRAIN_SIGNAL):  # uvicorn takes SIGTERM and SIGINT itself
         signal.signal(number, server.handle_exit)
     server.run([listener])
-    if fault := scheduler.fault or server.superseded:
-        raise fault
+    if server.fault:
+        raise server.fault

@@ -6,6 +6,7 @@ from dataclasses import asdict
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
+from gateway.generation.model_table import ModelTable
 from gateway.json_encoding import Json, to_json
 from gateway.link.scheduler_client import SchedulerClient
 from gateway.observability.activity import Activity
@@ -13,12 +14,14 @@ from gateway.observability.metrics import Metrics
 from ktcore.messages import PlacementReport
 
 
-def status_routes(model_name: str, scheduler: SchedulerClient, metrics: Metrics) -> APIRouter:
+def status_routes(models: ModelTable) -> APIRouter:
     router = APIRouter()
 
     @router.get("/status", include_in_schema=False)
     async def status(request: Request) -> Response:
-        answer = {"model": model_name, **_state(scheduler, metrics.activity), **_work(metrics)}
+        entry = models.find(request.query_params.get("model"))
+        metrics, names = entry.metrics, [each.name for each in models]
+        answer = {"model": entry.name, "models": names, **_state(entry.scheduler, metrics.activity), **_work(metrics)}
         if "experts" in request.query_params:  # many times the size of the rest
             answer["experts"] = _expert_use(metrics.activity)
         return Response(to_json(answer), media_type="application/json", headers={"Cache-Control": "no-store"})
