@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_option("--seconds", type=float, help="how long to watch (default: 30)")
     settings, options = parser.parse(sys.argv[1:])
     files = locate_model(settings)
-    planned = preflight(with_local_paths(settings, files), files).model_copy(update={"api_key": None})
+    planned = preflight(with_local_paths(settings, files), files)
+    planned = planned.model_copy(update={"api_key": None, "api_key_file": None})
     with running_server(on_loopback(planned)) as url:
         generate_once(url)
         time.sleep(_SETTLING_SECONDS)

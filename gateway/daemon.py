@@ -19,7 +19,7 @@ def serve(settings: Settings) -> None:
 
 
 def main() -> None:
-    run_daemon("kt-gateway", serve)
+    run_daemon("kt-gateway", serve, reads_api_keys=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ktcore import notify
+from ktcore import hangup, notify
 from ktcore.errors import PermanentError, UserError
 from ktcore.flags import FlagParser
 from ktcore.link_keys import check_links
@@ -46,14 +46,18 @@ _PR_SET_PDEATHSIG = 1
 _CHATTY_LIBRARIES = ("httpx", "httpx2", "httpcore", "httpcore2", "filelock", "gguf")
 
 
-def run_daemon(name: str, serve: Callable[[Settings], None]) -> None:
+def run_daemon(name: str, serve: Callable[[Settings], None], reads_api_keys: bool = False) -> None:
     """Runs `serve` as this process's whole life. SIGTERM and Ctrl-C raise SystemExit(0) inside it."""
     start_logging(name)
+    if SUPERVISOR_PIPE_VARIABLE not in os.environ:  # or else the supervisor minds the terminal
+        hangup.listen(STOP_SIGNAL)
     stop_signals = (STOP_SIGNAL, DRAIN_SIGNAL, signal.SIGTERM, signal.SIGINT)
     with exiting_on(*stop_signals), reporting_errors(name), _bound_to_supervisor():
         name_process(name)
         check_packages_are_ours()
-        settings, _ = FlagParser(name).parse(sys.argv[1:])
+        parser = FlagParser(name)
+        parser.reads_api_keys = reads_api_keys
+        settings, _ = parser.parse(sys.argv[1:])
         set_log_level(settings)
         notify.set_watchdog(settings.step_timeout)
         check_links(settings)

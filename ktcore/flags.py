@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from ktcore.api_keys import key_file_settings
 from ktcore.errors import UserError
 from ktcore.settings import Settings, absolute_path, variable_name
 from ktcore.settings.reference import flag_name, placeholder
-from ktcore.settings_file import SettingsFile, read_api_key, read_settings_file
+from ktcore.settings_file import SettingsFile, read_settings_file
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class FlagParser(argparse.ArgumentParser):
         super().__init__(prog, usage, description, epilog, allow_abbrev=False, argument_default=argparse.SUPPRESS)
         self._flags: dict[str, argparse.Action] = {}
         self._switches: set[str] = set()
+        self.reads_api_keys = True  # a daemon that needs none must start even while their file is broken
         self.flagged_settings: set[str] = set()  # those on the command line that was last parsed
         self.add_argument("named_model", nargs="?", metavar="MODEL", help=Settings.model_fields["model"].description)
         for name, field in Settings.model_fields.items():
@@ -72,7 +74,7 @@ class FlagParser(argparse.ArgumentParser):
         _drop_unused_flags(given)
         fields = {name: given.pop(name) for name in Settings.model_fields if name in given}
         self.flagged_settings = set(fields)
-        return _settings_from(fields), given
+        return _settings_from(fields, self.reads_api_keys), given
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
@@ -131,8 +133,8 @@ def _drop_unused_flags(given: dict[str, Any]) -> None:
         del given[name]
 
 
-def _settings_from(flags: dict[str, Any]) -> Settings:
-    """The files are read here and their names dropped, so a daemon that is handed the result never rereads them."""
+def _settings_from(flags: dict[str, Any], reads_api_keys: bool) -> Settings:
+    """The settings file is read here and its name dropped, so a daemon that is handed the result never rereads it."""
     environment = {name.upper(): value for name, value in os.environ.items() if value}
     variables = {name: value for name in Settings.model_fields if (value := environment.get(variable_name(name)))}
     path = (variables | flags).get("settings_file")
@@ -147,8 +149,8 @@ def _settings_from(flags: dict[str, Any]) -> Settings:
         if layer.keys() & _KEY_SOURCES:
             values |= dict.fromkeys(_KEY_SOURCES)
         values |= layer
-    if key_path := values.get("api_key_file"):
-        values |= {"api_key": read_api_key(absolute_path(key_path)), "api_key_file": None}
+    if reads_api_keys and (key_path := values.get("api_key_file")):
+        values |= key_file_settings(absolute_path(key_path))
     if path:
         values["settings_file"] = None
     places = file.places | {name: variable_name(name) for name in variables} | {name: flag_name(name) for name in flags}

@@ -1,4 +1,4 @@
-"""Reads the settings file and the API key's file, as people's editors save them."""
+"""Reads the settings file, as people's editors save it."""
 
 import codecs
 import difflib
@@ -32,7 +32,7 @@ class SettingsFile:
 def read_settings_file(path: Path) -> SettingsFile:
     """No message quotes a value, since it may be a key."""
     found = SettingsFile()
-    for binding in parse_stream(io.StringIO(_read_text(path, "the settings file"))):
+    for binding in parse_stream(io.StringIO(read_text(path, "the settings file"))):
         text = binding.original.string
         line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
         place = f"{path}, line {line}"
@@ -51,13 +51,6 @@ def read_settings_file(path: Path) -> SettingsFile:
     return found
 
 
-def read_api_key(path: Path) -> str:
-    lines = _read_text(path, "--api-key-file").strip().splitlines()
-    if len(lines) != 1:
-        raise UserError(f"--api-key-file {path} must hold the key on one line, but has {len(lines)} lines")
-    return lines[0]
-
-
 def _field_named(key: str, place: str) -> str:
     name = key.lower().lstrip("-").replace("-", "_").removeprefix("kt_")
     if name == "settings_file":
@@ -69,7 +62,7 @@ def _field_named(key: str, place: str) -> str:
     return name
 
 
-def _read_text(path: Path, role: str) -> str:
+def read_text(path: Path, role: str) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)

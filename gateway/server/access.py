@@ -1,23 +1,21 @@
-"""Who may use the routes: the API key on all but the probes and the page, and CORS for the origins that were named."""
+"""Who may use the routes: an API key on all but the probes and the page, and CORS for the origins that were named."""
 
-import hashlib
-import hmac
-import secrets
-
-from pydantic import SecretStr
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.dialects.failures import error_response
 from gateway.errors import ApiError
-from gateway.request import ApiKey
+from gateway.server.keyring import Keyring
 from gateway.server.origins import PROBE_PATHS, RefuseForeignPages
 from gateway.web.page import ServePage
+from ktcore import hangup
 from ktcore.settings import Settings
 
 
 def guard(app: ASGIApp, settings: Settings) -> ASGIApp:
-    app = RequireApiKey(app, settings.api_key) if settings.api_key else RefuseForeignPages(app, settings)
+    keys = Keyring(settings)
+    hangup.reload_with(keys.reload)
+    app = RequireApiKey(app, keys) if keys else RefuseForeignPages(app, settings)
     if settings.web:
         app = ServePage(app)
     if not settings.origin_list:
@@ -27,27 +25,20 @@ def guard(app: ASGIApp, settings: Settings) -> ASGIApp:
 
 
 class RequireApiKey:
-    def __init__(self, app: ASGIApp, key: SecretStr) -> None:
+    """Leaves the request's `ApiKey` in `scope["auth"]`."""
+
+    def __init__(self, app: ASGIApp, keys: Keyring) -> None:
         self._app = app
-        self._key_digest = _digest(key.get_secret_value().encode(errors="surrogateescape"))
-        self._key = ApiKey("", secrets.token_hex(8))
+        self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in PROBE_PATHS or any(self._is_key(offer) for offer in _offered_keys(scope)):
-            scope["auth"] = self._key
+        scope["auth"] = next(filter(None, map(self._keys.find, _offered_keys(scope))), None)
+        if scope["auth"] or scope["path"] in PROBE_PATHS:
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         error = ApiError(401, message, code="invalid_api_key")
         await error_response(scope["path"], error, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
-
-    def _is_key(self, offer: bytes) -> bool:
-        # Comparing digests hides the key's length as well as its bytes.
-        return hmac.compare_digest(_digest(offer), self._key_digest)
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
 
 
 def _offered_keys(scope: Scope) -> list[bytes]:

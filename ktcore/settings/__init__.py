@@ -23,7 +23,7 @@ class Settings(
         return {
             variable_name(name): value.get_secret_value() if isinstance(value, SecretStr) else str(value)
             for name, value in self
-            if value is not None
+            if value is not None and not (name == "api_key" and self.api_key_file)  # that key came from the file
         }
 
 

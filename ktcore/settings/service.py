@@ -61,7 +61,10 @@ class ServiceSettings(Group):
     api_key: SecretStr | None = Field(
         None, description="required on every route but /health and /metrics; KT_API_KEY stays out of ps and history"
     )
-    api_key_file: UserPath | None = Field(None, description="a file that holds the API key")
+    api_key_file: UserPath | None = Field(
+        None, description="a file of API keys, each on a line as `KEY  # name`; SIGHUP reads it again"
+    )
+    share_prefix_cache: bool = Field(False, description="let API keys of different names share cached prefixes")
     web: bool = Field(False, description="serve a chat page, with a live view of the server, at /web/")
     allowed_origins: _Origins | None = Field(None, description="the origins whose web pages may call the server, or *")
     allowed_hosts: _Hosts | None = Field(None, description="public DNS names by which a server with no key is reached")
