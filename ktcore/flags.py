@@ -1,21 +1,26 @@
-"""Turns a command line into `Settings`. It takes flags as KTransformers spells them too."""
+"""Turns a command line into `Settings`. It takes the flags of KTransformers and llama-server too."""
 
 import argparse
-import difflib
+import contextlib
 import logging
 import os
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from ktcore.api_keys import key_file_settings
 from ktcore.errors import UserError
+from ktcore.foreign_flags.translation import FOREIGN_FLAGS, Translation, without_launcher
 from ktcore.settings import Settings, absolute_path, variable_name
 from ktcore.settings.reference import flag_name, placeholder
 from ktcore.settings_file import SettingsFile, read_settings_file
+from ktcore.spelling import intended, is_about_context
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +30,30 @@ _ALIASES = {
     "chunk_size": ["--chunk-prefill-size"],
 }
 
-_NO_EFFECT_SWITCHES = ("cache_q4", "cache_8bit")
-_NO_EFFECT_OPTIONS = ("backend_type", "type", "architectures", "device", "mode")
-
 _KEY_SOURCES = {"api_key", "api_key_file"}
 
 _HELP_FLAGS = ("-h", "--help")
 _TRUE_WORDS = ("true", "yes", "on", "1")
 _FALSE_WORDS = ("false", "no", "off", "0")
+
+
+class FlagError(UserError):
+    """Everything that is wrong with a command line, so that one more try is enough."""
+
+    def __init__(self, faults: Sequence[str]) -> None:
+        self.faults = list(dict.fromkeys(faults))
+        numbered = " ".join(f"[{number}] {fault}" for number, fault in enumerate(self.faults, 1))
+        super().__init__(f"{len(self.faults)} faults: {numbered}" if self.faults[1:] else self.faults[0])
+
+
+@dataclass
+class _Line:
+    """A command line as it is read."""
+
+    given: dict[str, Any] = field(default_factory=dict)  # by field of Settings, or the name of a command's option
+    models: list[str] = field(default_factory=list)  # the words that follow no flag
+    faults: list[str] = field(default_factory=list)
+    foreign: Translation = field(default_factory=Translation)
 
 
 def _parse_boolean(word: str) -> bool:
@@ -52,88 +73,128 @@ class FlagParser(argparse.ArgumentParser):
         self.reads_api_keys = True  # a daemon that needs none must start even while their file is broken
         self.flagged_settings: set[str] = set()  # those on the command line that was last parsed
         self.add_argument("named_model", nargs="?", metavar="MODEL", help=Settings.model_fields["model"].description)
-        for name, field in Settings.model_fields.items():
-            self._add_setting(name, field)
-        for name in _NO_EFFECT_SWITCHES:
-            self._add_switch(name, argparse.SUPPRESS)
-        for name in _NO_EFFECT_OPTIONS:
-            self.add_option(flag_name(name), help=argparse.SUPPRESS)
+        for name, setting in Settings.model_fields.items():
+            self._add_setting(name, setting)
 
     def add_option(self, *flags: str, **options: Any) -> None:
         self._flags |= dict.fromkeys(flags, self.add_argument(*flags, **options))
 
     def parse(self, arguments: Sequence[str]) -> tuple[Settings, dict[str, Any]]:
         """The settings, with variables and then the file filling the gaps, and the command's own options."""
-        known, surplus = self.parse_known_intermixed_args(list(self._respell(arguments)))
-        given = vars(known)
-        if surplus:
-            words = f"{given.get('named_model')!r} and {surplus[0]!r}"
-            raise UserError(f"only one word can be MODEL, but {words} follow no flag; see `{self.prog} --help`")
-        if "named_model" in given:
-            given["model"] = given.pop("named_model")
-        _drop_unused_flags(given)
-        fields = {name: given.pop(name) for name in Settings.model_fields if name in given}
+        line = self._read(arguments)
+        if line.models[1:]:
+            words = f"{line.models[0]!r} and {line.models[1]!r}"
+            line.faults.append(f"only one word can be MODEL, but {words} follow no flag; see `{self.prog} --help`")
+        fields = {name: line.given.pop(name) for name in Settings.model_fields if name in line.given}
         self.flagged_settings = set(fields)
-        return _settings_from(fields, self.reads_api_keys), given
+        with _reporting(line):
+            return _settings_from(fields, self.reads_api_keys, line.foreign.places), line.given
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
-    def _add_setting(self, name: str, field: FieldInfo) -> None:
-        if field.annotation in (bool, bool | None):
-            self._add_switch(name, field.description)
+    def _add_setting(self, name: str, setting: FieldInfo) -> None:
+        if setting.annotation in (bool, bool | None):
+            self._add_switch(name, setting.description)
             return
-        is_told = field.default is None or field.default_factory or "(default: " in (field.description or "")
-        default = "" if is_told else f" (default: {field.default})"
+        is_told = setting.default is None or setting.default_factory or "(default: " in (setting.description or "")
+        default = "" if is_told else f" (default: {setting.default})"
         flags = [flag_name(name), *_ALIASES.get(name, [])]
-        self.add_option(*flags, metavar=placeholder(field.annotation), help=f"{field.description}{default}")
+        self.add_option(*flags, metavar=placeholder(setting.annotation), help=f"{setting.description}{default}")
 
     def _add_switch(self, name: str, description: str | None) -> None:
         self._switches.add(flag_name(name))
         self.add_option(flag_name(name), type=_parse_boolean, metavar="[true|false]", help=description)
 
-    def _respell(self, arguments: Sequence[str]) -> Iterator[str]:
-        """Spells flags with dashes, and joins values to them.
-
-        So a switch cannot swallow MODEL, and a value such as a random API key may start with one dash.
-        """
-        rest = deque(arguments)
+    def _read(self, arguments: Sequence[str]) -> _Line:
+        line, rest = _Line(), deque(without_launcher(arguments))
         while rest:
             word = rest.popleft()
-            if not word.startswith("-") or word in _HELP_FLAGS:
-                yield word
+            if not word.startswith("-"):
+                line.models.append(word)
                 continue
-            typed, equals, value = word.partition("=")
-            flag = typed.replace("_", "-")
-            if flag in self._switches and not equals:
-                has_value = rest and rest[0].lower() in _TRUE_WORDS + _FALSE_WORDS
-                yield f"{flag}={rest.popleft() if has_value else 'true'}"
-            elif flag in self._flags:
-                value_follows = not equals and self._flags[flag].nargs is None and rest and rest[0][:2] != "--"
-                yield f"{flag}={rest.popleft()}" if value_follows else flag + equals + value
-            elif not equals and (negated := flag.replace("--no-", "--", 1)) in self._switches:
-                yield f"{negated}=false"
-            else:
-                raise UserError(f"unknown flag {typed}; {self._suggestion(flag)}")
+            following: deque[str] = deque()
+            while rest and not self._is_flag(rest[0]):
+                following.append(rest.popleft())
+            self._read_flag(word, following, line)
+            rest.extendleft(reversed(following))
+        if line.models:
+            line.given["model"] = line.models[0]
+        _drop_empty_values(line.given)
+        line.foreign.apply(line.given)
+        return line
+
+    def _is_flag(self, word: str) -> bool:
+        """A value, such as a negative number or a random API key, may start with one dash."""
+        return word.startswith("--") or word.partition("=")[0] in FOREIGN_FLAGS
+
+    def _read_flag(self, word: str, following: deque[str], line: _Line) -> None:
+        """Takes the flag's value off `following`. A switch takes only true or false, so it cannot swallow MODEL."""
+        typed, equals, text = word.partition("=")
+        flag, value = typed.replace("_", "-"), text if equals else None
+        if flag in _HELP_FLAGS:
+            self._store(flag, None, line)
+        elif flag in self._switches:
+            has_value = value is None and following and following[0].lower() in _TRUE_WORDS + _FALSE_WORDS
+            self._store(flag, following.popleft() if has_value else "true" if value is None else value, line)
+        elif flag in self._flags:
+            if value is None and self._flags[flag].nargs is None and following:
+                value = following.popleft()
+            if not line.foreign.takes_over(flag, value):
+                self._store(flag, value, line)
+        elif value is None and (negated := flag.replace("--no-", "--", 1)) in self._switches:
+            self._store(negated, "false", line)
+        elif flag in FOREIGN_FLAGS:
+            line.foreign.take(flag, value, following)
+        else:
+            line.faults.append(f"unknown flag {typed}; {self._suggestion(flag)}")
+            while value is None and following and not re.match("-[a-zA-Z]", following[0]):
+                following.popleft()  # these may be its values, so they are not taken for MODEL
+
+    def _store(self, flag: str, value: str | None, line: _Line) -> None:
+        """argparse stops at the first fault, so it is given one flag at a time."""
+        try:
+            namespace, _ = self.parse_known_args([flag if value is None else f"{flag}={value}"])
+            line.given |= vars(namespace)
+        except UserError as error:
+            line.faults.append(str(error))
 
     def _suggestion(self, flag: str) -> str:
-        flag, flags = "--" + flag.lstrip("-").lower(), {"--help", *self._flags}
-        completions = sorted(known for known in flags if known.startswith(flag))
-        matches = completions if len(completions) == 1 else difflib.get_close_matches(flag, flags, 1, 0.7)
-        return f"did you mean {matches[0]}?" if matches else f"`{self.prog} --help` lists the flags"
+        if meant := self._intended_flag(flag):
+            return f"did you mean {meant}?"
+        return "--cache-lens sets the context" if is_about_context(flag) else f"`{self.prog} --help` lists the flags"
+
+    def _intended_flag(self, flag: str) -> str | None:
+        """A short flag is too near too many others, so it is suggested only where the dashes alone are wrong."""
+        if (short := "-" + flag.lstrip("-")) in FOREIGN_FLAGS:
+            return short
+        ours = {"--help", *self._flags}
+        negated = {switch.replace("--", "--no-", 1) for switch in self._switches if not switch.startswith("--no-")}
+        theirs = {foreign for foreign in FOREIGN_FLAGS if foreign.startswith("--")}
+        return intended(flag, ours | negated | theirs)
 
 
-def _drop_unused_flags(given: dict[str, Any]) -> None:
-    unused = [name for name in (*_NO_EFFECT_OPTIONS, *_NO_EFFECT_SWITCHES) if given.pop(name, None) is not None]
-    if unused:
-        logger.warning("%s %s no effect in ktserve", ", ".join(map(flag_name, unused)), "have" if unused[1:] else "has")
-    # Start scripts often pass a shell variable that is not set.
+@contextlib.contextmanager
+def _reporting(line: _Line) -> Iterator[None]:
+    """Raises the line's faults together with any that the block finds. With none, it logs the line's notices."""
+    faults = line.faults + line.foreign.faults()
+    try:
+        yield
+    except UserError as error:
+        faults += error.faults if isinstance(error, FlagError) else [str(error)]
+    if faults:
+        raise FlagError(faults) from None
+    line.foreign.log_notices()
+
+
+def _drop_empty_values(given: dict[str, Any]) -> None:
+    """Start scripts often pass a shell variable that is not set."""
     for name in [name for name, value in given.items() if value == ""]:
         logger.warning("%s is empty, and is ignored", flag_name(name))
         del given[name]
 
 
-def _settings_from(flags: dict[str, Any], reads_api_keys: bool) -> Settings:
+def _settings_from(flags: dict[str, Any], reads_api_keys: bool, foreign_places: dict[str, str]) -> Settings:
     """The settings file is read here and its name dropped, so a daemon that is handed the result never rereads it."""
     environment = {name.upper(): value for name, value in os.environ.items() if value}
     variables = {name: value for name in Settings.model_fields if (value := environment.get(variable_name(name)))}
@@ -154,15 +215,18 @@ def _settings_from(flags: dict[str, Any], reads_api_keys: bool) -> Settings:
     if path:
         values["settings_file"] = None
     places = file.places | {name: variable_name(name) for name in variables} | {name: flag_name(name) for name in flags}
-    return _validate(values, places)
+    return _validate(values, places | foreign_places)
 
 
 def _validate(values: dict[str, Any], places: dict[str, str]) -> Settings:
     try:
         return Settings(**values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        name = str(fault["loc"][0])
-        cause = fault["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable to parse")[0]
-        shown = "" if name == "api_key" else f", not {fault['input']!r}"
-        raise UserError(f"{places.get(name, flag_name(name))} {cause}{shown}") from None
+        raise FlagError([_describe(fault, places) for fault in error.errors()]) from None
+
+
+def _describe(fault: ErrorDetails, places: dict[str, str]) -> str:
+    name = str(fault["loc"][0])
+    cause = fault["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable to parse")[0]
+    shown = "" if name == "api_key" else f", not {fault['input']!r}"
+    return f"{places.get(name, flag_name(name))} {cause}{shown}"

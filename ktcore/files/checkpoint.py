@@ -1,5 +1,6 @@
 """One view of a model's metadata and tensors, whatever its format and however many files it has."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,10 @@ from ktcore.files.locate import ModelFiles
 from ktcore.files.reading import read_json_object
 from ktcore.files.safetensors_header import read_safetensors_header
 from ktcore.files.tensor_entry import TensorEntry
+from ktcore.foreign_flags.ktransformers import AMX_ADVICE
+
+# KTransformers' converter writes a slice of each expert for each NUMA node, packed for its own kernels.
+_AMX_TENSOR = re.compile(r"blk\.\d+\.ffn_\w+_exps\.\d+\.numa\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,8 @@ def _read_safetensors(folder: Path, check_sizes: bool) -> dict[str, TensorEntry]
         file: read_safetensors_header(folder / file, check_sizes=check_sizes)
         for file in naming.safetensors_files(folder, names)
     }
+    if any(_AMX_TENSOR.match(tensor) for header in headers.values() for tensor in header):
+        raise UserError(f"{folder}: {AMX_ADVICE}")
     if naming.INDEX_FILE not in names:
         return _merge(headers.values())
     weight_map = naming.read_weight_map(folder)

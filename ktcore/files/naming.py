@@ -11,6 +11,7 @@ from ktcore.files.reading import read_json_object
 CONFIG_FILE = "config.json"
 MISTRAL_CONFIG_FILE = "params.json"  # some of Mistral's folders have only this, beside "consolidated" weights
 INDEX_FILE = "model.safetensors.index.json"
+DEFAULT_QUANT = "latest"  # stands for the quant that llama.cpp picks when none is named
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json")
 # Data only: a repository's Python files are never fetched.
 CONFIG_AND_TOKENIZER_FILES = (
@@ -56,6 +57,8 @@ def gguf_models(names: Iterable[str], quant: str | None = None) -> list[str]:
     models = sorted({sibling_shards(name)[0] for name in names if _is_gguf_model(name)})
     if quant is None:
         return models
+    if quant == DEFAULT_QUANT:
+        return gguf_models(models, "Q4_K_M") or gguf_models(models, "Q8_0") or models
     # Q2_K must not select Q2_K_L, nor F16 BF16.
     tag = re.compile(rf"(?<![a-z0-9]){re.escape(model_stem(quant))}(?![a-z0-9_])", re.I)
     matching = [model for model in models if tag.search(model_stem(model))]
