@@ -10,8 +10,8 @@ from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any
 
-from ktcore import notify
-from ktcore.daemon import name_process, reporting_errors, set_log_level, start_logging
+from ktcore import hangup, notify
+from ktcore.daemon import STOP_SIGNAL, name_process, reporting_errors, set_log_level, start_logging
 from ktcore.errors import UserError
 from ktcore.files.locate import with_local_paths
 from ktcore.flags import FlagParser
@@ -42,7 +42,7 @@ class Command:
 def main() -> None:
     start_logging("ktserve")
     try:
-        with exiting_on(signal.SIGTERM), reporting_errors("ktserve"):
+        with exiting_on(signal.SIGTERM, STOP_SIGNAL), reporting_errors("ktserve"):
             check_packages_are_ours()
             sys.exit(_dispatch(sys.argv[1:]))
     except KeyboardInterrupt:
@@ -137,6 +137,7 @@ def _card_sizes(text: str) -> list[int]:
 
 
 def _run(arguments: list[str]) -> int:
+    hangup.listen(STOP_SIGNAL)
     settings = parse_run(arguments)
     set_log_level(settings)
     _hide_key(settings, "ktserve run")

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ktcore import notify
+from ktcore import hangup, notify
 from ktcore.daemon import (
     DRAIN_SIGNAL,
     EXIT_PERMANENT_ERROR,
@@ -26,7 +26,7 @@ from ktcore.daemon import (
 )
 from ktcore.errors import UserError
 from ktcore.settings import Settings, variable_name
-from ktserve.child import MAX_FAILED_STARTS, TERMINAL_SIGNALS, Child, Daemon
+from ktserve.child import MAX_FAILED_STARTS, Child, Daemon
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ def daemons_for(settings: Settings) -> list[Daemon]:
 def supervise(daemons: Sequence[Daemon], settings: Settings, is_ready: Callable[[], bool], greeting: str) -> int:
     """Prints `greeting` once `is_ready`. Returns the exit status, which is 0 only if the user asked to stop."""
     with _Signals() as signals, _running(daemons, settings) as children:
+        hangup.reload_with(lambda: _reload(children))
         supervisor = _Supervisor(children, signals, settings)
         if supervisor.wait_until(is_ready):
             print(greeting, flush=True)
@@ -73,9 +74,8 @@ class _Signals(contextlib.ExitStack):
         self.callback(os.close, self._alarm)
         self.callback(os.close, alarm_input)
         self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(alarm_input, warn_on_full_buffer=False))
-        for number in (signal.SIGCHLD, signal.SIGTERM, STOP_SIGNAL, *TERMINAL_SIGNALS):
-            if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
-                self.callback(signal.signal, number, signal.signal(number, self._note))
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, STOP_SIGNAL):
+            self.callback(signal.signal, number, signal.signal(number, self._note))
 
     def sleep(self, seconds: float) -> None:
         if select.select([self._alarm], [], [], seconds)[0]:
@@ -208,6 +208,13 @@ def _claimed(folder: Path) -> Iterator[int]:
         remove_sockets(folder, "notify")
         stack.callback(remove_sockets, folder)
         yield lock
+
+
+def _reload(children: Sequence[Child]) -> None:
+    """The daemon that has clients holds their keys. If it is still starting, the signal waits for it."""
+    for child in children:
+        if child.daemon.drains:
+            child.process.send_signal(signal.SIGHUP)
 
 
 def _stop(children: Sequence[Child]) -> None:

@@ -134,12 +134,10 @@ def test_settings_reach_the_children_by_variables_and_sigterm_ends_all(start, ho
     assert finish(server, home) == (0, "")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
-def test_a_terminal_signal_is_quiet_even_while_a_child_is_importing(start, home, number):
-    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
-    server = start("a,importing")
-    signal.signal(signal.SIGHUP, previous)
-    os.killpg(ready(server).pid, number)
+def test_a_terminal_signal_is_quiet_even_while_a_child_is_importing(start, home):
+    server = ready(start("a,importing"))
+    os.killpg(server.pid, signal.SIGHUP)
+    os.killpg(server.pid, signal.SIGINT)
     assert finish(server, home) == (0, "")
 
 
