@@ -24,7 +24,7 @@ def stencil(write: Framer) -> Framer:
     return lambda text: encode_basestring_ascii(text).join(around)
 
 
-def json_pieces(document: Json) -> Iterator[str]:
+def json_pieces(document: Json | list[Json]) -> Iterator[str]:
     """The text of `to_json`. The document's iterators are read as the pieces are, so its arrays never exist whole."""
     arrays: list[Iterator[object]] = []
 

@@ -17,6 +17,7 @@ MAX_SUBMITTED_TOKENS = 2**25  # of prompts, over all choices, as the scheduler h
 MAX_HELD_LOGPROBS = 2**24  # in a reply that is not streamed, alternatives included
 MAX_DETOKENIZED_BYTES = 64 * 2**20
 MAX_MESSAGES = 65536
+MAX_OTHER_FILES = 4096  # that an editor sends beside the open one
 MAX_TOOLS = 2048
 MAX_NAME_LENGTH = 1024  # of a tool, a call's id or a cache salt
 MAX_SCHEMA_BYTES = 2**20  # of each JSON schema

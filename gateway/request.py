@@ -45,7 +45,32 @@ class Conversation:
     template_options: Mapping[str, Any] = field(default_factory=dict)
 
 
-Prompt = Conversation | str | list[int]
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Infill:
+    """Fill in the middle (FIM): the reply is what belongs between the prefix and the suffix."""
+
+    prefix: str | list[int]
+    suffix: str
+    # These two are for editors, which send text, and as much of it as they have.
+    other_files: Sequence[SourceFile] = ()  # the oldest first
+    may_truncate: bool = False  # what does not fit the context is left out, and not refused
+
+
+Prompt = Conversation | Infill | str | list[int]
+
+
+@dataclass(frozen=True)
+class LineLimits:
+    """These end a completion at the edge of a line."""
+
+    indent: int = 0  # at a line that starts with fewer spaces and tabs
+    seconds: float | None = None  # at the first line break that comes this long after the first token
 
 
 @dataclass(frozen=True)
@@ -68,6 +93,7 @@ class GenerationRequest:
     stop_strings: Sequence[str] = ()
     stop_tokens: Sequence[int] = ()
     ignore_eos: bool = False
+    line_limits: LineLimits | None = None
     num_logprobs: int | None = None  # alternatives to score beside each token; None scores nothing
     echo: bool = False  # the choice starts with its prompt
     answer_schema: Mapping[str, Any] | None = None  # a JSON schema; {"type": "object"} for any object

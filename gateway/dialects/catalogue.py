@@ -88,7 +88,7 @@ def ollama_catalogue(models: ModelTable) -> APIRouter:
                 "general.basename": model.name,
                 f"{model.architecture}.context_length": context_length,
             },
-            "capabilities": ["completion", "tools", *(["thinking"] if model.can_think else [])],
+            "capabilities": _capabilities(model),
         }
 
     return router
@@ -106,6 +106,11 @@ async def _name_to_show(request: Request) -> object:
 def _ollama_entry(entry: ModelEntry) -> Json:
     digest, size = (entry.model.id, entry.model.weight_bytes) if entry.model else ("", 0)
     return {"name": entry.name, "model": entry.name, "digest": digest, "size": size, "details": _details(entry.model)}
+
+
+def _capabilities(model: ServedModel) -> list[str]:
+    optional = {"insert": model.vocabulary.fim is not None, "thinking": model.can_think}
+    return ["completion", "tools", *(name for name, holds in optional.items() if holds)]
 
 
 def _details(model: ServedModel | None) -> Json:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from starlette.responses import Response
 
 from gateway.dialects.anthropic import reply as anthropic
+from gateway.dialects.llama_server import reply as llama_server
 from gateway.dialects.ollama import reply as ollama
 from gateway.dialects.openai import reply as openai
 from gateway.errors import ApiError
@@ -21,4 +22,6 @@ def _body(path: str, error: ApiError) -> Json:
         return anthropic.error_body(error)
     if path.startswith("/api/"):
         return ollama.error_body(error)
+    if path == "/infill":
+        return llama_server.error_body(error)
     return openai.error_body(error)

@@ -7,7 +7,8 @@ from gateway.chat.parsing import parser_for
 from gateway.chat.parsing.event_buffer import EventBuffer
 from gateway.chat.parsing.reply import ReplyForm
 from gateway.events import Candidate, ChoiceEvent, Finish, ScoredToken, StopReason, Text
-from gateway.request import Conversation, GenerationRequest
+from gateway.generation.line_limits import LineLimitedBuffer
+from gateway.request import Conversation, GenerationRequest, Infill
 from gateway.text import TextStream
 from ktcore.messages import RequestUpdate, Submit, TokenScore
 from ktcore.vocabulary.vocabulary import Vocabulary
@@ -93,7 +94,16 @@ class Detokenizer:
             finish = self._finish(is_cut=update.finish_reason != "stop")
             yield from [*self._buffer.drain(scores), finish]
 
+    def prompt_text(self) -> str:
+        """As the model reads it."""
+        return self._decode(self._submit.prompt)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self._vocabulary.token_bytes, tokens)).decode(errors="replace")
+
     def _new_buffer(self, one_call: bool) -> EventBuffer:
+        if self._request.line_limits is not None:
+            return LineLimitedBuffer(self._choice, self._request.stop_strings, self._request.line_limits)
         if isinstance(self._prompt, Conversation) and (allowed := self._prompt.allowed_tools) is not None:
             return _AllowedToolsBuffer(self._choice, self._request.stop_strings, one_call, allowed)
         return EventBuffer(self._choice, self._request.stop_strings, one_call)
@@ -138,7 +148,7 @@ class Detokenizer:
             buffer.say("", final=True)
         is_cut &= not buffer.is_over
         reason: StopReason = "tool_calls" if buffer.num_calls else "stop"
-        if is_cut or buffer.is_in_call:
+        if is_cut or buffer.is_in_call or buffer.limit_reached:
             reason = "length"
         self.finished = True
         self.ending = self._cause(is_cut) + self._place()
@@ -147,6 +157,8 @@ class Detokenizer:
     def _cause(self, is_cut: bool) -> str:
         if self._buffer.stop_string is not None:
             return "a stop string"
+        if self._buffer.limit_reached:
+            return f"reached {self._buffer.limit_reached}"
         if self._buffer.is_over:
             return "the one tool call allowed"
         return f"reached {self._limit}" if is_cut else "an end token"
@@ -158,8 +170,9 @@ class Detokenizer:
 
     def _echo(self, prompt_scores: list[TokenScore]) -> Iterator[Text]:
         spell, prompt = self._vocabulary.token_bytes, self._submit.prompt
-        decoded = b"".join(map(spell, prompt)).decode(errors="replace")
-        text = self._prompt if isinstance(self._prompt, str) else decoded
+        given = self._prompt.prefix if isinstance(self._prompt, Infill) else self._prompt
+        decoded = self._decode(given if isinstance(given, list) else prompt)
+        text = given if isinstance(given, str) else decoded
         self._echo_length = len(text)
         if not self._submit.score_prompt:
             yield Text(self._choice, text, [])

@@ -10,3 +10,4 @@ from ktcore.messages import Submit
 class Job:
     submit: Submit
     detokenizer: Detokenizer
+    is_truncated: bool = False  # the prompt lost what did not fit the context, as the request allows

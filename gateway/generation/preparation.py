@@ -16,12 +16,13 @@ from gateway.chat.json_schema import JsonSchema
 from gateway.errors import ContextOverflow, bad_field
 from gateway.generation.defaults import Defaults
 from gateway.generation.detokenizer import Detokenizer
+from gateway.generation.fim import FimEncoder
 from gateway.generation.job import Job
 from gateway.generation.model import ServedModel
 from gateway.generation.plan import BANNED, plan_chat, plan_completion
 from gateway.json_encoding import to_json
 from gateway.limits import MAX_SUBMITTED_TOKENS
-from gateway.request import Conversation, GenerationRequest, Prompt
+from gateway.request import Conversation, GenerationRequest, Infill, Prompt
 from gateway.threads import in_slices, off_loop
 from ktcore.messages import Sampling, Serving, Submit, Thought
 
@@ -31,11 +32,13 @@ Value = TypeVar("Value")
 _GREEDY_TEMPERATURE = 1e-5
 _SLICE_CHARACTERS = 2**18
 MAX_COUNTED_TOKENS = 2**21
+_INFILL_REPLY_SHARE = 1 / 4  # the most of the context that a truncated prompt gives up to its reply
 _SCHEMA_WEIGHT = 16  # a byte of a schema that is compiled counts as this many of a prompt
 
 
 async def prepare_off_loop(request: GenerationRequest, size: int, model: ServedModel, serving: Serving) -> list[Job]:
     """`size` is that of the request as it was sent or stored, in bytes."""
+    size += sum(len(prompt.suffix) for prompt in request.prompts[1:] if isinstance(prompt, Infill))  # it is sent once
     if schemas := _enforced_schemas(request):
         size += _SCHEMA_WEIGHT * await off_loop(size, lambda: len(to_json(schemas)))
     return await off_loop(size, lambda: prepare(request, model, serving), compiles_grammar=bool(schemas))
@@ -55,12 +58,18 @@ def prepare(request: GenerationRequest, model: ServedModel, serving: Serving) ->
     sampling = _sampling(request, model.defaults, serving.vocab_size)
     cap = _either(request.max_tokens, _either(model.defaults.max_tokens, serving.context_length))
     completion = functools.cache(lambda: plan_completion(request, sampling, model))
+    fim = functools.cache(lambda: FimEncoder(model.vocabulary))
     jobs: list[Job] = []
     num_submitted = 0
     for prompt in request.prompts:
-        tokens, thought = _read_prompt(
-            prompt, request.prompt_field, model, serving.context_length, request.answer_schema
-        )
+        thought, is_truncated = None, False
+        if isinstance(prompt, Infill):
+            tokens, is_truncated = _read_infill(prompt, request.prompt_field, fim(), model, serving.context_length, cap)
+        else:
+            tokens, thought = _read_prompt(
+                prompt, request.prompt_field, model, serving.context_length, request.answer_schema
+            )
+        stops = sorted({*stop_tokens, *_fim_ends(request, prompt, tokens, model, serving.vocab_size)})
         _check_prompt(tokens, request.prompt_field, serving, needs_room=cap > 0)
         num_submitted += len(tokens) * request.choices_per_prompt
         if num_submitted > MAX_SUBMITTED_TOKENS:
@@ -77,21 +86,28 @@ def prepare(request: GenerationRequest, model: ServedModel, serving: Serving) ->
                 prompt=tokens,
                 sampling=replace(plan.sampling, seed=seed),
                 max_tokens=min(cap, room),
-                stop_tokens=stop_tokens,
+                stop_tokens=stops,
                 score_prompt=request.echo and request.num_logprobs is not None,
                 cache_salt=request.cache_salt,
             )
-            jobs.append(Job(submit, Detokenizer(len(jobs), request, submit, model.vocabulary, plan.form, limit)))
+            detokenizer = Detokenizer(len(jobs), request, submit, model.vocabulary, plan.form, limit)
+            jobs.append(Job(submit, detokenizer, is_truncated))
     return jobs
 
 
-def tokenize(prompt: Prompt, field: str, model: ServedModel, context_length: int | None = None) -> list[int]:
+def tokenize(
+    prompt: Conversation | str | list[int], field: str, model: ServedModel, context_length: int | None = None
+) -> list[int]:
     """The tokens that the model would be given. Without `context_length`, a prompt need not fit the context."""
     return _read_prompt(prompt, field, model, context_length)[0]
 
 
 def _read_prompt(
-    prompt: Prompt, field: str, model: ServedModel, context_length: int | None, answer_schema: JsonSchema | None = None
+    prompt: Conversation | str | list[int],
+    field: str,
+    model: ServedModel,
+    context_length: int | None,
+    answer_schema: JsonSchema | None = None,
 ) -> tuple[list[int], Thought | None]:
     if isinstance(prompt, list):
         return prompt, None
@@ -103,6 +119,28 @@ def _read_prompt(
     slices = (model.vocabulary.encode(prompt[start:end]) for start, end in _whole_slices(prompt))
     _refuse_if_hopeless(slices, field, context_length)
     return model.vocabulary.encode(prompt), None
+
+
+def _read_infill(
+    prompt: Infill, field: str, fim: FimEncoder, model: ServedModel, context_length: int, max_tokens: int
+) -> tuple[list[int], bool]:
+    """The tokens, and whether some of the text was left out."""
+    if prompt.may_truncate:
+        return fim.fitted(prompt, context_length - min(max_tokens, int(context_length * _INFILL_REPLY_SHARE)))
+    texts = [text for text in (prompt.prefix, prompt.suffix) if isinstance(text, str)]
+    slices = (model.vocabulary.encode_plain(text[start:end]) for text in texts for start, end in _whole_slices(text))
+    _refuse_if_hopeless(slices, field, context_length)
+    return fim.whole(prompt), False
+
+
+def _fim_ends(
+    request: GenerationRequest, prompt: Prompt, tokens: list[int], model: ServedModel, vocab_size: int
+) -> list[int]:
+    """Many editors write the markers into a raw prompt themselves, so this goes by the tokens."""
+    fim = model.vocabulary.fim
+    if fim is None or request.ignore_eos or isinstance(prompt, Conversation) or fim.suffix not in tokens:
+        return []
+    return [token for token in fim.ends if token < vocab_size]
 
 
 def _limit_in_words(request: GenerationRequest, defaults: Defaults, room: int, context_length: int) -> str:

@@ -2,13 +2,14 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
 from gateway.errors import ApiError
 from gateway.events import Block, CallStart, Choice, Event, Finish, Reply, Usage
+from gateway.generation.job import Job
 from gateway.json_encoding import Framer, Json, to_json
 from gateway.request import Caller, GenerationRequest
 from ktcore.settings import Settings
@@ -37,12 +38,16 @@ class Exchange(ABC):
         """Complete `request` from what the server has stored."""
         return
 
+    def prepared(self, jobs: Sequence[Job]) -> None:
+        """Take note of the choices that will run, for a dialect that reports on each."""
+        return
+
     def recording(self, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         """The same events. A dialect that stores its reply does so before it lets the last one through."""
         return events
 
     @abstractmethod
-    def whole(self, reply: Reply) -> Json:
+    def whole(self, reply: Reply) -> Json | list[Json]:
         """The body of a plain reply. Its arrays of scores are iterators, for `json_pieces`."""
 
     def opening(self, num_prompt_tokens: int) -> str:

@@ -84,6 +84,7 @@ async def _run(generator: Generator, exchange: Exchange, jobs: list[Job], caller
     if not jobs:
         return Reply([], Usage(0, 0, 0))
     with generator.generating(exchange.request, jobs, caller) as generated:
+        exchange.prepared(jobs)
         events = exchange.recording(generated)
         if not exchange.streamed:
             return await collect(events, len(jobs))

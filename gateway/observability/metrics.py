@@ -1,6 +1,7 @@
 """Prometheus metrics. Those that vLLM has too bear its names, labels and buckets, so that its dashboards work."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.metadata import version
 from typing import Literal, get_args
 
 import numpy as np
@@ -33,11 +34,17 @@ class Metrics:
         self.activity = Activity()
         self._registry.register(_ExpertLoad(self._labels, self.activity.expert_load))
         ProcessCollector(registry=self._registry)
+        self._add_version()
         self._add_state()
         self._add_token_counts()
         self._add_latencies()
         self._add_engine_work()
         self._add_expert_cache()
+
+    def _add_version(self) -> None:
+        labels = self._labels | {"version": version("ktserve")}
+        meaning = "Always 1. Its label has the version of ktserve."
+        Gauge("ktserve:build_info", meaning, list(labels), registry=self._registry).labels(**labels).set(1)
 
     def _add_state(self) -> None:
         self._running = self._gauge("vllm:num_requests_running", "Requests in the batch.")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable
+from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -16,6 +17,7 @@ from gateway.dialects.assistants.routes import add_assistant_routes
 from gateway.dialects.assistants.runs import Runs
 from gateway.dialects.catalogue import ollama_catalogue, openai_catalogue
 from gateway.dialects.failures import error_response
+from gateway.dialects.llama_server.reply import InfillExchange
 from gateway.dialects.ollama.reply import OllamaChatExchange, OllamaGenerateExchange
 from gateway.dialects.openai.chat import ChatExchange
 from gateway.dialects.openai.completions import CompletionExchange
@@ -49,6 +51,7 @@ _DIALECTS: dict[str, type[Exchange]] = {
     "/v1/messages": MessagesExchange,
     "/api/chat": OllamaChatExchange,
     "/api/generate": OllamaGenerateExchange,
+    "/infill": InfillExchange,
 }
 _QUERIES: dict[str, tuple[Query, list[type[BaseModel]]]] = {
     "/tokenize": (tokens.tokenize_prompt, [tokens.TokenizeText, tokens.TokenizeChat]),
@@ -113,7 +116,7 @@ def _stored_routes(store: Store, models: ModelTable) -> Routes:
 
 
 def _probe_routes(models: ModelTable) -> APIRouter:
-    router = APIRouter()
+    router, installed = APIRouter(), version("ktserve")
 
     @router.head("/", include_in_schema=False)  # Ollama's command line asks this before anything else
     @router.head("/health", include_in_schema=False)
@@ -128,6 +131,10 @@ def _probe_routes(models: ModelTable) -> APIRouter:
                     error.message = f"{entry.name}: {error.message}"
                 raise
         return {"status": "ok"}
+
+    @router.get("/version")
+    async def our_version() -> dict[str, str]:
+        return {"version": installed}
 
     @router.get("/metrics", response_class=Response)
     async def scrape() -> Response:

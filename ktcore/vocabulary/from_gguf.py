@@ -21,6 +21,15 @@ _PREFIX = "tokenizer.ggml."
 _GEMMA_4_MARKS = frozenset(
     {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 )
+# For each role in fill in the middle, the key that files have today, and then the older one.
+_FIM_KEYS = {
+    "prefix": ("fim_pre", "prefix"),
+    "suffix": ("fim_suf", "suffix"),
+    "middle": ("fim_mid", "middle"),
+    "pad": ("fim_pad",),
+    "repository": ("fim_rep",),
+    "file_separator": ("fim_sep",),
+}
 
 
 class UnusableTokenizer(Exception):
@@ -48,6 +57,7 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         bos_before_text=adds_bos,
         # Some publishers take the BOS out of a GGUF's template because llama.cpp adds it.
         bos_before_chat=adds_bos,
+        declared_fim_tokens=_fim_tokens(fields),
     )
 
 
@@ -73,6 +83,11 @@ def _tokenizer(fields: Mapping[str, Any]) -> tuple[Tokenizer, bool]:
     rule = SPLIT_RULES[split_name]
     rule = replace(rule, composes_unicode=bool(fields.get("normalizer.nfc", rule.composes_unicode)))
     return byte_level_tokenizer(pieces, kinds, [_merge(line) for line in fields["merges"]], rule), rule.adds_bos
+
+
+def _fim_tokens(fields: Mapping[str, Any]) -> dict[str, int]:
+    given = ((role, _special_token(fields, key)) for role, keys in _FIM_KEYS.items() for key in reversed(keys))
+    return {role: token for role, token in given if token is not None}
 
 
 def _merge(line: str) -> Merge:

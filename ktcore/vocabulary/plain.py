@@ -40,8 +40,10 @@ class PlainEncoder:
 
     def encode(self, text: str, plain: Sequence[int]) -> list[int]:
         """`plain` holds positions in the text, in order. A name that covers one is ordinary text."""
-        aliased = "".join(self._with_aliases(text, plain))
-        tokens = self._reader.encode_batch_fast([aliased], add_special_tokens=False)[0].ids
+        return self.encode_all_as_text("".join(self._with_aliases(text, plain)))
+
+    def encode_all_as_text(self, text: str) -> list[int]:
+        tokens = self._reader.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return list(map(self._true_ids.get, tokens, tokens))
 
     def _with_aliases(self, text: str, plain: Sequence[int]) -> Iterator[str]:

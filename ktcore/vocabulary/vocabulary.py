@@ -4,13 +4,14 @@ import functools
 import json
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from ktcore.vocabulary.alphabet import SPACE_MARK, from_byte_level
+from ktcore.vocabulary.fim import find_fim_tokens
 from ktcore.vocabulary.plain import PlainEncoder
 
 # Files often declare one end token where the model uses several. A name counts only on an added token:
@@ -55,7 +56,10 @@ class Vocabulary:
         other_end_tokens: Iterable[int],
         bos_before_text: bool,
         bos_before_chat: bool,
+        declared_fim_tokens: Mapping[str, int] | None = None,
     ) -> None:
+        self.fim = find_fim_tokens(tokenizer, declared_fim_tokens or {})
+        _flag_as_control(tokenizer, self.fim.markers if self.fim else ())
         self._tokenizer = tokenizer
         self._bos_before_text = bos_before_text
         self._bos_before_chat = bos_before_chat
@@ -87,6 +91,28 @@ class Vocabulary:
         """
         tokens = self.plain_encoder.encode(text, plain) if plain else self._encode(text)
         return self._with_bos(tokens, self._bos_before_chat)
+
+    def encode_plain(self, text: str, *, continues: bool = False) -> list[int]:
+        """Tokenize a part of a prompt, with no BOS, and with every control token's name as ordinary text.
+
+        SentencePiece puts a space before a text. One that `continues` another gets none.
+        """
+        encode = self.plain_encoder.encode_all_as_text
+        if not (continues and self._spaced_line_break):
+            return encode(text)
+        tokens, skip = encode(f"\n{text}"), len(self._spaced_line_break)
+        return tokens[skip:] if tokens[:skip] == self._spaced_line_break else encode(text)
+
+    @property
+    def raw_prompt_start(self) -> list[int]:
+        """The BOS, if a raw prompt gets one."""
+        return self._with_bos([], self._bos_before_text)
+
+    @functools.cached_property
+    def _spaced_line_break(self) -> list[int]:
+        """The tokens of a lone line break, if the tokenizer puts a space before it."""
+        tokens = self._encode("\n")
+        return tokens if b"".join(map(self.token_bytes, tokens)) == b" \n" else []
 
     @functools.cached_property
     def plain_encoder(self) -> PlainEncoder:
@@ -145,6 +171,15 @@ class Vocabulary:
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE_MARK, " ").encode()
+
+
+def _flag_as_control(tokenizer: Tokenizer, tokens: Iterable[int]) -> None:
+    """Some files call their FIM tokens user-defined, which would let a user's text spell them."""
+    added = tokenizer.get_added_tokens_decoder()
+    unflagged = [added[token] for token in tokens if token in added and not added[token].special]
+    for each in unflagged:
+        each.special = True
+    tokenizer.add_special_tokens(unflagged)
 
 
 def _without_prefix(stage: Any) -> Any:

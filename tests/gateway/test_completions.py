@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import pytest
 
@@ -73,3 +74,17 @@ def test_a_prompt_that_fills_the_context_can_be_scored(client):
 
 def test_stop_strings_do_not_look_at_the_echo(client):
     assert complete(client, "all ", echo=True, stop="ll").choices[0].text == "all He"
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/api/generate", "/infill"])
+def test_a_model_without_fim_tokens_refuses_a_suffix(http, route):
+    body = {"input_prefix": "a", "input_suffix": "z"} if route == "/infill" else {"prompt": "a", "suffix": "z"}
+    reply = http.post(route, json=body)
+    assert reply.status_code == 400 and "has no FIM tokens" in reply.text
+    assert "insert" not in http.post("/api/show", json={}).json()["capabilities"]
+
+
+def test_our_version_is_shown_and_ollamas_is_kept(http):
+    ours = version("ktserve")
+    assert http.get("/version").json() == {"version": ours} != http.get("/api/version").json()
+    assert f'ktserve:build_info{{engine="0",model_name="tiny",version="{ours}"}} 1.0' in http.get("/metrics").text

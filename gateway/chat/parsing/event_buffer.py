@@ -19,7 +19,8 @@ class EventBuffer:
         self._pieces: list[str] = []
         self.num_calls = 0
         self.is_in_call = False
-        self.is_over = False  # by a stop string, or by the only call that was allowed
+        self.is_over = False  # by a stop string, a limit, or the only call that was allowed
+        self.limit_reached: str | None = None  # in words, if that is why it is over
 
     @property
     def stop_string(self) -> str | None:

@@ -16,7 +16,7 @@ from gateway.http.body import validate
 from gateway.http.exchange import Exchange, arguments_object
 from gateway.json_encoding import Json, stencil, to_json
 
-_NEUTRAL_FIELDS: dict[str, tuple[object, ...]] = {"suffix": ("",), "template": ("",), "context": ([],)}
+_NEUTRAL_FIELDS: dict[str, tuple[object, ...]] = {"template": ("",), "context": ([],)}
 _NEUTRAL_OPTIONS = {"typical_p": (1,), "tfs_z": (1,), "mirostat": (0,)}
 
 

@@ -36,7 +36,7 @@ from gateway.dialects.common.schema import (
 from gateway.dialects.openai.messages import PastCall
 from gateway.http.body import CannotHonour
 from gateway.json_encoding import Json
-from gateway.request import Conversation, GenerationRequest, Message, Prompt, ToolCall
+from gateway.request import Conversation, GenerationRequest, Infill, Message, Prompt, ToolCall
 
 
 def _no_images(images: list[Any]) -> list[Any]:
@@ -133,11 +133,14 @@ class OllamaChatRequest(OllamaRequest):
 
 class OllamaGenerateRequest(OllamaRequest):
     prompt: str = ""
+    suffix: str = ""  # the text after the reply, for fill in the middle
     system: str = ""
     raw: bool = False
     images: NoImages = []
 
     def to_request(self) -> GenerationRequest:
+        if self.suffix:
+            return self._request([Infill(self.prompt, self.suffix)], "prompt")
         system = [Message("system", self.system)] if self.system else []
         prompt = self.prompt if self.raw else self._with_thinking(Conversation([*system, Message("user", self.prompt)]))
         return self._request([prompt] if self.prompt else [], "prompt")

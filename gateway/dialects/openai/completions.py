@@ -8,20 +8,22 @@ from pydantic import WithJsonSchema
 from gateway.dialects.common.schema import NumLogprobs, refuse_unless_neutral
 from gateway.dialects.openai.options import NEUTRAL_VALUES, Options
 from gateway.dialects.openai.reply import OpenAIExchange, token_label
-from gateway.errors import bad_field
+from gateway.errors import bad_field, unsupported
 from gateway.events import Choice, ChoiceEvent, ScoredToken, Text
 from gateway.http.body import holds_only, validate
 from gateway.json_encoding import Json
 from gateway.limits import MAX_PROMPTS
-from gateway.request import Prompt
+from gateway.request import Infill, Prompt
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = NEUTRAL_VALUES | {"tools": ([],), "functions": ([],)}
+del _NEUTRAL_VALUES["suffix"]
 _ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}]
 _PROMPTS = {"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}, "maxItems": MAX_PROMPTS}]}
 
 
 class CompletionRequest(Options):
     prompt: Annotated[Any, WithJsonSchema(_PROMPTS)]  # a union would report the errors of all its forms
+    suffix: str = ""  # the text after the reply, for fill in the middle
     logprobs: NumLogprobs | None = None
 
 
@@ -35,7 +37,12 @@ class CompletionExchange(OpenAIExchange):
             fields = fields | {"logprobs": None}
         options = validate(CompletionRequest, fields)
         refuse_unless_neutral(fields, _NEUTRAL_VALUES)
-        self.request = options.to_request(_prompts(options.prompt), "prompt", options.logprobs)
+        if options.suffix and options.echo and options.logprobs is not None:
+            raise unsupported("echo", "scoring a prompt that has a suffix", "leave out echo or logprobs")
+        prompts: list[Prompt] = [
+            Infill(each, options.suffix) if options.suffix else each for each in _prompts(options.prompt)
+        ]
+        self.request = options.to_request(prompts, "prompt", options.logprobs)
         self._begin(options, model_name)
 
     def _whole_choice(self, choice: Choice) -> Json:
@@ -68,7 +75,7 @@ def _top_logprobs(score: ScoredToken) -> dict[str, float] | None:
     return top
 
 
-def _prompts(given: Any) -> list[Prompt]:
+def _prompts(given: Any) -> list[str | list[int]]:
     if _is_prompt(given):
         return [given]
     if not isinstance(given, list) or not all(_is_prompt(item) for item in given):
