@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails
 
 from ktcore.api_keys import key_file_settings
 from ktcore.errors import UserError
-from ktcore.foreign_flags.translation import FOREIGN_FLAGS, Translation, without_launcher
+from ktcore.foreign_flags.translation import FOREIGN_FLAGS, Translation, count_launcher_words
 from ktcore.settings import Settings, absolute_path, variable_name
 from ktcore.settings.reference import flag_name, placeholder
 from ktcore.settings_file import SettingsFile, read_settings_file
@@ -107,7 +107,9 @@ class FlagParser(argparse.ArgumentParser):
         self.add_option(flag_name(name), type=_parse_boolean, metavar="[true|false]", help=description)
 
     def _read(self, arguments: Sequence[str]) -> _Line:
-        line, rest = _Line(), deque(without_launcher(arguments))
+        if start := count_launcher_words(arguments):
+            logger.warning("`%s` is ignored: ktserve takes its place", " ".join(arguments[:start]))
+        line, rest = _Line(), deque(arguments[start:])
         while rest:
             word = rest.popleft()
             if not word.startswith("-"):
@@ -171,7 +173,7 @@ class FlagParser(argparse.ArgumentParser):
         ours = {"--help", *self._flags}
         negated = {switch.replace("--", "--no-", 1) for switch in self._switches if not switch.startswith("--no-")}
         theirs = {foreign for foreign in FOREIGN_FLAGS if foreign.startswith("--")}
-        return intended(flag, ours | negated | theirs)
+        return intended(flag, ours | negated) or intended(flag, theirs)
 
 
 @contextlib.contextmanager

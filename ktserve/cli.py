@@ -1,6 +1,8 @@
 """The `ktserve` command."""
 
 import argparse
+import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -15,10 +17,12 @@ from ktcore.daemon import STOP_SIGNAL, name_process, reporting_errors, set_log_l
 from ktcore.errors import UserError
 from ktcore.files.locate import with_local_paths
 from ktcore.flags import FlagParser
+from ktcore.foreign_flags.translation import count_launcher_words, warn_of_foreign_variables
 from ktcore.hardware import parse_size
 from ktcore.link_keys import check_links, write_new_keys
 from ktcore.packages import check_packages_are_ours
 from ktcore.settings import Settings, absolute_path
+from ktcore.spelling import intended
 from ktcore.stop_signals import exiting_on
 from ktserve import endpoint
 from ktserve.bench.options import BenchOptions, add_bench_options
@@ -27,6 +31,9 @@ from ktserve.supervisor import daemons_for, supervise
 
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _MODEL_SOURCES = {"model", "gguf_path", "model_path"}
+_FIRST_FLAGS = """\
+--cache-lens N sets the context (-c or --ctx-size in llama-server).
+The flags of KTransformers and llama-server are taken too; docs/moving.md lists them."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,19 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if arguments and arguments[0] in COMMANDS:
         return COMMANDS[arguments[0]].run(arguments[1:]) or 0
+    _refuse_mistyped_command(arguments)
     return _run(arguments)
+
+
+def _refuse_mistyped_command(arguments: list[str]) -> None:
+    """`run` may be left out, so any other first word is MODEL. A plain word can be that only if it is a path."""
+    word = arguments[0] if arguments else ""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z-]*", word) or os.path.lexists(word) or count_launcher_words(arguments):
+        return
+    meant = intended(word, [*COMMANDS, "--version"])
+    if meant or not any(re.match(r"--gguf[-_]path", argument) for argument in arguments):  # that flag overrides MODEL
+        advice = f"did you mean `ktserve {meant}`?" if meant else "`ktserve help` lists the commands"
+        raise UserError(f"{word} does not exist as a model, and is not a command; {advice}")
 
 
 def _overview() -> str:
@@ -64,7 +83,7 @@ def _overview() -> str:
     width = max(map(len, lines))
     listing = "".join(f"  ktserve {usage:{width}}  {summary}\n" for usage, summary in lines.items())
     purpose = "Serve a model over HTTP. The word `run` may be left out."
-    return f"{purpose}\n\nother commands, each with its own --help:\n{listing}"
+    return f"{purpose}\n{_FIRST_FLAGS}\n\nother commands, each with its own --help:\n{listing}"
 
 
 def _run_parser() -> FlagParser:
@@ -137,6 +156,7 @@ def _card_sizes(text: str) -> list[int]:
 
 
 def _run(arguments: list[str]) -> int:
+    warn_of_foreign_variables()
     hangup.listen(STOP_SIGNAL)
     settings = parse_run(arguments)
     set_log_level(settings)
@@ -203,6 +223,30 @@ def _plan(arguments: list[str]) -> None:
     show_plan(settings, gpus, ram)
 
 
+def _help_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("ktserve help", description="Show the commands, or one command's flags.")
+    parser.add_argument("command", nargs="?", choices=list(COMMANDS), default="run", metavar="COMMAND")
+    return parser
+
+
+def _help(arguments: list[str]) -> None:
+    COMMANDS[_help_parser().parse_args(arguments).command].parser().print_help()
+
+
+def _completion_parser() -> argparse.ArgumentParser:
+    description = "Print a script for shell completion. docs/settings.md says where to save it."
+    parser = argparse.ArgumentParser("ktserve completion", description=description)
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
+    return parser
+
+
+def _completion(arguments: list[str]) -> None:
+    from ktserve.completion import completion_script
+
+    shell = _completion_parser().parse_args(arguments).shell
+    print(completion_script(shell, {name: (command.summary, command.parser()) for name, command in COMMANDS.items()}))
+
+
 def _late(name: str) -> Callable[..., Any]:
     """The function at `module:name`, imported when it is called, so that no command waits for another's imports."""
     return lambda *arguments: resolve_name(name)(*arguments)
@@ -210,6 +254,7 @@ def _late(name: str) -> Callable[..., Any]:
 
 COMMANDS = {
     "run": Command("MODEL", "serve a model over HTTP", _run_parser, _run),
+    "serve": Command("MODEL", "the same as run", _run_parser, _run),
     "chat": Command("[MODEL]", "chat in the terminal, with a model or a running server", _chat_parser, _chat),
     "plan": Command("MODEL", "show what a model needs, without loading it", _plan_parser, _plan),
     "bench": Command("MODEL", "measure how fast it runs", _bench_parser, _bench),
@@ -226,4 +271,6 @@ COMMANDS = {
         _late("ktserve.cache:run_cache"),
     ),
     "keys": Command("FILE", "make the keys for daemons that talk over TCP", _keys_parser, _keys),
+    "completion": Command("SHELL", "print a completion script for bash, zsh or fish", _completion_parser, _completion),
+    "help": Command("[COMMAND]", "show this, or a command's flags", _help_parser, _help),
 }

@@ -26,7 +26,7 @@ SGLANG = (
     Row("--served-model-name NAME", Becomes("model_name")),
     Row("--kt-cpuinfer N", Becomes("cpu_infer")),
     Row("--kt-threadpool-count N", Becomes("expert_workers")),
-    Row("--kt-numa-nodes N...", Harmless("the workers take the nodes that the process may use; numactl narrows those")),
+    Row("--kt-numa-nodes N...", Harmless("the workers take the nodes whose CPUs they may use; taskset narrows those")),
     Row("--kt-num-gpu-experts N", Becomes("gpu_experts")),
     Row("--kt-gpu-experts-ratio X", Harmless("experts fill the spare VRAM, unless --gpu-experts gives a count")),
     Row("--kt-enable-dynamic-expert-update", Becomes("expert_cache", "adaptive")),

@@ -36,6 +36,7 @@ _MODEL = (
         "-mm/--mmproj PATH, -mmu/--mmproj-url URL", Refused("images and audio are not read; leave it out to serve text")
     ),
     Row("--no-mmproj/--no-mmproj-auto, --no-mmproj-offload", shared.ALREADY_SO),
+    Row("--image-min-tokens N, --image-max-tokens N", Harmless("images are not read")),
     Row("--embedding/--embeddings, --rerank/--reranking, --pooling NAME", shared.NO_EMBEDDINGS),
     Row(
         "--override-kv TEXT, --rope-scaling NAME, --rope-scale X, --rope-freq-base X, --rope-freq-scale X, "
@@ -82,7 +83,7 @@ _HARDWARE = (
     Row("-tb/--threads-batch N, --threads-http N", Harmless("--cpu-infer (-t) is the only count of threads")),
     Row(
         "--numa NAME, -C/--cpu-mask MASK, -Cr/--cpu-range RANGE, --cpu-strict N, --prio N, --prio-batch N, --poll N",
-        Harmless("threads follow the NUMA nodes by themselves; numactl, taskset and nice still apply"),
+        Harmless("threads follow the NUMA nodes by themselves; taskset and nice still apply"),
     ),
     Row("-ngl/--gpu-layers/--n-gpu-layers N", _PLACED_BY_PLAN, {"0": _ON_CPU}),
     Row("-dev NAME", shared.ALL_CARDS, {"none": _ON_CPU}),
@@ -116,7 +117,12 @@ _HARDWARE = (
         },
     ),
     Row(
-        "-md/--model-draft/--spec-draft-model PATH, -hfd/-hfrd/--hf-repo-draft/--spec-draft-hf NAME, "
+        "-md/--model-draft/--spec-draft-model PATH",
+        shared.OWN_DRAFTS,
+        {"mtp-*.gguf|*/mtp-*.gguf": Becomes("mtp_path")},
+    ),
+    Row(
+        "-hfd/-hfrd/--hf-repo-draft/--spec-draft-hf NAME, "
         "--draft/--draft-n/--draft-max/--spec-draft-n-max N, --draft-min/--draft-n-min/--spec-draft-n-min N, "
         "--draft-p-min/--spec-draft-p-min X, -ngld/--gpu-layers-draft/--n-gpu-layers-draft/--spec-draft-ngl N, "
         "-devd/--device-draft NAME, -cd/--ctx-size-draft N, -ctkd/--cache-type-k-draft TYPE, "
@@ -167,6 +173,12 @@ _REPLIES = (
     Row("--reasoning-format NAME", _ALWAYS_PARSED, {"auto|deepseek": shared.ALREADY_SO}),
     Row("--skip-chat-parsing, -sp/--special", _ALWAYS_PARSED),
     Row("--no-prefill-assistant", shared.ALREADY_SO),
+    Row("--prefill-assistant", Refused("send `continue_final_message` in each request that needs it")),
+    Row("--reasoning-budget-message TEXT", Refused("a thought is closed with no added text; leave it out")),
+    Row(
+        "--reasoning-preserve/--no-reasoning-preserve",
+        Refused("the template decides which thoughts it keeps; set its variable with --chat-template-kwargs"),
+    ),
     Row("--spm-infill", Refused("the prefix always comes before the suffix; leave it out")),
 )
 

@@ -31,13 +31,13 @@ class _Assignment(NamedTuple):
     outcome: Becomes
 
 
-def without_launcher(arguments: Sequence[str]) -> Sequence[str]:
+def count_launcher_words(arguments: Sequence[str]) -> int:
     """For a line that was pasted whole after `ktserve`. Its `-m sglang.launch_server` would name a model."""
-    for count in range(_MOST_LAUNCHER_WORDS, 0, -1):
-        if _LAUNCHER.fullmatch(launcher := " ".join(arguments[:count])) and not os.path.isdir(launcher):  # noqa: PTH112
-            logger.warning("`%s` is ignored: ktserve takes its place", launcher)
-            return arguments[count:]
-    return arguments
+    for count in range(min(len(arguments), _MOST_LAUNCHER_WORDS), 0, -1):
+        launcher = " ".join(arguments[:count])
+        if _LAUNCHER.fullmatch(launcher) and not os.path.isdir(launcher):  # noqa: PTH112 (the name may be too long)
+            return count
+    return 0
 
 
 def warn_of_foreign_variables() -> None:

@@ -44,8 +44,11 @@ def _row(name: str, field: FieldInfo) -> str:
     elif field.default is not None and not field.default_factory:
         default = f"`{str(field.default).lower() if isinstance(field.default, bool) else field.default}`"
     usage = f"{flag_name(name)} {placeholder(field.annotation)}".strip()
-    cells = f"`{usage}`", default, meaning[0].upper() + meaning[1:]
-    return "| " + " | ".join(cell.replace("|", r"\|").replace("*", r"\*") for cell in cells) + " |\n"
+    return table_row(f"`{usage}`", *(text.replace("*", r"\*") for text in (default, meaning[0].upper() + meaning[1:])))
+
+
+def table_row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 
 
 if __name__ == "__main__":
