@@ -14,6 +14,7 @@ from cpp_ext import WorkerLost
 from engine.backends.interface import AsyncBackend
 from engine.model import fetch_model
 from engine.placement.capacity import page_size_for
+from engine.placement.sharing import take_share
 from engine.sampling.guide import Guides
 from engine.speculation.drafters import MAX_DRAFT, MAX_MTP_DRAFT
 from engine.startup.cache_tiers import open_snapshots, open_tiers
@@ -262,7 +263,7 @@ def serve(settings: Settings) -> None:
 
 
 def main() -> None:
-    run_daemon("kt-engine", serve)
+    run_daemon("kt-engine", serve, take_share=take_share)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,30 @@
 """The kt-gateway process."""
 
 import os
+from collections.abc import Sequence
 
 from gateway.server.listening import check_tls_files, listen
-from ktcore.daemon import run_daemon
+from ktcore.daemon import run_for_all_models
 from ktcore.settings import Settings
 
 
 def serve(settings: Settings) -> None:
-    check_tls_files(settings)
-    with listen(settings) as listener:
+    serve_all([settings])
+
+
+def serve_all(models: Sequence[Settings]) -> None:
+    check_tls_files(models[0])
+    with listen(models[0]) as listener:
         # The cores belong to the engine: the tokenizer must not start a thread on each.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         # Imported only now, so that a taken port is reported at once.
-        from gateway.server.run import run_server
+        from gateway.server.run import serve_models
 
-        run_server(settings, listener)
+        serve_models(models, listener)
 
 
 def main() -> None:
-    run_daemon("kt-gateway", serve, reads_api_keys=True)
+    run_for_all_models("kt-gateway", serve_all)
 
 
 if __name__ == "__main__":

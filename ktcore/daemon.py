@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import logging
+import operator
 import os
 import shutil
 import signal
@@ -10,8 +11,9 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ktcore import hangup, notify
 from ktcore.errors import PermanentError, UserError
@@ -19,6 +21,7 @@ from ktcore.flags import FlagParser
 from ktcore.link_keys import check_links
 from ktcore.packages import check_packages_are_ours
 from ktcore.settings import Settings
+from ktcore.several import in_own_folder, models_from_supervisor, refuse_clashes
 from ktcore.stop_signals import exiting_on
 
 logger = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 SUPERVISOR_PIPE_VARIABLE = "KTSERVE_SUPERVISOR_PIPE"
 SOCKET_DIR_VARIABLE = "KTSERVE_SOCKET_DIR"
 TEMPORARY_DIR_VARIABLE = "KTSERVE_TEMPORARY_DIR"
+LOG_NAME_VARIABLE = "KTSERVE_LOG_NAME"  # with several models, the daemon's name with its model's
 
 MODEL_MARKER = "model-opened"  # in the runtime folder; see ktcore/files/watch.py
 
@@ -39,6 +43,7 @@ EXIT_USER_ERROR = 1
 EXIT_PERMANENT_ERROR = os.EX_CONFIG  # the units list it in RestartPreventExitStatus=
 EXIT_CRASH = os.EX_SOFTWARE
 
+_INSTANCE = "--instance"
 _ORPHAN_GRACE_SECONDS = 3
 _MAX_SOCKET_PATH_BYTES = 107
 _SOCKET_KINDS = ("scheduler", "engine", "experts", "notify", "loading")
@@ -46,23 +51,80 @@ _PR_SET_PDEATHSIG = 1
 _CHATTY_LIBRARIES = ("httpx", "httpx2", "httpcore", "httpcore2", "filelock", "gguf")
 
 
-def run_daemon(name: str, serve: Callable[[Settings], None], reads_api_keys: bool = False) -> None:
-    """Runs `serve` as this process's whole life. SIGTERM and Ctrl-C raise SystemExit(0) inside it."""
-    start_logging(name)
+def run_daemon(
+    name: str,
+    serve: Callable[[Settings], None],
+    reads_api_keys: bool = False,
+    *,
+    take_share: Callable[[Sequence[Settings], int], Settings] = operator.getitem,
+) -> None:
+    """Runs `serve` as this process's whole life. SIGTERM and Ctrl-C raise SystemExit(0) inside it.
+
+    `take_share` makes the settings for `serve` from all the server's models and the index of this daemon's.
+    """
+    with _living(name):
+        parser = FlagParser(name)
+        parser.add_option(_INSTANCE, metavar="NAME[:WORKER]", help="the section of the settings file to serve")
+        models, options = _read_models(parser, reads_api_keys)
+        section, _, worker = options.get("instance", "").partition(":")
+        own = _index_of(section, parser.sections)
+        if worker:
+            if not (worker.isascii() and worker.isdecimal()):
+                raise PermanentError(f"{_INSTANCE} should be like {section} or {section}:0")
+            models[own] = models[own].model_copy(update={"worker_index": int(worker)})
+        _prepare(models[own])
+        serve(take_share(models, own))
+
+
+def run_for_all_models(name: str, serve: Callable[[Sequence[Settings]], None]) -> None:
+    """As `run_daemon`, for the gateway."""
+    with _living(name):
+        models, _ = _read_models(FlagParser(name), reads_api_keys=True)
+        models = models_from_supervisor(models[0]) or models
+        refuse_clashes(models)
+        for settings in models:
+            _prepare(settings)
+        serve(models)
+
+
+@contextlib.contextmanager
+def _living(name: str) -> Iterator[None]:
+    log_name = os.environ.pop(LOG_NAME_VARIABLE, name)
+    start_logging(log_name)
     if SUPERVISOR_PIPE_VARIABLE not in os.environ:  # or else the supervisor minds the terminal
         hangup.listen(STOP_SIGNAL)
     stop_signals = (STOP_SIGNAL, DRAIN_SIGNAL, signal.SIGTERM, signal.SIGINT)
-    with exiting_on(*stop_signals), reporting_errors(name), _bound_to_supervisor():
+    with exiting_on(*stop_signals), reporting_errors(log_name), _bound_to_supervisor():
         name_process(name)
         check_packages_are_ours()
-        parser = FlagParser(name)
-        parser.reads_api_keys = reads_api_keys
-        settings, _ = parser.parse(sys.argv[1:])
-        set_log_level(settings)
-        notify.set_watchdog(settings.step_timeout)
-        check_links(settings)
-        prepare_runtime_dir(settings)
-        serve(settings)
+        yield
+
+
+def _read_models(parser: FlagParser, reads_api_keys: bool) -> tuple[list[Settings], dict[str, Any]]:
+    parser.reads_api_keys = reads_api_keys
+    models, options = parser.parse_models(sys.argv[1:])
+    set_log_level(models[0])
+    notify.set_watchdog(models[0].step_timeout)
+    if len(models) > max(1, len(parser.sections)):
+        raise UserError("only `ktserve run` takes several MODEL words; give each model a [section] of --settings-file")
+    if parser.sections:
+        prepare_runtime_dir(models[0])
+        models = [in_own_folder(*each) for each in zip(models, parser.sections, strict=True)]
+    return models, options
+
+
+def _index_of(section: str, sections: Sequence[str]) -> int:
+    if section in sections:
+        return sections.index(section)
+    if not section and len(sections) <= 1:
+        return 0
+    problem = f"no section is named [{section}]" if section else "the settings file has several models"
+    raise PermanentError(f"{problem}; {_INSTANCE} takes one of its sections: {', '.join(sections) or 'it has none'}")
+
+
+def _prepare(settings: Settings) -> None:
+    check_links(settings)
+    prepare_runtime_dir(settings)
 
 
 def name_process(title: str) -> None:
@@ -75,7 +137,8 @@ def name_process(title: str) -> None:
 
 
 def start_logging(name: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S", level=logging.INFO)
+    layout = f"%(asctime)s {name.replace('%', '%%')} %(levelname)s %(message)s"
+    logging.basicConfig(format=layout, datefmt="%H:%M:%S", level=logging.INFO)
     for library in _CHATTY_LIBRARIES:
         logging.getLogger(library).setLevel(logging.WARNING)
 

@@ -17,6 +17,7 @@ from pydantic_core import ErrorDetails
 from ktcore.api_keys import key_file_settings
 from ktcore.errors import UserError
 from ktcore.foreign_flags.translation import FOREIGN_FLAGS, Translation, count_launcher_words
+from ktcore.sections import Layers, layers_of_models
 from ktcore.settings import Settings, absolute_path, variable_name
 from ktcore.settings.reference import flag_name, placeholder
 from ktcore.settings_file import SettingsFile, read_settings_file
@@ -72,6 +73,7 @@ class FlagParser(argparse.ArgumentParser):
         self._switches: set[str] = set()
         self.reads_api_keys = True  # a daemon that needs none must start even while their file is broken
         self.flagged_settings: set[str] = set()  # those on the command line that was last parsed
+        self.sections: list[str] = []  # those of the settings file that it chose
         self.add_argument("named_model", nargs="?", metavar="MODEL", help=Settings.model_fields["model"].description)
         for name, setting in Settings.model_fields.items():
             self._add_setting(name, setting)
@@ -80,15 +82,29 @@ class FlagParser(argparse.ArgumentParser):
         self._flags |= dict.fromkeys(flags, self.add_argument(*flags, **options))
 
     def parse(self, arguments: Sequence[str]) -> tuple[Settings, dict[str, Any]]:
-        """The settings, with variables and then the file filling the gaps, and the command's own options."""
+        """The settings, with variables and then the file filling the gaps, and the command's own options.
+
+        If the file has several models and MODEL chooses none, they are the first one's.
+        """
         line = self._read(arguments)
         if line.models[1:]:
             words = f"{line.models[0]!r} and {line.models[1]!r}"
             line.faults.append(f"only one word can be MODEL, but {words} follow no flag; see `{self.prog} --help`")
+        return self._models_of(line, only_first=True)[0], line.given
+
+    def parse_models(self, arguments: Sequence[str]) -> tuple[list[Settings], dict[str, Any]]:
+        """As `parse`, with settings for each MODEL word, or else for each section of the file."""
+        line = self._read(arguments)
+        return self._models_of(line, only_first=False), line.given
+
+    def _models_of(self, line: _Line, *, only_first: bool) -> list[Settings]:
         fields = {name: line.given.pop(name) for name in Settings.model_fields if name in line.given}
         self.flagged_settings = set(fields)
         with _reporting(line):
-            return _settings_from(fields, self.reads_api_keys, line.foreign.places), line.given
+            words = [word for word in line.models if word] if line.models[1:] and not only_first else []
+            models = layers_of_models(_read_layers(fields), words, only_first=only_first)
+            self.sections = [layers.section for layers in models if layers.section]
+            return [_settings_from(layers, self.reads_api_keys, line.foreign.places) for layers in models]
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
@@ -196,15 +212,19 @@ def _drop_empty_values(given: dict[str, Any]) -> None:
         del given[name]
 
 
-def _settings_from(flags: dict[str, Any], reads_api_keys: bool, foreign_places: dict[str, str]) -> Settings:
-    """The settings file is read here and its name dropped, so a daemon that is handed the result never rereads it."""
+def _read_layers(flags: dict[str, Any]) -> Layers:
     environment = {name.upper(): value for name, value in os.environ.items() if value}
     variables = {name: value for name in Settings.model_fields if (value := environment.get(variable_name(name)))}
     path = (variables | flags).get("settings_file")
     file = read_settings_file(absolute_path(path)) if path else SettingsFile()
     for name, value in file.library_variables.items():
         os.environ.setdefault(name, os.path.expanduser(value))  # noqa: PTH111 (it need not be a path)
+    return Layers(file, variables, flags)
 
+
+def _settings_from(layers: Layers, reads_api_keys: bool, foreign_places: dict[str, str]) -> Settings:
+    """The settings file's name is dropped, so a daemon that is handed the result never rereads it."""
+    file, variables, flags, _ = layers
     values: dict[str, Any] = {}
     for layer in ({name: value for name, value in file.values.items() if value}, variables, flags):
         if layer.keys() >= _KEY_SOURCES:
@@ -214,7 +234,7 @@ def _settings_from(flags: dict[str, Any], reads_api_keys: bool, foreign_places: 
         values |= layer
     if reads_api_keys and (key_path := values.get("api_key_file")):
         values |= key_file_settings(absolute_path(key_path))
-    if path:
+    if values.get("settings_file"):
         values["settings_file"] = None
     places = file.places | {name: variable_name(name) for name in variables} | {name: flag_name(name) for name in flags}
     return _validate(values, places | foreign_places)

@@ -34,6 +34,13 @@ def available_memory() -> int:
     return min([_read_counters(_ROOT / "proc/meminfo")["MemAvailable:"] * 1024, *_memory_headrooms()])
 
 
+def total_memory() -> int:
+    """Bytes of RAM, or the cgroup's limit. Unlike the free memory, every daemon reads the same figure."""
+    limits = (_read(group / "memory.max") or _read(group / "memory.limit_in_bytes") for group in _cgroups("memory"))
+    installed = _read_counters(_ROOT / "proc/meminfo")["MemTotal:"] * 1024
+    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def own_memory() -> int:
     """Bytes that this process has taken out of `available_memory`. Files that it has mapped are not among them."""
     sizes = re.findall(r"^RssAnon:\s*(\d+) kB", read_system_file("proc/self/status"), re.MULTILINE)
@@ -42,14 +49,19 @@ def own_memory() -> int:
 
 def gpu_memory(kind: Literal["free", "total"] = "free") -> list[int]:
     """Bytes on each NVIDIA card, in the order of CUDA_VISIBLE_DEVICES if that is set."""
+    return [nbytes for _, nbytes in visible_gpus(kind)]
+
+
+def visible_gpus(kind: Literal["free", "total"]) -> list[tuple[str, int]]:
+    """As `gpu_memory`, with the number that nvidia-smi gives each card."""
     cards = _query_cards(kind)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
-        return [free for _, _, free in cards]
+        return [(index, free) for index, _, free in cards]
     chosen = []
     for entry in map(str.strip, visible.split(",")):
         by_uuid = entry.startswith("GPU-")
-        matches = [free for index, uuid, free in cards if (uuid.startswith(entry) if by_uuid else index == entry)]
+        matches = [(i, free) for i, uuid, free in cards if (uuid.startswith(entry) if by_uuid else i == entry)]
         if len(matches) != 1:
             break  # CUDA ignores everything from the first entry that names no card
         chosen += matches

@@ -18,9 +18,9 @@ _CPUS = Path("sys/devices/system/cpu")
 _Item = TypeVar("_Item")
 
 
-def usable_nodes() -> list[Node]:
+def usable_nodes(allowed: set[int] | None = None) -> list[Node]:
     """The nodes with both CPUs and memory for us. CPUs with no memory of their own join the nearest that has some."""
-    return [_cores_of(cpus) for cpus in _cpus_by_node(os.sched_getaffinity(0)).values()]
+    return [_cores_of(cpus) for cpus in _cpus_by_node(allowed or os.sched_getaffinity(0)).values()]
 
 
 def has_several_nodes() -> bool:
@@ -88,19 +88,19 @@ def _cpus_by_node(allowed: set[int]) -> dict[int, set[int]]:
     with_memory = _nodes_with_memory(online)
     cpus: defaultdict[int, set[int]] = defaultdict(set)
     for node in online if with_memory else ():
-        ours = allowed.intersection(_parse_list(read_system_file(_NODES / f"node{node}/cpulist")))
+        ours = allowed.intersection(parse_list(read_system_file(_NODES / f"node{node}/cpulist")))
         cpus[node if node in with_memory else _nearest(node, with_memory, online)] |= ours
     return {node: cpus[node] for node in sorted(cpus) if cpus[node]} or {0: allowed}
 
 
 def _online_nodes() -> list[int]:
-    return _parse_list(read_system_file(_NODES / "online"))
+    return parse_list(read_system_file(_NODES / "online"))
 
 
 def _nodes_with_memory(online: list[int]) -> list[int]:
     status = dict(line.partition(":")[::2] for line in read_system_file("proc/self/status").splitlines())
-    in_cpuset = _parse_list(status.get("Mems_allowed_list", "")) or online
-    populated = _parse_list(read_system_file(_NODES / "has_memory")) or online
+    in_cpuset = parse_list(status.get("Mems_allowed_list", "")) or online
+    populated = parse_list(read_system_file(_NODES / "has_memory")) or online
     return [node for node in online if node in in_cpuset and node in populated]
 
 
@@ -113,14 +113,14 @@ def _cores_of(cpus: set[int]) -> Node:
     """They alternate between last-level caches, because one chiplet's link cannot carry a node's bandwidth."""
     by_cache: defaultdict[str, Node] = defaultdict(list)
     for cpu in sorted(cpus):
-        siblings = _parse_list(read_system_file(_CPUS / f"cpu{cpu}/topology/thread_siblings_list"))
+        siblings = parse_list(read_system_file(_CPUS / f"cpu{cpu}/topology/thread_siblings_list"))
         core = tuple(sorted(cpus.intersection([cpu, *siblings])))
         if cpu == core[0]:
             by_cache[read_system_file(_CPUS / f"cpu{cpu}/cache/index3/shared_cpu_list")].append(core)
     return _interleave(by_cache.values())
 
 
-def _parse_list(text: str) -> list[int]:
+def parse_list(text: str) -> list[int]:
     """The kernel's notation for sets, such as `0-3,8`."""
     spans = (span.split("-") for span in text.strip().split(",") if span)
     return [number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]

@@ -23,6 +23,7 @@ TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 MAX_FAILED_STARTS = 10
 _FIRST_BACK_OFF_SECONDS = 0.25
 _LONGEST_BACK_OFF_SECONDS = 10.0
+_SECONDS_BETWEEN_LAST_RESORTS = 60.0  # past that limit, while other models keep the server running
 _LEAST_SECONDS_BETWEEN_STARTS = 1.0
 _MAX_NOTICE_BYTES = 4096
 
@@ -33,6 +34,9 @@ class Daemon:
     module: str
     variables: Mapping[str, str] = field(default_factory=dict)
     drains: bool = False  # it has clients, whose requests may finish before the server stops
+    # On a server with several models: the one that it serves, and where in the runtime folder its peers are.
+    model: str = ""
+    folder: str = ""
 
 
 class Child:
@@ -84,9 +88,8 @@ class Child:
     def schedule_restart(self) -> None:
         self.read_notices(0)  # its last words must not be taken for its successor's
         self.failed_starts = 0 if self.is_ready else self.failed_starts + 1
-        back_off = _FIRST_BACK_OFF_SECONDS * 2 ** (self.failed_starts - 1) if self.failed_starts else 0
         self.restart_at = max(
-            time.monotonic() + min(back_off, _LONGEST_BACK_OFF_SECONDS),
+            time.monotonic() + self._back_off_seconds(),
             0 if self.failed_starts else self._started_at + _LEAST_SECONDS_BETWEEN_STARTS,
         )
         self.is_ready, self.status = False, "restarting"
@@ -107,6 +110,12 @@ class Child:
 
     def close(self) -> None:
         self._inbox.close()
+
+    def _back_off_seconds(self) -> float:
+        if self.failed_starts >= MAX_FAILED_STARTS:
+            return _SECONDS_BETWEEN_LAST_RESORTS
+        doubled: float = _FIRST_BACK_OFF_SECONDS * 2 ** (self.failed_starts - 1) if self.failed_starts else 0
+        return min(doubled, _LONGEST_BACK_OFF_SECONDS)
 
     def _is_frozen(self) -> bool:
         # WEXITED only keeps a process that has just ended from being an error.

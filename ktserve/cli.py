@@ -15,7 +15,6 @@ from typing import Any
 from ktcore import hangup, notify
 from ktcore.daemon import STOP_SIGNAL, name_process, reporting_errors, set_log_level, start_logging
 from ktcore.errors import UserError
-from ktcore.files.locate import with_local_paths
 from ktcore.flags import FlagParser
 from ktcore.foreign_flags.translation import count_launcher_words, warn_of_foreign_variables
 from ktcore.hardware import parse_size
@@ -27,7 +26,7 @@ from ktcore.stop_signals import exiting_on
 from ktserve import endpoint
 from ktserve.bench.options import BenchOptions, add_bench_options
 from ktserve.chat.options import ChatOptions, add_chat_options
-from ktserve.supervisor import daemons_for, supervise
+from ktserve.supervisor import daemons_for_models, supervise
 
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _MODEL_SOURCES = {"model", "gguf_path", "model_path"}
@@ -158,23 +157,22 @@ def _card_sizes(text: str) -> list[int]:
 def _run(arguments: list[str]) -> int:
     warn_of_foreign_variables()
     hangup.listen(STOP_SIGNAL)
-    settings = parse_run(arguments)
+    models, _ = _run_parser().parse_models(arguments)
+    settings = models[0]  # what is set for the whole server is the same in each
     set_log_level(settings)
     _hide_key(settings, "ktserve run")
     endpoint.check_can_listen(settings)
-    check_links(settings)
+    for each in models:
+        check_links(each)
     notify.status("finding the model")
 
-    from engine.model import fetch_model  # late, so that a mistake above is reported at once
-    from engine.placement.preflight import preflight
+    from ktserve.launch import prepare_models  # late, so that a mistake above is reported at once
 
-    files = fetch_model(settings)
-    planned = preflight(with_local_paths(settings, files), files)
-    if planned.web:
-        print(f"Watch it load at {endpoint.page_url(planned)}#live", flush=True)
-    return supervise(
-        daemons_for(planned), planned, partial(endpoint.is_healthy, planned), endpoint.ready_message(planned)
-    )
+    first, *others = planned = prepare_models(models)
+    if first.web:
+        print(f"Watch it load at {endpoint.page_url(first)}#live", flush=True)
+    greeting = endpoint.ready_message(first, others)
+    return supervise(daemons_for_models(planned), first, partial(endpoint.is_healthy, first), greeting)
 
 
 def _keys_parser() -> argparse.ArgumentParser:
@@ -215,12 +213,12 @@ def _chat(arguments: list[str]) -> int:
 
 
 def _plan(arguments: list[str]) -> None:
-    settings, gpus, ram = parse_plan(arguments)
+    models, machine = _plan_parser().parse_models(arguments)
 
-    from ktserve.plan import show_plan
+    from ktserve.plan import show_plans
 
-    set_log_level(settings)
-    show_plan(settings, gpus, ram)
+    set_log_level(models[0])
+    show_plans(models, machine.get("gpus"), machine.get("ram"))
 
 
 def _help_parser() -> argparse.ArgumentParser:

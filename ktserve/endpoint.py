@@ -4,6 +4,7 @@ import http.client
 import json
 import shlex
 import ssl
+from collections.abc import Sequence
 
 from gateway.server.listening import check_tls_files, open_port
 from ktcore.settings import Settings
@@ -38,11 +39,13 @@ def page_url(settings: Settings) -> str:
     return f"{base_url(settings)}/web/"
 
 
-def ready_message(settings: Settings) -> str:
+def ready_message(settings: Settings, others: Sequence[Settings] = ()) -> str:
+    """`others` are the models after the first."""
+    names = ", ".join(str(each.model_name) for each in (settings, *others))
     url = base_url(settings)
     page = f"Chat at {page_url(settings)}\n" if settings.web else ""
     advice = "Try it, with the key in $KT_API_KEY:" if settings.api_key else "Try it:"
-    return f"Serving {settings.model_name} at {url}\n{page}{advice}\n  {_curl_line(settings, url)}"
+    return f"Serving {names} at {url}\n{page}{advice}\n  {_curl_line(settings, url)}"
 
 
 def _curl_line(settings: Settings, url: str) -> str:

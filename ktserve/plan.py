@@ -1,6 +1,7 @@
 """`ktserve plan`: prints what goes where, and what fits."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
 from rich import box
@@ -15,32 +16,93 @@ from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.preflight import obstacle_to_cuda
 from engine.placement.rules import Rules, rules_of
 from engine.placement.served_experts import CacheSize, ExpertCachePlan
+from engine.placement.sharing import Cards, cards_here, device_sizes, open_tenant, share_memory
 from ktcore import hardware
+from ktcore.cores import confined
 from ktcore.errors import UserError
-from ktcore.files.locate import locate_headers
+from ktcore.files.locate import ModelFiles, locate_headers
 from ktcore.settings import Settings
 from ktcore.sizes import describe_size
+from ktserve.launch import located
 
 
 def show_plan(settings: Settings, gpus: list[int] | None, ram: int | None) -> None:
-    with locate_headers(settings) as files:
-        model = open_model(settings, files, check_sizes=False)
-        obstacle = None
-        if gpus is None:  # then the plan is the one that `ktserve run` would follow here
+    show_plans([settings], gpus, ram)
+
+
+def show_plans(models: Sequence[Settings], gpus: list[int] | None, ram: int | None) -> None:
+    """`gpus` and `ram` are those of another machine."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    ram = hardware.available_memory() if ram is None else ram
+    if len(models) == 1:
+        with locate_headers(models[0]) as files:
+            shortfalls = _show_model(console, models[0], files, gpus, ram).shortfalls()
+    else:
+        with located(models) as found:
+            shortfalls = _show_several(console, found, gpus, ram)
+    if shortfalls:
+        raise UserError(". ".join(shortfalls))
+
+
+def _show_model(console: Console, settings: Settings, files: ModelFiles, gpus: list[int] | None, ram: int) -> Plan:
+    model, obstacle = open_model(settings, files, check_sizes=False), None
+    if gpus is None:  # then the plan is the one that `ktserve run` would follow here
+        with confined(settings):
             if settings.backend is None and (cards := hardware.gpu_memory("total")):
                 obstacle = obstacle_to_cuda(settings, model, cards)
             gpus = [] if obstacle else hardware.gpu_memory()
-        machine, rules = Machine(hardware.available_memory() if ram is None else ram, gpus), rules_of(settings)
-        model = add_mtp_layer(model, settings, files, lambda: machine, is_dry_run=True)
+    else:
+        gpus = [nbytes for _, nbytes in _visible(gpus, settings)]
+    machine, rules = Machine(ram, gpus), rules_of(settings)
+    model = add_mtp_layer(model, settings, files, lambda: machine, is_dry_run=True)
     plan = make_plan(model, settings, machine, rules)
 
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"{files.name}: {_summary(model)}", soft_wrap=True)
+    console.print(f"{settings.model_name or files.name}: {_summary(model)}", soft_wrap=True)
     console.print(_table(plan), crop=False)
     for note in _notes(plan, model, rules, obstacle):
         console.print(note, soft_wrap=True)
-    if shortfalls := plan.shortfalls():
-        raise UserError(". ".join(shortfalls))
+    return plan
+
+
+def _show_several(
+    console: Console, found: Sequence[tuple[Settings, ModelFiles]], gpus: list[int] | None, ram: int
+) -> list[str]:
+    """Each model's plan within its share of the machine, and then their sum. Returns the shortfalls."""
+
+    def find_cards(settings: Settings, model: Model) -> Cards:
+        return cards_here(settings, model) if gpus is None else _visible(gpus, settings)
+
+    tenants = [open_tenant(settings, files, find_cards) for settings, files in found]
+    division, needs, shortfalls = share_memory(tenants, ram), {}, []
+    for tenant, settings, (_, files) in zip(tenants, division.models, found, strict=True):
+        plan = _show_model(console, settings, files, gpus, ram)
+        console.print(f"It computes on CPUs {settings.cpus} of this machine.\n", soft_wrap=True)
+        own = {tenant.devices[name]: device.needed(plan.pool_tokens) for name, device in plan.devices.items()}
+        own[tenant.devices[CPU]] += settings.host_cache
+        needs[str(settings.model_name)] = own
+        shortfalls += [f"{settings.model_name}: {shortfall}" for shortfall in plan.shortfalls()]
+    console.print("Together:")
+    console.print(_sum_table(needs, device_sizes(tenants, ram)), crop=False)
+    return division.shortfalls or shortfalls
+
+
+def _visible(gpus: Sequence[int], settings: Settings) -> Cards:
+    """Of another machine's cards, those that --visible-devices names by their numbers."""
+    cards = {str(number): nbytes for number, nbytes in enumerate(gpus)}
+    numbers = map(str.strip, settings.visible_devices.split(",")) if settings.visible_devices else cards
+    return [(number, cards[number]) for number in itertools.takewhile(cards.__contains__, numbers)]
+
+
+def _sum_table(needs: Mapping[str, Mapping[str, int]], sizes: Mapping[str, int]) -> Table:
+    table = Table("", box=box.SIMPLE)
+    for device in sizes:
+        table.add_column(device, justify="right")
+    for name, own in needs.items():
+        table.add_row(name, *(describe_size(own[device]) if own.get(device) else "-" for device in sizes))
+    table.add_section()
+    table.add_row("needed", *(describe_size(sum(own.get(device, 0) for own in needs.values())) for device in sizes))
+    table.add_row("free", *map(describe_size, sizes.values()))
+    return table
 
 
 def _summary(model: Model) -> str:

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ktcore import hangup, notify
@@ -17,6 +18,7 @@ from ktcore.daemon import (
     DRAIN_SIGNAL,
     EXIT_PERMANENT_ERROR,
     EXIT_USER_ERROR,
+    LOG_NAME_VARIABLE,
     SOCKET_DIR_VARIABLE,
     STOP_SIGNAL,
     SUPERVISOR_PIPE_VARIABLE,
@@ -26,6 +28,7 @@ from ktcore.daemon import (
 )
 from ktcore.errors import UserError
 from ktcore.settings import Settings, variable_name
+from ktcore.several import MODELS_VARIABLE, gateway_variables, in_own_folder, own_variables
 from ktserve.child import MAX_FAILED_STARTS, Child, Daemon
 
 logger = logging.getLogger(__name__)
@@ -49,6 +52,20 @@ def daemons_for(settings: Settings) -> list[Daemon]:
         Daemon("kt-scheduler", "scheduler.daemon"),
         Daemon("kt-gateway", "gateway.daemon", drains=True),
     ]
+
+
+def daemons_for_models(models: Sequence[Settings]) -> list[Daemon]:
+    """One gateway, and the other daemons once for each model."""
+    if len(models) == 1:
+        return daemons_for(models[0])
+    folders, daemons = [str(number) for number in range(1, len(models) + 1)], []
+    for folder, settings in zip(folders, models, strict=True):
+        *own, gateway = daemons_for(settings)
+        for daemon in own:
+            name = f"{daemon.name} ({settings.model_name})"
+            variables = {**own_variables(settings), **daemon.variables, LOG_NAME_VARIABLE: name}
+            daemons.append(Daemon(name, daemon.module, variables, model=str(settings.model_name), folder=folder))
+    return [*daemons, replace(gateway, variables=gateway_variables(folders, models))]
 
 
 def supervise(daemons: Sequence[Daemon], settings: Settings, is_ready: Callable[[], bool], greeting: str) -> int:
@@ -94,6 +111,11 @@ class _Supervisor:
         self._drain_seconds = settings.drain_timeout
         self._last_tick = time.monotonic()
         self._status = ""
+        self._models: dict[str, list[Child]] = {}  # empty with a lone model
+        for child in children:
+            if child.daemon.model:
+                self._models.setdefault(child.daemon.model, []).append(child)
+        self._loaded_models: set[str] = set()
 
     def wait_until(self, is_ready: Callable[[], bool]) -> bool:
         """False if the user asks to stop, or if a daemon refuses to start and has said why."""
@@ -102,7 +124,7 @@ class _Supervisor:
             self._tick()
             if self._signals.stop_requests:
                 return False
-            dead = [child for child in self._children if child.process.poll() is not None]
+            dead = [child for child in self._revive_loaded_models() if child.process.poll() is not None]
             if dead and all(child.is_ready for child in self._children):
                 return True  # it was serving, between two of our looks
             if causes := [child.describe_exit() for child in dead if child.process.returncode not in _EXPLAINED]:
@@ -110,6 +132,16 @@ class _Supervisor:
             if dead:
                 return False
         return True
+
+    def _revive_loaded_models(self) -> list[Child]:
+        """A small model may serve for minutes while a large one loads. Returns the children of all that do not yet."""
+        for model, children in self._models.items():
+            if all(child.is_ready for child in children):
+                self._loaded_models.add(model)
+            if model in self._loaded_models:
+                for child in children:
+                    self._revive(child)
+        return [child for child in self._children if child.daemon.model not in self._loaded_models]
 
     def keep_running(self) -> None:
         while not self._signals.stop_requests:
@@ -152,12 +184,18 @@ class _Supervisor:
     def _revive(self, child: Child) -> None:
         if child.restart_at is None and child.process.poll() is not None:
             child.schedule_restart()
-            if child.failed_starts >= MAX_FAILED_STARTS:
-                failure = f"{child.describe_exit()}, and has failed to start {child.failed_starts} times in a row"
+            failure = f"{child.describe_exit()}, and has failed to start {child.failed_starts} times in a row"
+            if child.failed_starts < MAX_FAILED_STARTS:
+                logger.warning("%s; restarting it", child.describe_exit())
+            elif child.daemon.model and self._has_model_left():
+                logger.error("%s; the other models go on, and it is tried again every minute", failure)
+            else:
                 raise UserError(f"{failure}, so the server has stopped")
-            logger.warning("%s; restarting it", child.describe_exit())
         if child.restart_at is not None and time.monotonic() >= child.restart_at:
             child.start()
+
+    def _has_model_left(self) -> bool:
+        return any(all(child.failed_starts < MAX_FAILED_STARTS for child in own) for own in self._models.values())
 
     def _report_status(self) -> None:
         waiting = [f"{child.daemon.name}: {child.status}" for child in self._children if not child.is_ready]
@@ -169,7 +207,7 @@ class _Supervisor:
 
 @contextlib.contextmanager
 def _running(daemons: Sequence[Daemon], settings: Settings) -> Iterator[list[Child]]:
-    ours = {variable_name(name) for name in Settings.model_fields} | set(notify.WATCHDOG_VARIABLES)
+    ours = {variable_name(name) for name in Settings.model_fields} | {*notify.WATCHDOG_VARIABLES, MODELS_VARIABLE}
     environment = {name: value for name, value in os.environ.items() if name.upper() not in ours}
     with contextlib.ExitStack() as stack:
         if "runtime_dir" not in settings.model_fields_set:
@@ -187,12 +225,30 @@ def _running(daemons: Sequence[Daemon], settings: Settings) -> Iterator[list[Chi
         environment |= settings.to_variables()
         environment |= {SUPERVISOR_PIPE_VARIABLE: str(read_end), SOCKET_DIR_VARIABLE: str(settings.runtime_dir)}
 
+        folders = {
+            folder: stack.enter_context(_model_folder(in_own_folder(settings, folder)))
+            for folder in {daemon.folder for daemon in daemons if daemon.folder}
+        }
+
         children: list[Child] = []
         stack.callback(_stop, children)
         for index, daemon in enumerate(daemons):
             # The children hold the lock too, so that orphans never tidy away a successor's sockets.
-            children.append(Child(daemon, environment, (read_end, lock), settings.notify_socket(index)))
+            own = environment | folders.get(daemon.folder, {})
+            children.append(Child(daemon, own, (read_end, lock), settings.notify_socket(index)))
         yield children
+
+
+@contextlib.contextmanager
+def _model_folder(settings: Settings) -> Iterator[dict[str, str]]:
+    """Yields the variables that lead a model's daemons to its runtime folder."""
+    prepare_runtime_dir(settings)
+    try:
+        yield dict.fromkeys((variable_name("runtime_dir"), SOCKET_DIR_VARIABLE), str(settings.runtime_dir))
+    finally:
+        remove_sockets(settings.runtime_dir)
+        with contextlib.suppress(OSError):
+            settings.runtime_dir.rmdir()
 
 
 @contextlib.contextmanager

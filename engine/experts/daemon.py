@@ -16,6 +16,7 @@ from engine.placement.memory_claims import MemoryClaim
 from engine.placement.mtp_agreement import MtpAgreement
 from engine.placement.numa import WeightBinding
 from engine.placement.preflight import open_for_daemon, resolve_settings
+from engine.placement.sharing import take_share
 from engine.weights.chunk_claims import ChunkClaims
 from engine.weights.native import NativeWeights, choose_instruction_set
 from engine.weights.progress import LoadProgress
@@ -138,7 +139,7 @@ def _serve_engines(worker: Worker, path: Path, watch: ModelWatch) -> None:
 
 
 def main() -> None:
-    run_daemon("kt-experts", serve)
+    run_daemon("kt-experts", serve, take_share=take_share)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def add_mtp_layer(
     if settings.speculate != "auto":
         return model
     try:
-        with _without_warnings():
+        with without_warnings():
             drafting = open_model(settings.model_copy(update={"speculate": "mtp"}), files, check_sizes=not is_dry_run)
     except NoMtpLayer:
         return model
@@ -86,7 +86,7 @@ def _failure_to_convert(drafting: Model) -> str | None:
 
 
 @contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
+def without_warnings() -> Iterator[None]:
     """Opening the model a second time would repeat them."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

@@ -30,18 +30,18 @@ from ktcore.sizes import describe_size
 
 Mmap = Literal["none", "experts", "all"]
 
-_DEFAULT_CHUNK_SIZE = 512
+DEFAULT_CHUNK_SIZE = 512
 _CARD_CHUNK_SIZES = (8192, 6144, 4096, 3072, 2048, 1024)
 # Streaming a layer takes as long for few tokens as for many, so the rate of a prefill grows with the chunk.
 _SHORTEST_STREAMED_CHUNK, _GOOD_CHUNK = 2048, 4096
 _GOOD_CHUNK_SHARE = 1 / 4  # of the KV pool, if a card has no room for both
 _LONGER_CHUNK_SHARE = 1 / 6  # of the spare VRAM, since it comes out of the expert cache for good
 # The default is the first whose recurrent states and windows take at most a share of what each device has left.
-_BATCH_SIZES = (32, 16, 8, 4)
+BATCH_SIZES = (32, 16, 8, 4)
 _SEQUENCES_SHARE = 0.25
 # By default the pool holds one whole context, and at least this many tokens, if memory allows.
 _ROOMY_POOL = 32768
-_SMALLEST_DEFAULT_POOL = 1024
+SMALLEST_DEFAULT_POOL = 1024
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Plan:
             return f"lower --max-batch-size from {self.max_batch_size}"
         if (
             device.spare + device.working_bytes + device.channel_bytes > working_memory.PROCESS_BYTES
-            and self.chunk_size > _DEFAULT_CHUNK_SIZE
+            and self.chunk_size > DEFAULT_CHUNK_SIZE
         ):
             return "lower --chunk-size"
         return self.ram_remedy if name == CPU else self.card_remedy
@@ -134,13 +134,14 @@ class Plan:
 
 def make_plan(model: Model, settings: Settings, machine: Machine, rules: Rules | None = None) -> Plan:
     """Unless told otherwise, weights are left in their files only when they would not fit beside a small pool."""
+    machine = Machine(settings.limit_ram(machine.ram), settings.limit_cards(machine.gpus))
     if settings.backend not in (None, "cuda"):
         machine = replace(machine, gpus=())
     planner = _Planner(model, settings, machine, place_on_cards(model, settings, machine.gpus, rules))
-    chunk_size = settings.chunk_size or max(_DEFAULT_CHUNK_SIZE, settings.max_batch_size or 0)
+    chunk_size = settings.chunk_size or max(DEFAULT_CHUNK_SIZE, settings.max_batch_size or 0)
     choices: Sequence[Mmap] = [settings.mmap] if settings.mmap else ["none", "experts", "all"]
     plans = [planner.plan(mmap, chunk_size) for mmap in choices]
-    least_pool = min(plans[0].pool_tokens, _SMALLEST_DEFAULT_POOL)
+    least_pool = min(plans[0].pool_tokens, SMALLEST_DEFAULT_POOL)
     plan = next((plan for plan in plans if plan.devices[CPU].needed(least_pool) <= machine.ram), plans[-1])
     if not machine.gpus:
         return plan
@@ -176,14 +177,14 @@ class _Planner:
         settings, description = self._settings, self._model.description
         weights, in_files = self._place_weights(mmap)
         batch_size = batch_size or settings.max_batch_size
-        for wanted in [batch_size] if batch_size else _BATCH_SIZES:
+        for wanted in [batch_size] if batch_size else BATCH_SIZES:
             max_batch_size = min(wanted, chunk_size)
             devices = {name: self._device(name, weights[name], chunk_size, max_batch_size) for name in self._free}
             if all(map(_affords_batch, devices.values())):
                 break
         # The pool fills over time, so by default it leaves half of the spare RAM to the page cache and to others.
         page_size = page_size_for(self._groups)
-        affordable = max(_tokens_within(devices, page_size, ram_share=0.5), _SMALLEST_DEFAULT_POOL)
+        affordable = max(_tokens_within(devices, page_size, ram_share=0.5), SMALLEST_DEFAULT_POOL)
         pool_tokens = settings.cache_lens or min(roomy_pool_tokens(description), affordable)
         pool_tokens = round_up_to_pages(pool_tokens, self._groups)
         reads, remedies = self._reads_per_token(), (self._ram_remedy(mmap), self._card_remedy())

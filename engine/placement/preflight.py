@@ -14,7 +14,8 @@ from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
 from engine.weights.native import choose_instruction_set
-from ktcore import hardware
+from ktcore import hardware, topology
+from ktcore.cores import confined
 from ktcore.errors import UserError
 from ktcore.files.locate import ModelFiles
 from ktcore.settings import Settings
@@ -31,8 +32,9 @@ def preflight(settings: Settings, files: ModelFiles) -> Settings:
     The exception is the default pool on a card, which the engine sizes from what it measures there.
     """
     ram = hardware.available_memory()
-    model = _open(settings, files, ram, "free")
-    settings = _plan(_choose_backend(resolve_speculation(settings, model), model), model, ram, "free")
+    with confined(settings):
+        model = _open(settings, files, ram, "free")
+        settings = _plan(_choose_backend(resolve_speculation(settings, model), model), model, ram, "free")
     RoutingCounts(model.description, settings.routing_counts)  # refuses a damaged file
     for cache in filter(None, (model.quantize_cache, model.mtp_quantize_cache)):
         cache.ensure()
@@ -160,6 +162,8 @@ def _count_workers(settings: Settings, model: Model, threads: int) -> int:
     workers = settings.expert_workers
     can_use_workers = bool(model.description.expert_layers) and settings.backend != "reference"
     if "expert_workers" not in settings.model_fields_set:
+        if settings.cpus and len(topology.usable_nodes()) < workers:  # --cpus has left a node out
+            workers = topology.default_worker_count()
         if can_use_workers and settings.backend == "cuda":
             return max(1, min(workers, threads))
         return min(workers, threads) if can_use_workers and threads > 1 else 0

@@ -10,7 +10,7 @@ from ktcore.hardware import parse_size
 from ktcore.settings.group import IGNORE_CASE, Group, UserPath
 
 
-def _read_size(value: object) -> object:
+def read_size(value: object) -> object:
     if not isinstance(value, str):
         return value
     # A small bare number is a forgotten unit. Large ones are how a size reaches the daemons.
@@ -22,7 +22,7 @@ def _read_size(value: object) -> object:
         raise PydanticCustomError("size", "should be a size such as 64GB or 512MB") from None
 
 
-Size = Annotated[int, BeforeValidator(_read_size)]
+Size = Annotated[int, BeforeValidator(read_size)]
 
 
 class BatchingSettings(Group):

@@ -1,14 +1,16 @@
 """Which hardware does the arithmetic, and how."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
+from ktcore.hardware import parse_size
+from ktcore.settings.batching import Size, read_size
 from ktcore.settings.group import IGNORE_CASE, Group, UserPath
-from ktcore.topology import default_worker_count
+from ktcore.topology import default_worker_count, parse_list
 
 _AS_TEXT = BeforeValidator(lambda value: str(value).strip())
 
@@ -22,6 +24,17 @@ def _count_or(*words: str) -> Callable[[str], str]:
     return check
 
 
+def _cpu_list(text: str) -> str:
+    spans = re.sub(r"\s*([,-])\s*", r"\1", text)
+    if not re.fullmatch(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*", spans) or not parse_list(spans):
+        raise PydanticCustomError("cpu_list", "should be a list of CPUs such as 0-15,32-47")
+    return spans
+
+
+def _size_list(text: str) -> str:
+    return ",".join(f"{read_size(size.strip())}B" for size in text.split(","))
+
+
 class ComputeSettings(Group):
     """Hardware"""
 
@@ -33,6 +46,20 @@ class ComputeSettings(Group):
         ge=1,
         description="compute threads, capped by the affinity mask and the cgroup quota "
         "(default: the cores, less one for the engine on cuda)",
+    )
+    cpus: Annotated[str, AfterValidator(_cpu_list), _AS_TEXT] | None = Field(
+        None, description="the CPUs that the model computes on, such as 0-15 (default: all, divided among the models)"
+    )
+    visible_devices: Annotated[str, _AS_TEXT] | None = Field(
+        None, description="the model's cards, such as 0,1 (default: those of CUDA_VISIBLE_DEVICES)"
+    )
+    ram_limit: Size | None = Field(
+        None, gt=0, description="the most RAM that the model is planned for (default: all, divided among the models)"
+    )
+    vram_limit: Annotated[str, AfterValidator(_size_list), _AS_TEXT] | None = Field(
+        None,
+        description="the same for its cards: one size, or one for each, such as 16GB,8GB "
+        "(default: all, divided among the models)",
     )
     cpu_isa: Annotated[str | None, IGNORE_CASE] = Field(
         None, description="the kernels' instruction set, such as avx2 or portable (default: the best that the CPU runs)"
@@ -68,3 +95,15 @@ class ComputeSettings(Group):
         "signals", description="how a card tells the expert workers of a short step's jobs, and waits for them"
     )
     routing_counts: UserPath | None = Field(None, description="a file that keeps each expert's count of tokens")
+
+    def limit_ram(self, nbytes: int) -> int:
+        return min(nbytes, self.ram_limit or nbytes)
+
+    def vram_limit_of(self, card: int) -> int | None:
+        """The last size holds for the cards after it too."""
+        sizes = self.vram_limit.split(",") if self.vram_limit else None
+        return parse_size(sizes[min(card, len(sizes) - 1)]) if sizes else None
+
+    def limit_cards(self, cards: Sequence[int]) -> list[int]:
+        limits = map(self.vram_limit_of, range(len(cards)))
+        return [nbytes if limit is None else min(nbytes, limit) for nbytes, limit in zip(cards, limits, strict=True)]

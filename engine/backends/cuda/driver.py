@@ -66,6 +66,10 @@ class Card:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
+    def held_bytes(self) -> int:
+        """What torch has taken from the driver."""
+        return torch.cuda.memory_reserved(self.device)
+
     def reset_peak(self) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)

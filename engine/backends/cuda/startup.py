@@ -26,7 +26,7 @@ from engine.placement.plan import place_on_cards
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
 from engine.placement.vram_arena import VramBudget
-from engine.placement.working_memory import RESERVE_BYTES, bucket_sizes
+from engine.placement.working_memory import PROCESS_BYTES, RESERVE_BYTES, bucket_sizes
 from ktcore import notify
 from ktcore.errors import UserError
 from ktcore.settings import Settings
@@ -67,7 +67,9 @@ class _Start:
         workers: ExpertWorkers | None,
     ) -> None:
         self._model, self._capacity, self._settings = model, capacity, settings
-        placement = place_on_cards(model, settings, [card.free_bytes() for card in available], rules_of(settings))
+        self._limits = {card: settings.vram_limit_of(index) for index, card in enumerate(available)}
+        sizes = settings.limit_cards([card.free_bytes() for card in available])
+        placement = place_on_cards(model, settings, sizes, rules_of(settings))
         names = {*placement.tensors.values(), *placement.caches}
         used = {card.name: card for card in available if card.name in names}
         self._cards = Cards({card: self._check_kernels(card) for card in used.values()})
@@ -166,6 +168,8 @@ class _Start:
 
     def _budget(self, card: Card, working: int, in_graphs: int) -> VramBudget:
         free, layers = card.free_bytes(), self._weights.cache_cards.count(card)
+        if (limit := self._limits[card]) is not None:  # the rest of the card is another model's
+            free = min(free, limit - PROCESS_BYTES - card.held_bytes())
         spare = free - working - in_graphs - RESERVE_BYTES
         if self._experts.streamer:
             spare -= self._experts.streamer.grow(card, spare - self._arenas.asked_bytes(card, self._capacity.pages))

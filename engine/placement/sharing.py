@@ -1,0 +1,206 @@
+"""Divides RAM and the cards among a server's models, as a --ram-limit and a --vram-limit for each.
+
+Each model is then planned as if it were alone on a machine of that size.
+"""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from engine.model import Model, open_model
+from engine.placement.devices import CPU
+from engine.placement.mtp import without_warnings
+from engine.placement.plan import (
+    BATCH_SIZES,
+    DEFAULT_CHUNK_SIZE,
+    SMALLEST_DEFAULT_POOL,
+    Machine,
+    make_plan,
+    roomy_pool_tokens,
+)
+from engine.placement.preflight import obstacle_to_cuda
+from engine.placement.rules import rules_of
+from ktcore import hardware
+from ktcore.cores import confine, confined
+from ktcore.errors import UserError
+from ktcore.files.locate import ModelFiles, locate_headers
+from ktcore.settings import Settings
+from ktcore.several import keep_apart
+from ktcore.sizes import describe_size
+
+logger = logging.getLogger(__name__)
+
+_RAM = "RAM"
+
+Cards = Sequence[tuple[str, int]]  # the machine's number for each card, and its bytes
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """A model, and the cards that it runs on."""
+
+    settings: Settings
+    model: Model
+    cards: Cards = ()
+
+    @property
+    def devices(self) -> dict[str, str]:
+        """The machine's name for each device of this model's plan."""
+        return {CPU: _RAM} | {f"cuda:{index}": _card_name(number) for index, (number, _) in enumerate(self.cards)}
+
+
+class Division(NamedTuple):
+    models: list[Settings]  # with their limits
+    shortfalls: list[str]  # a sentence for each device that cannot hold its models together
+
+
+class _Claim(NamedTuple):
+    """The bytes that a model can use of one device."""
+
+    steps: Sequence[int]  # rising: the least that it runs in, and then with more of its weights loaded
+    roomy: int  # with its whole default pool
+    takes_more: bool  # as an expert cache does
+
+
+def open_tenant(settings: Settings, files: ModelFiles, find_cards: Callable[[Settings, Model], Cards]) -> Tenant:
+    """Reads only headers. A --quantize that is for all the models passes over one that is a GGUF."""
+    settings = settings.model_copy(update={"quantize": None}) if files.gguf_shards else settings
+    with without_warnings():  # its own plan gives them
+        model = open_model(settings, files, check_sizes=False)
+    return Tenant(settings, model, find_cards(settings, model) if settings.backend in (None, "cuda") else ())
+
+
+def cards_here(settings: Settings, model: Model, kind: Literal["free", "total"] = "free") -> Cards:
+    """Those of this machine that the model would use if it were alone."""
+    with confined(settings):
+        cards = hardware.gpu_memory("total")
+        if not cards or (settings.backend is None and obstacle_to_cuda(settings, model, cards)):
+            return ()
+        return hardware.visible_gpus(kind)
+
+
+def device_sizes(tenants: Sequence[Tenant], ram: int) -> dict[str, int]:
+    return {_RAM: ram} | {_card_name(number): nbytes for tenant in tenants for number, nbytes in tenant.cards}
+
+
+def share_memory(tenants: Sequence[Tenant], ram: int) -> Division:
+    sizes = device_sizes(tenants, ram - sum(tenant.settings.host_cache for tenant in tenants))
+    tenants = _move_overflow_to_cpu(tenants, sizes)
+    claims = [_claims_of(tenant) for tenant in tenants]
+    limits: list[dict[str, int]] = [{} for _ in tenants]
+    shortfalls = []
+    for device, size in sizes.items():
+        here = {index: own[device] for index, own in enumerate(claims) if device in own}
+        for index, share in zip(here, _divide(size, list(here.values())), strict=True):
+            limits[index][device] = share
+        if len(here) > 1 and sum(claim.steps[0] for claim in here.values()) > size:
+            needs = {str(tenants[index].settings.model_name): claim.steps[0] for index, claim in here.items()}
+            shortfalls.append(_shortfall(device, size, needs))
+    return Division([_limited(tenant, own) for tenant, own in zip(tenants, limits, strict=True)], shortfalls)
+
+
+def take_share(models: Sequence[Settings], own: int) -> Settings:
+    """For an engine or a worker: its model's settings, to whose CPUs and cards this process is then confined.
+
+    Daemons that systemd starts come up in any order, so each divides the machine's whole memory, not what is free.
+    """
+    models = keep_apart(models)
+    settings = models[own]
+    if len(models) > 1:
+        tenants = {index: tenant for index, each in enumerate(models) if (tenant := _try_to_open(each))}
+        if own in tenants:
+            division = share_memory(list(tenants.values()), hardware.total_memory())
+            for shortfall in division.shortfalls:
+                logger.warning("%s", shortfall)
+            settings = division.models[list(tenants).index(own)]
+    confine(settings)
+    return settings
+
+
+def _card_name(number: str) -> str:
+    """A plan's cuda:0 is whichever card the model sees first, so the machine's cards need other names."""
+    return f"card {number}"
+
+
+def _try_to_open(settings: Settings) -> Tenant | None:
+    """A model that cannot be planned gets no memory, and its own daemons say what is wrong with it."""
+    try:
+        with locate_headers(settings) as files:
+            tenant = open_tenant(settings, files, lambda *found: cards_here(*found, "total"))
+        _claims_of(tenant)
+    except UserError:
+        return None
+    return tenant
+
+
+def _move_overflow_to_cpu(tenants: Sequence[Tenant], sizes: Mapping[str, int]) -> list[Tenant]:
+    """Cards go first to the models with --backend cuda, and then to the others in their order, while they fit."""
+    placed, left = list(tenants), dict(sizes)
+    for index, tenant in sorted(enumerate(tenants), key=lambda each: each[1].settings.backend is None):
+        needs = {device: claim.steps[0] for device, claim in _claims_of(tenant).items() if device != _RAM}
+        if tenant.settings.backend is None and any(nbytes > left[device] for device, nbytes in needs.items()):
+            logger.warning("%s runs on the CPU, since the GPU has no room left for it", tenant.settings.model_name)
+            placed[index] = replace(tenant, settings=tenant.settings.model_copy(update={"backend": "cpu"}), cards=())
+        else:
+            left |= {device: left[device] - nbytes for device, nbytes in needs.items()}
+    return placed
+
+
+def _claims_of(tenant: Tenant) -> dict[str, _Claim]:
+    settings, description, rules = tenant.settings, tenant.model.description, rules_of(tenant.settings)
+    machine = Machine(sys.maxsize, settings.limit_cards([nbytes for _, nbytes in tenant.cards]))
+    roomy_pool = settings.cache_lens or roomy_pool_tokens(description)
+    least_pool = settings.cache_lens or SMALLEST_DEFAULT_POOL
+    least = {
+        "cache_lens": least_pool,
+        "chunk_size": settings.chunk_size or max(DEFAULT_CHUNK_SIZE, settings.max_batch_size or 0),
+        "max_batch_size": settings.max_batch_size or BATCH_SIZES[-1],
+    }
+    steps = [
+        make_plan(tenant.model, settings.model_copy(update=least | {"mmap": mmap}), machine, rules)
+        for mmap in ([settings.mmap] if settings.mmap else ["all", "experts", "none"])
+    ]
+    whole = make_plan(tenant.model, settings, machine, rules)
+    claims = {}
+    for index, (name, device) in enumerate(tenant.devices.items()):
+        roomy = whole.devices[name].needed(roomy_pool)
+        if name == CPU and settings.cache_lens is None:
+            roomy += whole.devices[name].pool_bytes(roomy_pool)  # the default pool takes half of what is spare
+        needs = [plan.devices[name].needed(plan.pool_tokens) for plan in steps]
+        limit = settings.ram_limit if name == CPU else settings.vram_limit_of(index - 1)
+        takes_more = name == CPU or whole.expert_cache is not None
+        claims[device] = _Claim(needs, roomy, takes_more) if limit is None else _Claim([limit], limit, False)
+    return claims
+
+
+def _divide(size: int, claims: Sequence[_Claim]) -> list[int]:
+    """Each model gets the least that it runs in. Then weights are loaded, and then the pools grow in equal parts."""
+    shares = [claim.steps[0] for claim in claims]
+    everyone = range(len(claims))
+
+    def left() -> int:
+        return max(0, size - sum(shares))
+
+    # Room for half of a step's weights loads none of them. The smallest go first, so that most models are whole.
+    for index in sorted(everyone, key=lambda index: claims[index].steps[-1]):
+        shares[index] = max(step for step in claims[index].steps if step <= shares[index] + left())
+    for done, index in enumerate(sorted(everyone, key=lambda index: claims[index].roomy - shares[index])):
+        shares[index] += min(max(0, claims[index].roomy - shares[index]), left() // (len(claims) - done))
+    takers = [index for index in everyone if claims[index].takes_more] or list(everyone)
+    extra = left() // max(1, len(takers))
+    return [share + extra * (index in takers) for index, share in enumerate(shares)]
+
+
+def _limited(tenant: Tenant, limits: Mapping[str, int]) -> Settings:
+    settings = tenant.settings
+    cards = ",".join(f"{limits[device]}B" for device in tenant.devices.values() if device != _RAM)
+    update = {"ram_limit": settings.ram_limit or limits[_RAM], "vram_limit": settings.vram_limit or cards or None}
+    return settings.model_copy(update=update)
+
+
+def _shortfall(device: str, size: int, needs: Mapping[str, int]) -> str:
+    each = " and ".join(f"{name} needs {describe_size(nbytes)}" for name, nbytes in needs.items())
+    remedy = "lower --cache-lens, or serve fewer" if device == _RAM else "give one --backend cpu or another card"
+    return f"{device} is too small for the models together: it has {describe_size(max(0, size))}, and {each}; {remedy}"
