@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from ktcore.description import CacheKind
 from ktcore.errors import UserError
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -87,6 +87,9 @@ class Submit:
     score_prompt: bool = False  # needs every position's logits, so the prefix cache cannot help
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
     output: list[int] = field(default_factory=list)  # from a lost scheduler: counts to max_tokens, is not sent again
+    # Whose share it runs on, widest first: any key, any user, and the HTTP request. With none it is a client by itself.
+    client_path: list[str] = field(default_factory=list)
+    priority: int = 0  # lower is sooner
 
 
 @dataclass(frozen=True, slots=True)

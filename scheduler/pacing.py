@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ktcore.messages import ScheduledChunk
 from scheduler.budget import divide_budget
+from scheduler.prefill_pacing import PrefillPacer
 from scheduler.request import Request
 
 _FEWEST_DECODE_STEPS = 4  # a tighter target would leave a slow model no time for prompts
@@ -58,12 +59,15 @@ class Pacer:
         # Each with the time of a decode step then, which shows how much the machine has slowed since.
         self._prompt_steps: deque[tuple[_Measurement, float]] = deque(maxlen=_STEPS_REMEMBERED)
         self._steps_since_decode = 0
+        self._prefill = PrefillPacer(target_seconds, min_streamed_tokens)
 
     def record(self, chunks: list[ScheduledChunk], seconds: float) -> None:
         step = _Measurement(
             _load_of([(each.start, each.count) for each in chunks]), max(seconds, _SHORTEST_STEP_SECONDS)
         )
         num_decoding = sum(chunk.count == 1 for chunk in chunks)
+        if num_decoding < len(chunks):
+            self._prefill.record(chunks, step.seconds)
         if num_decoding + 1 < self._min_streamed_tokens <= step.load.tokens:
             self._streamed_steps.append(step)
         elif num_decoding:  # otherwise this may have been a whole chunk
@@ -77,7 +81,7 @@ class Pacer:
         if any(request.has_only_drafts_left for request in running):
             return num_decoding  # that stream cannot be in this step, and may have to wait behind it
         if not num_decoding:
-            return self._budget_for_prompts(running, chunk_size)
+            return self._prefill.budget(running, chunk_size)
         if self._decode_steps and self._is_stale(num_decoding):
             self._decode_steps.clear()
         least = num_decoding + 1
@@ -91,6 +95,10 @@ class Pacer:
             return _first_to_reach(aim, self._min_streamed_tokens, chunk_size, running, self._predict_streamed)
         return _first_to_reach(aim, least, self._min_streamed_tokens - 1, running, self._predict)
 
+    def is_long(self, chunks: list[ScheduledChunk]) -> bool:
+        """Whether this step may take more than the target. One in which a request decodes was sized not to."""
+        return all(chunk.count > 1 for chunk in chunks) and self._prefill.is_long(chunks)
+
     def _record_paced(self, step: _Measurement, *, is_decode_step: bool) -> None:
         self._recent.append(step)
         self._steps_since_decode += 1
@@ -99,12 +107,6 @@ class Pacer:
             self._steps_since_decode = 0
         elif self._decode_steps:
             self._prompt_steps.append((step, self._decode_seconds))
-
-    def _budget_for_prompts(self, running: list[Request], chunk_size: int) -> int:
-        """Prompts that the workers read sooner do not wait for a streamed step. The oldest still gets its half."""
-        fewest = self._min_streamed_tokens
-        budget = sum(2 * request.num_pending for request in running if 2 * request.num_pending < fewest)
-        return budget if 0 < budget < fewest <= chunk_size else chunk_size
 
     @property
     def _decode_seconds(self) -> float:

@@ -1,10 +1,10 @@
 """What runs in the next step. No sockets, clocks or tensors: messages in, messages out."""
 
-from bisect import insort
 from collections import deque
 
 from ktcore.messages import EngineReady, Fetched, ProtocolError, RequestUpdate, Serving, Step, StepResult
 from kvpool.manager import CacheManager
+from scheduler.batch import Batch
 from scheduler.budget import divide_budget
 from scheduler.pacing import Pacer
 from scheduler.prefixes import find_prefixes
@@ -18,9 +18,8 @@ CRASHES_TO_SUSPECT = 2  # a request that was in this many crashes is run alone, 
 class Scheduler:
     """Owns the open requests, the KV cache manager and the steps in flight, for as long as one engine lives.
 
-    The running requests followed by the waiting ones are in order of arrival, except while requests that are
-    suspected of crashing an engine are tried alone. The oldest is never preempted and fits the pool alone, so it
-    always advances, and each request becomes the oldest.
+    `Batch` decides which requests run, and `divide_budget` and the `Pacer` how many tokens each gets. Only requests
+    that are suspected of crashing an engine start out of turn, to be tried alone.
     """
 
     def __init__(self, engine: EngineReady, stream_gap_seconds: float = 0) -> None:
@@ -32,8 +31,8 @@ class Scheduler:
         self._pool = self._caches.pool
         self._pacer = Pacer(stream_gap_seconds, engine.min_streamed_tokens) if stream_gap_seconds else None
         self._open: dict[str, Request] = {}  # in order of arrival
-        self._running: list[Request] = []
-        self._waiting: deque[Request] = deque()
+        self._batch = Batch(engine, self._caches, self._preempt)
+        self._running = self._batch.running
         self._suspects: deque[Request] = deque()  # while there are any, only the first may run
         self._in_flight: deque[tuple[Step, dict[Request, int]]] = deque()
         self._fetching: deque[Request] = deque()
@@ -46,7 +45,7 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._waiting)
+        return self._batch.num_waiting
 
     @property
     def kv_usage(self) -> float:
@@ -60,7 +59,7 @@ class Scheduler:
             return error_update(request.id, fault)
         request.bind(self._caches)
         self._open[request.id] = request
-        self._waiting.append(request)
+        self._batch.add(request, self._next_step_id)
         if request.num_crashes >= CRASHES_TO_SUSPECT:
             self._suspects.append(request)
         return None
@@ -77,13 +76,12 @@ class Scheduler:
 
     def next_step(self, now: float = 0.0) -> Step | None:
         """The step to send now, if there is one. Call it until there is none, after anything else happens."""
-        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or self._is_engine_streaming:
+        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or self._is_in_long_step:
             return None
         if self._suspects and self._try_suspects():
             counts = self._choose_counts() if self._suspects[0].num_crashes else {}
         else:
-            self._start_waiting_requests()
-            counts = self._choose_counts()
+            counts = self._choose_counts() if self._batch.fill(self._next_step_id, self._open.values()) else {}
         has_news = self._released or self._caches.has_transfers
         return self._build_step(counts, now) if counts or has_news else None
 
@@ -99,12 +97,14 @@ class Scheduler:
             update = request.complete(chunk, result)
             if request.num_computed // page_size > request.cache.table.num_published:
                 self._caches.publish(request.cache, request.num_computed)
+                self._batch.has_changed |= chunk.count > 1  # a waiting request may share these pages
             if update:
                 updates.append(update)
                 if update.finish_reason:
                     self._close(request)
             elif not request.is_open and not request.num_in_flight:
                 request.release_cache()
+                self._batch.has_changed = True
         return updates
 
     def complete_fetch(self, fetched: Fetched) -> None:
@@ -125,13 +125,16 @@ class Scheduler:
         return bool(self._in_flight or self._fetching)
 
     @property
-    def _is_engine_streaming(self) -> bool:
-        """A step queued behind a streamed one would save a millisecond, and delay arrivals and cancels by seconds."""
-        fewest = self._engine.min_streamed_tokens
-        if fewest is None or not self._in_flight:
+    def _is_in_long_step(self) -> bool:
+        """A step queued behind a long one would save a millisecond, and delay arrivals and cancels by seconds."""
+        if not self._in_flight:
             return False
-        counts = self._in_flight[-1][1]
-        return sum(counts.values()) >= max(fewest, len(counts) + 1)
+        step, counts = self._in_flight[-1]
+        num_tokens = sum(counts.values())
+        if num_tokens == len(counts):
+            return False
+        is_streamed = num_tokens >= (self._engine.min_streamed_tokens or num_tokens + 1)
+        return is_streamed or (self._pacer is not None and self._pacer.is_long(step.chunks))
 
     def _try_suspects(self) -> bool:
         """Each runs alone until it is past the place of its crashes. False once all have been tried."""
@@ -139,36 +142,11 @@ class Scheduler:
             suspect = self._suspects[0]
             if suspect.num_crashes:
                 if not self._running:
-                    self._waiting.remove(suspect)
-                    self._running.append(suspect)
+                    self._batch.start(suspect, self._next_step_id)
                 break
-            self._withdraw(self._running.pop())
-            ages = {request: age for age, request in enumerate(self._open.values())}
-            insort(self._waiting, self._suspects.popleft(), key=ages.__getitem__)
+            self._batch.stop(self._suspects.popleft(), self._next_step_id)
+            self._withdraw(suspect)
         return bool(self._suspects)
-
-    def _start_waiting_requests(self) -> None:
-        """Start requests in order while all that is known of them fits beside all that is known of the others.
-
-        Nothing is reserved, but a request started with less room would only be preempted for its trouble.
-        """
-        if not self._waiting or len(self._running) == self._engine.max_batch_size:
-            return
-        num_expected = sum(map(self._count_pages_needed_soon, self._running))
-        while self._waiting and len(self._running) < self._engine.max_batch_size:
-            request = self._waiting[0]
-            num_shared = request.cache.table.count_shared_pages(request.estimated_hit_length)
-            num_needed = self._count_pages_needed_soon(request) - num_shared
-            if num_expected + num_needed > self._pool.num_available:
-                return
-            self._running.append(self._waiting.popleft())
-            self._caches.reuse_pages(request.cache, request.max_hit_length)
-            num_expected += self._count_pages_needed_soon(request)
-
-    def _count_pages_needed_soon(self, request: Request) -> int:
-        """The pages that a request lacks for the tokens it has, and for a page's worth of reply."""
-        horizon = len(request.tokens) + self._engine.page_size
-        return request.cache.table.count_missing_pages(min(horizon, request.num_positions))
 
     def _choose_counts(self) -> dict[Request, int]:
         """Each request's number of tokens in the next step, after preempting as many as it takes for them to fit."""
@@ -180,7 +158,7 @@ class Scheduler:
         while not self._pages_suffice(counts, 0):
             if self._is_engine_busy:
                 return {}  # a victim's pages could not be freed yet, and what is in flight may free others
-            self._preempt_youngest()
+            self._preempt(self._batch.choose_page_victim())
             counts = self._divide_step()
         return counts
 
@@ -220,6 +198,7 @@ class Scheduler:
         for request, count in counts.items():
             if not request.is_in_engine:
                 step.admitted.append(request.admit(now))
+            request.served_at = step.step_id
             step.chunks.append(request.schedule(count, num_slots))
         step = self._caches.finish_step(step)
         self._next_step_id += 1
@@ -227,10 +206,10 @@ class Scheduler:
         self._in_flight.append((step, counts))
         return step
 
-    def _preempt_youngest(self) -> None:
-        request = self._running.pop()
+    def _preempt(self, request: Request) -> None:
+        """No step or fetch of the request may be in flight."""
+        self._batch.stop(request, self._next_step_id)
         self._withdraw(request)
-        self._waiting.appendleft(request)
         self.num_preemptions += 1
 
     def _close(self, request: Request) -> None:
@@ -238,11 +217,9 @@ class Scheduler:
         del self._open[request.id]
         if request in self._suspects:
             self._suspects.remove(request)
-        if request in self._running:
-            self._running.remove(request)
+        if request.is_running:
             self._withdraw(request)
-        else:
-            self._waiting.remove(request)
+        self._batch.remove(request)
 
     def _withdraw(self, request: Request) -> None:
         """Have the engine forget a request. While the engine still has its pages, they are freed on their return."""

@@ -12,6 +12,7 @@ from ktcore.messages import (
     TokenScore,
 )
 from kvpool.manager import CacheManager
+from scheduler.shares import Share
 
 
 def error_update(request_id: str, error: str) -> RequestUpdate:
@@ -30,6 +31,9 @@ class Request:
         self.submit = submit
         self.tokens = submit.prompt + submit.output
         self.max_tokens = submit.max_tokens
+        self.priority = submit.priority
+        self.shares: list[Share] = []  # its path in the `ShareTree`, from its client to its own leaf
+        self.tickets: list[int] = []  # when each of those got in line for the turn that started it
         self.is_open = True  # its client still waits for updates
         self.num_crashes = 0  # of engines that were computing it, since it last got further than ever before
         self.num_host_tokens = self.num_disk_tokens = 0
@@ -53,6 +57,24 @@ class Request:
         # its whole prompt, and the sample that follows is dropped.
         self.num_positions = len(self.submit.prompt) + max(self.max_tokens - 1, 0)
         self._max_length = len(self.submit.prompt) + self.max_tokens
+        # These count steps, which are the policy's only time.
+        self.waiting_since = 0  # its arrival, or the end of the last run in which it gained a token
+        self.started_at: int | None = None  # its latest start
+        self.served_at = 0  # that, or its latest chunk
+        self.length_at_start = 0
+
+    @property
+    def arrival(self) -> int:
+        """Its number in the order of arrival."""
+        return self.shares[-1].ticket
+
+    @property
+    def is_running(self) -> bool:
+        return self.shares[-1].num_running > 0
+
+    @property
+    def http_request(self) -> Share:
+        return self.shares[-2]
 
     @property
     def num_pending(self) -> int:

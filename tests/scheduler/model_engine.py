@@ -49,8 +49,12 @@ def engine_ready(
     return EngineReady(num_pages, page_size, context_length, VOCAB_SIZE, chunk_size, max_batch_size, **features)
 
 
-def submission(request_id, prompt, max_tokens, stop_tokens=(), score_prompt=False, salt="", **sampling):
-    return Submit(request_id, list(prompt), Sampling(**sampling), max_tokens, list(stop_tokens), score_prompt, salt)
+def submission(
+    request_id, prompt, max_tokens, stop_tokens=(), score_prompt=False, salt="", client="", priority=0, **sampling
+):
+    """`client` is the client's path, such as "key/user/call"."""
+    submit = Submit(request_id, list(prompt), Sampling(**sampling), max_tokens, list(stop_tokens), score_prompt, salt)
+    return replace(submit, client_path=client.split("/") if client else [], priority=priority)
 
 
 def digest(values):

@@ -1,10 +1,21 @@
 """A real scheduler joined to a model engine, with time under the test's control."""
 
 from collections import deque
+from contextlib import ExitStack
+from unittest import mock
 
 from scheduler.failover import EngineFailover
 from scheduler.request import Request
 from tests.scheduler.model_engine import ModelEngine, Reply, engine_ready, solo_reply, submission
+
+
+def impatient():
+    """Until it is closed, ageing and turns take so few steps that tiny requests meet them."""
+    stack = ExitStack()
+    steps = {"PATIENCE": 6, "TURN": 2, "_STEPS_BETWEEN_LOOKS": 2, "_STEPS_BETWEEN_SEARCHES": 2}
+    stack.enter_context(mock.patch.multiple("scheduler.batch", **steps))
+    stack.enter_context(mock.patch("scheduler.claims._SHORTEST_RUN", 2))
+    return stack
 
 
 class Rig:

@@ -19,6 +19,8 @@ SMALL = Costs(dense=0.006, all_experts=0.03, active_share=1 / 4, token=0.003, po
 STEEP = replace(SMALL, position=1e-5)
 SPARSE = Costs(dense=0.02, all_experts=0.9, active_share=1 / 32, token=0.002, position=1e-6)
 SLOW = Costs(dense=0.3, all_experts=2.0, active_share=1 / 32, token=0.01, position=2e-6)
+WIDE = Costs(dense=0.02, all_experts=0.3, active_share=1 / 16, token=0.006, position=1e-6)
+FAST = Costs(dense=0.004, all_experts=0.02, active_share=1 / 4, token=2e-4, position=2e-8)
 # DeepSeek-R1's sizes. By default a step is streamed from where that beats the workers, and --stream-experts moves that.
 STREAMED = Costs(0.03, 2.0, 1 / 32, token=0.02, position=2e-8, streamed=Streaming(700, seconds=15, token=5e-4))
 STREAMED_EARLY = replace(SMALL, streamed=Streaming(24, seconds=2, token=1e-4))
@@ -82,7 +84,10 @@ class Simulation:
         return [later - earlier for earlier, later in pairwise(times)]
 
     def chunks(self, name="long"):
-        return [chunk.count for step in self.steps for chunk in step.chunks if chunk.request_id == name]
+        return [chunk.count for chunk in self.chunks_of(name)]
+
+    def chunks_of(self, name):
+        return [chunk for step in self.steps for chunk in step.chunks if chunk.request_id == name]
 
 
 @pytest.mark.parametrize("costs", [SMALL, STEEP, SPARSE])
@@ -110,13 +115,58 @@ def test_chunks_shrink_as_positions_grow():
     assert max(chunks[-10:]) < max(chunks[:20]) / 3
 
 
-def test_a_prompt_gets_whole_chunks_before_and_after_a_stream():
-    simulation = Simulation(SMALL)
+@pytest.mark.parametrize("costs", [SMALL, STEEP, SPARSE, SLOW, WIDE, FAST, STREAMED, STREAMED_FAST])
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_a_lone_prompt_keeps_its_speed(costs, noise):
+    paced, unpaced = Simulation(costs, noise=noise), Simulation(costs, target=0)
+    for length in (4000, 330, 520, 700, 1100, 9000):
+        paced.prefill(f"paced {length}", length)
+        steps = [[(chunk.start, chunk.count)] for chunk in paced.chunks_of(f"paced {length}")]
+        assert sum(map(costs.of, steps)) < 1.05 * unpaced.prefill(length, length)
+
+
+def test_a_prompt_gets_whole_chunks_where_they_are_quick():
+    simulation = Simulation(FAST)
     simulation.prefill("before")
     simulation.start_stream()
     simulation.scheduler.cancel("stream")
     simulation.prefill("after")
-    assert simulation.chunks("before") == simulation.chunks("after") == [CHUNK] * 7 + [416]
+    assert simulation.chunks("after") == [CHUNK] * 7 + [416]
+
+
+def first_token_waits(costs, length, num_long=1, noise=0.0):
+    """For a short request that arrives just after a step has begun, at each of several depths of a long prompt."""
+    for num_steps in (0, 1, 2, 3, 7, 12):
+        simulation = Simulation(costs, noise=noise)
+        for index in range(num_long):
+            simulation.submit(f"long {index}", 12_000)
+        for _ in range(num_steps):
+            simulation.advance()
+        simulation.in_flight += iter(simulation.scheduler.next_step, None)
+        yield simulation.prefill("short", length)
+
+
+@pytest.mark.parametrize("costs", [SMALL, STEEP, FAST])
+@pytest.mark.parametrize(("length", "num_long"), [(2, 1), (40, 1), (40, 5)])
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_a_short_request_gets_its_first_token_within_about_three_gaps(costs, length, num_long, noise):
+    assert max(first_token_waits(costs, length, num_long, noise)) < 3.3 * TARGET
+
+
+@pytest.mark.parametrize("costs", [SPARSE, SLOW, WIDE])
+def test_where_short_steps_are_wasteful_a_short_request_waits_for_one_chunk(costs):
+    one_chunk, own_step = costs.of([(12 * CHUNK, CHUNK)]), costs.of([(13 * CHUNK, 20), (0, 40)])
+    assert max(first_token_waits(costs, 40)) < one_chunk + own_step
+
+
+def test_one_slow_measurement_does_not_keep_steps_long():
+    """The first step of a model whose weights are mapped also reads them from the disk."""
+    simulation = Simulation(replace(SMALL, dense=3))
+    simulation.submit("long", 40_000)
+    simulation.advance()
+    simulation.costs = replace(SMALL, position=1e-7)
+    simulation.run_until_tokens("long")
+    assert max(simulation.chunks()[-10:]) < 0.7 * CHUNK
 
 
 def test_a_burst_of_short_prompts_is_not_held_up_to_measure():

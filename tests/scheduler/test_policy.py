@@ -56,11 +56,11 @@ def test_a_short_request_passes_a_long_prompt():
     rig.finish()
 
 
-def test_a_stream_of_short_requests_leaves_the_oldest_prompt_half_the_budget():
+def test_the_short_prompts_of_an_http_request_leave_its_first_half_the_budget():
     rig = Rig(chunk_size=16, num_pages=100, max_batch_size=8)
-    long = rig.submit("long", [1] * 80, max_tokens=1)
+    long = rig.submit("long", [1] * 80, max_tokens=1, client="batch")
     for index in range(40):
-        rig.submit(str(index), [index, 2, 3, 4, 5, 6], max_tokens=1)
+        rig.submit(str(index), [index, 2, 3, 4, 5, 6], max_tokens=1, client="batch")
     rig.advance(11)
     assert long.finish_reason == "length"
     rig.finish()

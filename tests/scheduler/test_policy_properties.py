@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.scheduler.model_engine import solo_reply
-from tests.scheduler.rig import Rig
+from tests.scheduler.rig import Rig, impatient
 
 POOL_TOKENS = 24
+LONGEST_WAIT = 80  # steps: another's turn, the patience after it, and a prompt read a token at a time
 
 # Few stems, so that prompts often share a prefix.
 prompts = st.builds(
@@ -25,6 +26,8 @@ requests = st.fixed_dictionaries(
         "stop_tokens": st.sampled_from([(), range(8)]),
         "score_prompt": st.booleans(),
         "seed": st.integers(0, 1),
+        "client": st.sampled_from(["", "a/1", "a/2", "a/ann/3", "a/ann/4", "b/5"]),
+        "priority": st.sampled_from([0, 0, 0, -1, 1]),
     }
 )
 
@@ -55,6 +58,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def start(self, page_size, batch, spare, features):
         self.short_period.start()
         self.short_leases.start()
+        self.impatience = impatient()
         sizes = {"num_pages": POOL_TOKENS // page_size, "max_batch_size": batch, "chunk_size": batch + spare}
         self.rig = Rig(page_size=page_size, **sizes, **features)
         self.is_plain = not features  # otherwise the oldest may wait for a fetch, unused positions or suspects
@@ -119,16 +123,15 @@ class SchedulerMachine(RuleBasedStateMachine):
             served = [chunk.request_id for chunk in step.chunks]
             assert set(served) <= set(open_requests), "work was scheduled for nobody"
             if open_requests and self.is_plain:
-                assert open_requests[0] not in step.released, "the oldest request was preempted"
-                self.check_the_oldest_advances(open_requests[0], served)
+                self.check_the_oldest_advances(open_requests[0])
 
-    def check_the_oldest_advances(self, oldest, served):
+    def check_the_oldest_advances(self, oldest):
         """With this, no request starves whatever arrives later: each is the oldest in its turn."""
-        if oldest != self.oldest or oldest in served:
-            self.oldest, self.num_steps_passed_over = oldest, 0
-        if oldest not in served:
-            self.num_steps_passed_over += 1
-            assert self.num_steps_passed_over <= 1  # for its last step, or a closed request's, to return
+        progress = (oldest, len(self.rig.replies[oldest].tokens))
+        if progress != self.oldest:
+            self.oldest, self.num_steps_passed_over = progress, 0
+        self.num_steps_passed_over += 1
+        assert self.num_steps_passed_over <= LONGEST_WAIT
 
     def check_the_pool_comes_back_down(self):
         """Requests that fill no page outlast every lease. At most the page that they use may be an unreserved one."""
@@ -153,6 +156,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         finally:
             self.short_period.stop()
             self.short_leases.stop()
+            self.impatience.close()
         for request_id, submit in self.rig.submits.items():
             last_position = len(submit.prompt) + max(submit.max_tokens - 1, 0)
             assert all(
