@@ -53,7 +53,8 @@ class ApiClient:
             models = []
         if name:
             return next((model for model in models if model["id"] == name), {"id": name})
-        if len(models) != 1:
+        # Our own server gives its first model to a request that names none. Another's order may mean nothing.
+        if len(models) != 1 and not (models and models[0].get("owned_by") == "ktserve"):
             names = ", ".join(str(model["id"]) for model in models[:10]) or "no model"
             raise UserError(f"{self.url}/models lists {names}; check --url, or choose with --model-name")
         return models[0]

@@ -81,7 +81,7 @@ def _overview() -> str:
     lines["--version"] = "print the version"
     width = max(map(len, lines))
     listing = "".join(f"  ktserve {usage:{width}}  {summary}\n" for usage, summary in lines.items())
-    purpose = "Serve a model over HTTP. The word `run` may be left out."
+    purpose = "Serve a model over HTTP, or several on one port: ktserve run BIG SMALL. The word `run` may be left out."
     return f"{purpose}\n{_FIRST_FLAGS}\n\nother commands, each with its own --help:\n{listing}"
 
 
@@ -251,10 +251,10 @@ def _late(name: str) -> Callable[..., Any]:
 
 
 COMMANDS = {
-    "run": Command("MODEL", "serve a model over HTTP", _run_parser, _run),
-    "serve": Command("MODEL", "the same as run", _run_parser, _run),
+    "run": Command("MODEL...", "serve one or more models over HTTP", _run_parser, _run),
+    "serve": Command("MODEL...", "the same as run", _run_parser, _run),
     "chat": Command("[MODEL]", "chat in the terminal, with a model or a running server", _chat_parser, _chat),
-    "plan": Command("MODEL", "show what a model needs, without loading it", _plan_parser, _plan),
+    "plan": Command("MODEL...", "show what the models need, without loading them", _plan_parser, _plan),
     "bench": Command("MODEL", "measure how fast it runs", _bench_parser, _bench),
     "doctor": Command(
         "",

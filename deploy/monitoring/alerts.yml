@@ -11,17 +11,17 @@ groups:
 
       # Raise `for` above the time that your model takes to load.
       - alert: KtserveNotServing
-        expr: max by (instance) (ktserve:healthy) == 0
+        expr: max by (instance, model_name) (ktserve:healthy) == 0
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} is not serving. /health gives the reason."
+          summary: "{{ with $labels.model_name }}{{ . }} at {{ end }}{{ $labels.instance }} is not serving. /health gives the reason."
 
       - alert: KtserveDaemonRestarted
-        expr: sum by (instance, daemon) (increase(ktserve:restarts_total[15m])) > 0
+        expr: sum by (instance, model_name, daemon) (increase(ktserve:restarts_total[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.daemon }} of {{ $labels.instance }} was restarted. The log has the cause."
+          summary: "The {{ $labels.daemon }} of {{ with $labels.model_name }}{{ . }} at {{ end }}{{ $labels.instance }} was restarted. The log has the cause."
 
       - alert: KtserveGatewayRestarting
         expr: sum by (instance) (changes(process_start_time_seconds{job="ktserve"}[30m])) >= 3
@@ -32,41 +32,41 @@ groups:
       # Steps and not tokens, since a long prompt makes no token for minutes.
       - alert: KtserveStalled
         expr: |
-          sum by (instance) (vllm:num_requests_running{job="ktserve"}) > 0
-          and sum by (instance) (increase(ktserve:steps_total[5m])) == 0
+          sum by (instance, model_name) (vllm:num_requests_running{job="ktserve"}) > 0
+          and sum by (instance, model_name) (increase(ktserve:steps_total[5m])) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has running requests, but its engine finishes no step."
+          summary: "{{ with $labels.model_name }}{{ . }} at {{ end }}{{ $labels.instance }} has running requests, but its engine finishes no step."
 
       - alert: KtserveRequestsFailing
         expr: |
-          sum by (instance) (rate(vllm:request_success_total{job="ktserve", finished_reason="error"}[10m]))
-          / sum by (instance) (rate(vllm:request_success_total{job="ktserve"}[10m])) > 0.05
+          sum by (instance, model_name) (rate(vllm:request_success_total{job="ktserve", finished_reason="error"}[10m]))
+          / sum by (instance, model_name) (rate(vllm:request_success_total{job="ktserve"}[10m])) > 0.05
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Over 5% of the generations at {{ $labels.instance }} end in an error."
+          summary: "Over 5% of the generations at {{ with $labels.model_name }}{{ . }} at {{ end }}{{ $labels.instance }} end in an error."
 
       - alert: KtserveQueueFull
-        expr: sum by (instance) (rate(vllm:admission_rejections_total{job="ktserve"}[5m])) > 0
+        expr: sum by (instance, model_name) (rate(vllm:admission_rejections_total{job="ktserve"}[5m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} is refusing requests with 429. Add a replica, or raise --max-queue."
+          summary: "{{ with $labels.model_name }}{{ . }} at {{ end }}{{ $labels.instance }} is refusing requests with 429. Add a replica, or raise --max-queue."
 
       - alert: KtserveQueueSlow
         expr: |
           histogram_quantile(0.9,
-            sum by (instance, le) (rate(vllm:request_queue_time_seconds_bucket{job="ktserve"}[10m]))) > 60
+            sum by (instance, model_name, le) (rate(vllm:request_queue_time_seconds_bucket{job="ktserve"}[10m]))) > 60
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "A tenth of the requests at {{ $labels.instance }} wait over a minute to start."
+          summary: "A tenth of the requests at {{ with $labels.model_name }}{{ . }} at {{ end }}{{ $labels.instance }} wait over a minute to start."
 
       - alert: KtserveCacheTooSmall
-        expr: sum by (instance) (increase(vllm:num_preemptions_total{job="ktserve"}[10m])) > 10
+        expr: sum by (instance, model_name) (increase(vllm:num_preemptions_total{job="ktserve"}[10m])) > 10
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} keeps preempting requests. Raise --cache-lens."
+          summary: "{{ with $labels.model_name }}{{ . }} at {{ end }}{{ $labels.instance }} keeps preempting requests. Raise --cache-lens."

@@ -33,6 +33,21 @@ tests:
             exp_annotations:
               summary: "bad is not serving. /health gives the reason."
 
+  - name: one model's health does not hide another's outage
+    interval: 1m
+    input_series:
+      - series: 'ktserve:healthy{job="ktserve", instance="bad", model_name="big"}'
+        values: 0x30
+      - series: 'ktserve:healthy{job="ktserve", instance="bad", model_name="small"}'
+        values: 1x30
+    alert_rule_test:
+      - alertname: KtserveNotServing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad, model_name: big}
+            exp_annotations:
+              summary: "big at bad is not serving. /health gives the reason."
+
   - name: an old restart is forgotten
     interval: 1m
     input_series:

@@ -111,7 +111,7 @@ def _stored_routes(store: Store, models: ModelTable) -> Routes:
     add_chat_routes(routes)
     add_response_routes(routes)
     Runs(store, models).add_routes(routes)  # first, or /v1/threads/runs would name a thread
-    add_assistant_routes(routes)
+    add_assistant_routes(routes, models)
     return routes
 
 

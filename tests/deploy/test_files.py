@@ -16,6 +16,7 @@ from ktcore.settings import Settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 UNITS = ["ktserve.target", "kt-gateway.service", "kt-scheduler.service", "kt-engine.service", "kt-experts@0.service"]
+MODEL_SERVICES = ["kt-scheduler@big.service", "kt-engine@big.service", "kt-model-experts@big.service"]
 
 
 def test_the_settings_file_works_as_shipped_and_with_every_line_in_use(tmp_path, monkeypatch):
@@ -28,6 +29,14 @@ def test_the_settings_file_works_as_shipped_and_with_every_line_in_use(tmp_path,
     assert settings.api_key.get_secret_value() == "secret"
     for name in ("host", "port", "max_queue", "step_timeout", "recovery_timeout", "drain_timeout", "log_level"):
         assert getattr(settings, name) == Settings.model_fields[name].default
+
+
+def test_the_settings_file_for_several_models_works_with_every_line_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    (tmp_path / "all").write_text(re.sub(r"(?m)^#(?=\w+=)", "", (DEPLOY / "ktserve-models.conf").read_text()))
+    models, _ = FlagParser("kt").parse_models(["--settings-file", str(tmp_path / "all")])
+    found = [(each.model_name, each.expert_workers, each.visible_devices) for each in models]
+    assert found == [("big", 1, "0"), ("small", 0, None)]
 
 
 def test_the_pod_names_real_settings_and_has_time_to_drain():
@@ -74,6 +83,15 @@ def test_systemd_accepts_the_units_without_a_warning(analyze, tmp_path):
 
 
 @pytest.mark.slow
+def test_systemd_accepts_the_units_for_several_models(analyze, tmp_path):
+    # On the command line, a colon would divide a file's name from the unit's. So a target wants the worker.
+    wanted = "Wants=ktserve-model@big.target kt-model-experts@big:0.service"
+    (tmp_path / "all.target").write_text(f"[Unit]\nRequires=ktserve-models.target\n{wanted}\n")
+    verdict = analyze("verify", units=["all.target", "ktserve-model@big.target", *MODEL_SERVICES])
+    assert (verdict.returncode, verdict.stdout) == (0, "")
+
+
+@pytest.mark.slow
 def test_the_sandbox_allows_pinning_and_memory_policies():
     settings = (DEPLOY / "systemd/kt-.service.d/common.conf").read_text()
     (line,) = re.findall(r"^SystemCallFilter=(.*)", settings, re.MULTILINE)
@@ -88,5 +106,5 @@ def test_the_sandbox_allows_pinning_and_memory_policies():
 
 @pytest.mark.slow
 def test_the_sandbox_is_tight(analyze):
-    verdict = analyze("security", "--offline=true", "--threshold=30", units=UNITS[1:])
+    verdict = analyze("security", "--offline=true", "--threshold=30", units=UNITS[1:] + MODEL_SERVICES)
     assert verdict.returncode == 0, verdict.stdout

@@ -55,7 +55,7 @@ def test_bash_completes_commands_flags_values_and_files(tmp_path, capsys):
     for line, offered in {
         "pla": "plan",
         "--cache-l": "--cache-lens",
-        "plan m --ra": "--ram",
+        "plan m --ra": "--ram-limit --ram",
         "run --quantize ''": "q8_0 q4_0",
         "serve --web ti": "tiny.gguf",
         "help be": "bench",

@@ -7,6 +7,7 @@ from gateway.dialects.assistants.bodies import AssistantBody, NewMessage, NewThr
 from gateway.dialects.assistants.lifecycle import find, refresh_run, require_idle
 from gateway.dialects.assistants.objects import ASSISTANT, MESSAGE, RUN, STEP, THREAD, add_messages, add_thread
 from gateway.errors import ApiError
+from gateway.generation.model_table import ModelTable
 from gateway.http.store_routes import Routes
 from gateway.json_encoding import Json
 from gateway.store.database import Tables
@@ -18,16 +19,16 @@ class MessagePaging(Paging):
     run_id: str = ""
 
 
-def add_assistant_routes(routes: Routes) -> None:
+def add_assistant_routes(routes: Routes, models: ModelTable) -> None:
     assistant, thread = "/v1/assistants/{assistant_id}", "/v1/threads/{thread_id}"
     message, run = f"{thread}/messages/{{message_id}}", f"{thread}/runs/{{run_id}}"
     routes.add_transactions(
         [
-            ("POST /v1/assistants", _create_assistant, AssistantBody),
+            ("POST /v1/assistants", partial(_create_assistant, models), AssistantBody),
             ("GET /v1/assistants", _list_assistants, Paging),
             ("GET /v1/assistants/status", _list_built_assistants, Paging),
             (f"GET {assistant}", partial(_retrieve, ASSISTANT), None),
-            (f"POST {assistant}", partial(_modify, ASSISTANT), AssistantBody),
+            (f"POST {assistant}", partial(_modify_assistant, models), AssistantBody),
             (f"DELETE {assistant}", partial(_delete, ASSISTANT), None),
             ("POST /v1/threads", _create_thread, NewThread),
             ("GET /v1/threads", _list_previews, Paging),
@@ -63,7 +64,13 @@ def _delete(kind: Kind, tables: Tables, **ids: str) -> Json:
     return tables.records.delete(record)
 
 
-def _create_assistant(tables: Tables, new: AssistantBody) -> Json:
+def _modify_assistant(models: ModelTable, tables: Tables, changes: AssistantBody, **ids: str) -> Json:
+    models.find(changes.model)
+    return _modify(ASSISTANT, tables, changes, **ids)
+
+
+def _create_assistant(models: ModelTable, tables: Tables, new: AssistantBody) -> Json:
+    models.find(new.model)  # a wrong name is refused now, and not at the first run
     return tables.records.add(ASSISTANT, new.model_dump() | {"tool_resources": {}})
 
 

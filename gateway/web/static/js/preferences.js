@@ -12,6 +12,7 @@ export function attempt(action) {
 }
 
 export const preferences = {
+  model: "", // of a server with several; empty for the first
   system: "",
   temperature: "",
   maxTokens: "",

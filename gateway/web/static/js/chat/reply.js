@@ -4,7 +4,7 @@ import { preferences } from "../preferences.js";
 import { newId } from "./copy.js";
 
 export function requestFor(history) {
-  const { system, temperature, maxTokens } = preferences;
+  const { model, system, temperature, maxTokens } = preferences;
   const messages = [];
   for (const { role, content } of [{ role: "system", content: system }, ...history]) {
     if (!content.trim()) continue;
@@ -13,7 +13,7 @@ export function requestFor(history) {
     else messages.push({ role, content });
   }
   return {
-    model: "default", // any name reaches the model
+    ...(model && { model }),
     messages,
     ...(temperature && { temperature: Number(temperature) }),
     ...(maxTokens && { max_tokens: Number(maxTokens) }),

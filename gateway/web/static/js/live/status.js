@@ -2,6 +2,7 @@
 
 import { call } from "../api.js";
 import { byId, element, setText } from "../dom.js";
+import { preferences, savePreferences } from "../preferences.js";
 import { showCards } from "./cards.js";
 import { HeatMap } from "./heat-map.js";
 import { Throughput } from "./throughput.js";
@@ -20,26 +21,47 @@ export class StatusWatcher {
 
   constructor(onConnected) {
     this.#onConnected = onConnected;
+    byId("model-choice").onchange = ({ target }) => this.#choose(target.value);
+  }
+
+  #choose(model) {
+    savePreferences({ model });
+    this.#throughput = new Throughput(byId("throughput"));
+    return this.poll();
   }
 
   async poll() {
     clearTimeout(this.#timer);
     const isLive = !byId("live-view").hidden;
-    const asking = (this.#asking = call("GET", isLive ? "status?experts" : "status"));
-    const status = await asking.catch((error) => ({ failure: error.message }));
+    const query = [isLive && "experts", preferences.model && `model=${encodeURIComponent(preferences.model)}`];
+    const asking = (this.#asking = call("GET", ["status", query.filter(Boolean).join("&")].filter(Boolean).join("?")));
+    const status = await asking.catch((error) => ({ failure: error.message, code: error.code }));
     if (asking !== this.#asking) return; // a later poll has taken over
+    if (status.code === "model_not_found") return this.#choose(""); // the server no longer has the one last chosen
     if (!document.hidden) this.#timer = setTimeout(() => this.poll(), isLive || status.outage ? BUSY_MS : CALM_MS);
     if (!status.failure && !this.#isConnected) this.#onConnected();
     this.#isConnected = !status.failure;
     showState(status);
     if (status.failure) return;
-    setText(byId("model"), status.model);
+    showModels(status);
     const tokensPerSecond = this.#throughput.add(status.clock, status.totals.generated);
     if (isLive) {
       showCards(status, tokensPerSecond);
       this.#heatMap.show(status.experts, status.layout);
     }
   }
+}
+
+function showModels({ model, models }) {
+  const choice = byId("model-choice");
+  setText(byId("model"), model);
+  byId("model").hidden = models.length > 1;
+  choice.hidden = models.length === 1;
+  // Replacing the options would close the list under the user's hand.
+  if (JSON.stringify([...choice.options].map(({ value }) => value)) !== JSON.stringify(models)) {
+    choice.replaceChildren(...models.map((name) => new Option(name, name)));
+  }
+  if (choice.value !== model) choice.value = model;
 }
 
 function showState({ failure, outage, loading = [] }) {
