@@ -64,7 +64,7 @@ class Routes:
             def answer(tables: Tables) -> str:
                 return to_json(transaction(tables, *given, **ids))
 
-            return json_response(await self.store.run(answer))
+            return json_response(await self.store.run(answer, caller.key_name))
 
         return handle
 

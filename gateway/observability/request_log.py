@@ -45,6 +45,7 @@ def _log(caller: Caller, figures: Mapping[str, object], ending: str | ApiError, 
     fields = {
         "id": caller.reply_id,
         "client": caller.address,
+        **({"key_name": caller.key_name} if caller.key_name else {}),
         "agent": caller.user_agent,
         "route": caller.route,
         **figures,

@@ -49,9 +49,12 @@ class Store:
         # Checking a large file takes a while, and only those who use it need wait.
         self._opening = self._thread.submit(self._open) if settings.store else None
 
-    async def run(self, transaction: Callable[[Tables], Result]) -> Result:
-        """When this returns, the changes are on disk. When `transaction` raises, there are none."""
-        return await asyncio.wrap_future(self._thread.submit(self._transact, transaction))
+    async def run(self, transaction: Callable[[Tables], Result], key_name: str = "") -> Result:
+        """When this returns, the changes are on disk. When `transaction` raises, there are none.
+
+        The tables show it only what keys of this name may see, and what it adds is theirs.
+        """
+        return await asyncio.wrap_future(self._thread.submit(self._transact, transaction, key_name))
 
     async def is_usable(self) -> bool:
         if self._opening is not None and not self._opening.done():
@@ -89,21 +92,21 @@ class Store:
 
     def _open(self) -> None:
         try:
-            self._connection = connection = open_file(self._path)
-            leases = Leases(self._path.with_suffix(".lock"))
+            self._connection = open_file(self._path)
+            self._leases = Leases(self._path.with_suffix(".lock"))
         except (*FAULTS, OSError) as error:
             self._give_up(error)
-            return
-        self._tables = Tables(Records(connection), Responses(connection, self._response_seconds), leases)
 
-    def _transact(self, transaction: Callable[[Tables], Result]) -> Result:
+    def _transact(self, transaction: Callable[[Tables], Result], key_name: str) -> Result:
         if self._connection is None:
             raise StoreDisabled(self._why_disabled)
+        responses = Responses(self._connection, self._response_seconds, key_name)
+        tables = Tables(Records(self._connection, key_name), responses, self._leases)
         try:
             with self._connection:
                 self._connection.execute("BEGIN IMMEDIATE")
                 readable_version(self._connection)  # a newer server may have migrated the file meanwhile
-                return transaction(self._tables)
+                return transaction(tables)
         except FAULTS as error:
             if isinstance(error, UnknownFormat) or is_damage(error):
                 self._give_up(error)

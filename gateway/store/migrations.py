@@ -31,6 +31,25 @@ MIGRATIONS: Sequence[Migration] = [
         "CREATE INDEX responses_by_expiry ON responses (expires_at)",
         "CREATE INDEX responses_by_last_item ON responses (last_item)",
     ],
+    # Rows get an owner. Clients choose some ids, so a record's is unique only for its owner, which takes a new table.
+    [
+        "ALTER TABLE records RENAME TO old_records",
+        """CREATE TABLE records (
+            position INTEGER PRIMARY KEY,
+            id TEXT NOT NULL,
+            owner TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            parent TEXT,
+            run TEXT,
+            body TEXT NOT NULL,
+            UNIQUE (id, owner),
+            FOREIGN KEY (parent, owner) REFERENCES records (id, owner) ON DELETE CASCADE
+        )""",
+        "CREATE INDEX records_in_parent ON records (parent, kind)",
+        "INSERT INTO records SELECT position, id, '*', kind, parent, run, body FROM old_records",
+        "DROP TABLE old_records",
+        "ALTER TABLE responses ADD COLUMN owner TEXT NOT NULL DEFAULT '*'",
+    ],
 ]
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from gateway.errors import ApiError, bad_field
 from gateway.json_encoding import Json, to_json
+from gateway.store.owners import IS_VISIBLE, owner_named
 from gateway.store.paging import Paging, page_of
 
 _ID = re.compile(r"[a-z]+_([0-9a-f]{14})[0-9a-f]{16}")
@@ -36,15 +37,22 @@ def shown(record: Json) -> Json:
 
 
 class Records:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._execute = connection.execute
+    """Those that one key's name may see. To every method, any other record does not exist."""
 
-    def add(self, kind: Kind, fields: Json, parent: str | None = None, record_id: str | None = None) -> Json:
+    def __init__(self, connection: sqlite3.Connection, key_name: str = "") -> None:
+        self._execute = connection.execute
+        self._owner = owner_named(key_name)
+
+    def add(
+        self, kind: Kind, fields: Json, parent: str | None = None, record_id: str | None = None, like: str | None = None
+    ) -> Json:
+        """It has the owner of its parent, or of the record `like`, if one is given."""
+        owner = self._owner_of(relative) if (relative := parent or like) else self._owner
         position = self._next_position()
         record_id = record_id or f"{kind.id_prefix}_{position:014x}{secrets.token_hex(8)}"
         record = {"id": record_id, "object": kind.name, "created_at": int(time.time()), **fields}
-        row = (position, record_id, kind.name, parent, fields.get("run_id"), to_json(record))
-        self._execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", row)
+        row = (position, record_id, owner, kind.name, parent, fields.get("run_id"), to_json(record))
+        self._execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         return record
 
     def get(self, kind: Kind, record_id: str, parent: str | None = None) -> Json:
@@ -54,27 +62,27 @@ class Records:
         return found[0]
 
     def has(self, record_id: str) -> bool:
-        return self._execute("SELECT 1 FROM records WHERE id = ?", (record_id,)).fetchone() is not None
+        return self._where("SELECT 1 FROM records", "id = ?", record_id).fetchone() is not None
 
     def update(self, record: Json, /, **changes: object) -> Json:
         record = record | changes
-        self._execute("UPDATE records SET body = ? WHERE id = ?", (to_json(record), record["id"]))
+        self._set(record, "body", to_json(record))
         return record
 
     def make_newest(self, record: Json) -> None:
-        self._execute("UPDATE records SET position = ? WHERE id = ?", (self._next_position(), record["id"]))
+        self._set(record, "position", self._next_position())
 
     def delete(self, record: Json) -> Json:
         """Returns the receipt."""
-        self._execute("DELETE FROM records WHERE id = ?", (record["id"],))
+        self._where("DELETE FROM records", "id = ?", record["id"])
         return {"id": record["id"], "object": f"{record['object']}.deleted", "deleted": True}
 
     def after_first(self, kind: Kind, parent: str, count: int) -> list[Json]:
         return self._select("parent = ? AND kind = ? ORDER BY position LIMIT -1 OFFSET ?", parent, kind.name, count)
 
     def count(self, kind: Kind, parent: str) -> int:
-        query = "SELECT count(*) FROM records WHERE parent = ? AND kind = ?"
-        return int(self._execute(query, (parent, kind.name)).fetchone()[0])
+        counted = self._where("SELECT count(*) FROM records", "parent = ? AND kind = ?", parent, kind.name)
+        return int(counted.fetchone()[0])
 
     def within(self, parent: str, *kinds: Kind, run: str | None = None) -> list[Json]:
         """Oldest first."""
@@ -96,7 +104,19 @@ class Records:
         return page_of([shown(record) for record in walked], paging)
 
     def _select(self, condition: str, *values: object) -> list[Json]:
-        return [json.loads(body) for (body,) in self._execute(f"SELECT body FROM records WHERE {condition}", values)]
+        return [json.loads(body) for (body,) in self._where("SELECT body FROM records", condition, *values)]
+
+    def _where(self, statement: str, condition: str, *values: object) -> sqlite3.Cursor:
+        return self._execute(f"{statement} WHERE {IS_VISIBLE} AND {condition}", (self._owner, *values))
+
+    def _set(self, record: Json, column: str, value: object) -> None:
+        statement = f"UPDATE records SET {column} = ? WHERE {IS_VISIBLE} AND id = ?"
+        self._execute(statement, (value, self._owner, record["id"]))
+
+    def _owner_of(self, record_id: str) -> str:
+        if row := self._where("SELECT owner FROM records", "id = ?", record_id).fetchone():
+            return str(row[0])
+        raise not_found("record", record_id)
 
     def _next_position(self) -> int:
         """The clock keeps a deleted record's position from being used again."""
@@ -107,7 +127,7 @@ class Records:
         """An id spells its first position, so a client can delete entries while it pages through them."""
         if not record_id:
             return None
-        if row := self._execute("SELECT position FROM records WHERE id = ?", (record_id,)).fetchone():
+        if row := self._where("SELECT position FROM records", "id = ?", record_id).fetchone():
             return int(row[0])
         if match := _ID.fullmatch(record_id):
             return int(match[1], 16)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gateway.json_encoding import Json, to_json
+from gateway.store.owners import IS_VISIBLE, owner_named
 from gateway.store.records import not_found
 
 _SWEEP_BATCH = 64
@@ -32,7 +33,10 @@ def link(items: Iterable[Json]) -> list[Link]:
 
 
 class Responses:
-    def __init__(self, connection: sqlite3.Connection, lifetime_seconds: float) -> None:
+    """Those that one key's name may see. Items have no owner, since only a response leads to them."""
+
+    def __init__(self, connection: sqlite3.Connection, lifetime_seconds: float, key_name: str = "") -> None:
+        self._owner = owner_named(key_name)
         self._connection = connection
         self._execute = connection.execute
         self._lifetime_seconds = lifetime_seconds
@@ -45,7 +49,7 @@ class Responses:
         self._connection.executemany("INSERT INTO items VALUES (?, ?, ?)", history[num_known:])
         last_item = history[-1].key if history else None
         row = (response["id"], time.time() + self._lifetime_seconds, last_item, num_inputs, to_json(response))
-        self._execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?)", row)
+        self._execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?)", (*row, self._owner))
 
     def get(self, response_id: str) -> Json:
         response: Json = json.loads(self._field("body", response_id))
@@ -64,7 +68,7 @@ class Responses:
         self._drop(response_id, self._field("last_item", response_id))
 
     def drop_some_expired(self) -> bool:
-        """False once none is left."""
+        """Of any owner. False once none is left."""
         query = "SELECT id, last_item FROM responses WHERE expires_at <= ? LIMIT ?"
         expired = self._execute(query, (time.time(), _SWEEP_BATCH)).fetchall()
         for response_id, last_item in expired:
@@ -75,8 +79,8 @@ class Responses:
         return self._execute("SELECT 1 FROM items WHERE key = ?", (key,)).fetchone() is not None
 
     def _field(self, column: str, response_id: str) -> Any:
-        query = f"SELECT {column} FROM responses WHERE id = ? AND expires_at > ?"
-        if row := self._execute(query, (response_id, time.time())).fetchone():
+        query = f"SELECT {column} FROM responses WHERE id = ? AND expires_at > ? AND {IS_VISIBLE}"
+        if row := self._execute(query, (response_id, time.time(), self._owner)).fetchone():
             return row[0]
         raise not_found("response", response_id)
 

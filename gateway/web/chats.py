@@ -70,12 +70,12 @@ class ConversationPaging(Paging):
 
 def add_chat_routes(routes: Routes) -> None:
     async def list_chats(caller: Caller, paging: Paging) -> Response:
-        """This is how the page learns whether anything is kept."""
+        """This is how the page learns whether anything is kept, and under which name."""
         try:
-            page = await routes.store.run(lambda tables: tables.records.page(_CHAT, paging))
+            page = await routes.store.run(lambda tables: tables.records.page(_CHAT, paging), caller.key_name)
         except StoreDisabled as refusal:
-            return json_response(to_json({"stored": False, "reason": refusal.message, "data": [], "has_more": False}))
-        return json_response(to_json({"stored": True, **page}))
+            page = {"stored": False, "reason": refusal.message, "data": [], "has_more": False}
+        return json_response(to_json({"stored": True, "owner": caller.key_name} | page))
 
     routes.add("GET /conversations", list_chats, ConversationPaging)
     routes.add_transactions(
@@ -110,7 +110,7 @@ def _rename(tables: Tables, new: NewTitle, chat_id: str) -> Json:
 
 def _delete(tables: Tables, chat_id: str) -> Json:
     chat = tables.records.get(_CHAT, chat_id)
-    tables.records.add(_DELETED, {}, record_id=_deletion_id(chat_id))
+    tables.records.add(_DELETED, {}, record_id=_deletion_id(chat_id), like=chat_id)
     return tables.records.delete(chat)
 
 

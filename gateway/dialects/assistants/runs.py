@@ -16,7 +16,7 @@ from gateway.dialects.assistants.translation import offering_tools
 from gateway.dialects.assistants.turn import Turn
 from gateway.generation.model_table import ModelEntry, ModelTable
 from gateway.http.store_routes import Routes, json_response
-from gateway.json_encoding import to_json
+from gateway.json_encoding import Json, to_json
 from gateway.request import Caller, Conversation
 from gateway.store.database import Store, Tables
 from gateway.store.records import shown
@@ -38,12 +38,12 @@ class Runs:
         routes.add("POST /v1/threads/{thread_id}/runs/{run_id}/cancel", self._cancel, None)
 
     async def _create(self, caller: Caller, new: NewRun, thread_id: str) -> Response:
-        entry = await self._model_of(new)
+        entry = await self._model_of(new, caller)
         queue = functools.partial(_queue, thread_id=thread_id, new=new, model_name=entry.name)
         return await self._launch(entry, queue, new.stream, caller)
 
     async def _create_with_thread(self, caller: Caller, new: NewThreadAndRun) -> Response:
-        entry = await self._model_of(new)
+        entry = await self._model_of(new, caller)
 
         def queue(tables: Tables, lease: int) -> list[Notice]:
             thread = add_thread(tables.records, new.thread)
@@ -55,20 +55,25 @@ class Runs:
         def queue(tables: Tables, lease: int) -> list[Notice]:
             return lifecycle.resume(tables.records, find(RUN, tables, **ids), given.tool_outputs, lease)
 
-        name = await self._store.run(lambda tables: find(RUN, tables, **ids)["model"])
+        name = await self._store.run(lambda tables: find(RUN, tables, **ids)["model"], caller.key_name)
         return await self._launch(self._models.find(name), queue, given.stream, caller)
 
     async def _cancel(self, caller: Caller, **ids: str) -> Response:
-        run = await self._store.run(lambda tables: lifecycle.cancel(tables.records, find(RUN, tables, **ids)))
+        def cancel(tables: Tables) -> Json:
+            return lifecycle.cancel(tables.records, find(RUN, tables, **ids))
+
+        run = await self._store.run(cancel, caller.key_name)
         for turn in self._turns.values():
             turn.note_cancellation(run["id"])
         return json_response(to_json(shown(run)))
 
-    async def _model_of(self, new: NewRun) -> ModelEntry:
+    async def _model_of(self, new: NewRun, caller: Caller) -> ModelEntry:
         """A run's own `model` comes before its assistant's."""
         if new.model or len(self._models) == 1:
             return self._models.find(new.model)
-        assistant = await self._store.run(lambda tables: tables.records.get(ASSISTANT, new.assistant_id))
+        assistant = await self._store.run(
+            lambda tables: tables.records.get(ASSISTANT, new.assistant_id), caller.key_name
+        )
         return self._models.find(assistant["model"])
 
     async def _launch(self, entry: ModelEntry, queue: Queueing, streamed: bool, caller: Caller) -> Response:
@@ -76,7 +81,7 @@ class Runs:
         leases = await self._store.run(lambda tables: tables.leases)
         lease = leases.take()
         try:
-            notices = await self._store.run(lambda tables: queue(tables, lease))
+            notices = await self._store.run(lambda tables: queue(tables, lease), caller.key_name)
         except BaseException:
             leases.release(lease)
             raise

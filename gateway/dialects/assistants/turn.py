@@ -18,7 +18,7 @@ from gateway.generation.preparation import prepare_off_loop
 from gateway.json_encoding import Json, to_json
 from gateway.observability.request_log import log_refusal
 from gateway.request import Caller
-from gateway.store.database import Store, Tables
+from gateway.store.database import Result, Store, Tables
 from gateway.store.records import Records
 from gateway.threads import off_loop
 
@@ -82,7 +82,7 @@ class Turn:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._cancelled.wait(), _LOOK_SECONDS)
             try:
-                if (await self._store.run(lambda tables: self._stored(tables.records)))["status"] == "cancelling":
+                if (await self._transact(lambda tables: self._stored(tables.records)))["status"] == "cancelling":
                     return
             except ApiError as error:
                 if error.status == 404 or self._cancelled.is_set():
@@ -90,7 +90,7 @@ class Turn:
 
     async def _write(self) -> Change:
         await self._change(lifecycle.start)
-        thread, size = await self._store.run(self._read_thread)
+        thread, size = await self._transact(self._read_thread)
         try:
             serving = await self._generator.scheduler.wait_until_serving()
             request = await off_loop(size, lambda: to_request(self._run, thread))
@@ -193,11 +193,14 @@ class Turn:
     def _cancellation(self, records: Records, run: Json) -> list[Notice]:
         return [notice(run), *lifecycle.end(records, run, "cancelled", self._pending())]
 
+    async def _transact(self, transaction: Callable[[Tables], Result]) -> Result:
+        return await self._store.run(transaction, self._caller.key_name)
+
     def _stored(self, records: Records) -> Json:
         return records.get(RUN, self._run["id"], self._run["thread_id"])
 
     async def _change(self, change: Change) -> Json:
         """Returns the last object that changed."""
-        notices = await self._store.run(lambda tables: change(tables.records, self._stored(tables.records)))
+        notices = await self._transact(lambda tables: change(tables.records, self._stored(tables.records)))
         self._stream.announce(notices)
         return notices[-1].record if notices else {}

@@ -13,10 +13,12 @@ from gateway.events import Choice, Event, Reply, Usage
 from gateway.http.store_routes import Routes
 from gateway.json_encoding import Json, to_json
 from gateway.limits import MAX_BODY_BYTES, MAX_MESSAGES, MAX_NAME_LENGTH
+from gateway.request import Caller
 from gateway.store.database import Store, StoreDisabled, Tables
 from gateway.store.paging import Paging, page_from_all
 from gateway.store.responses import link
 from gateway.threads import BYTES_PER_TOKEN, off_loop
+from ktcore.settings import Settings
 
 _OUTPUT_ID = re.compile(r"[a-z]+_([0-9a-f]{32})([0-9]{1,9})")  # its response's key, and its place in the output
 
@@ -25,6 +27,11 @@ class StoredResponsesExchange(ResponsesExchange):
     def __init__(self, fields: Json, model_name: str, store: Store) -> None:
         super().__init__(fields, model_name)
         self._store = store
+        self._key_name = ""
+
+    def adapt(self, caller: Caller, settings: Settings) -> None:
+        super().adapt(caller, settings)
+        self._key_name = caller.key_name
 
     async def recall(self) -> None:
         options = self._options
@@ -55,13 +62,13 @@ class StoredResponsesExchange(ResponsesExchange):
             lambda: link(item.to_stored() for item in [*inputs, *map(_as_input, outputs)]),
         )
         try:
-            await self._store.run(lambda tables: tables.responses.add(response, history, len(inputs)))
+            await self._store.run(lambda tables: tables.responses.add(response, history, len(inputs)), self._key_name)
         except ApiError:
             self._constant["store"] = False  # a full disk need not cost the client its reply
 
     async def _recalled_input(self) -> tuple[list[Json], int]:
         try:
-            return await self._store.run(self._whole_input)
+            return await self._store.run(self._whole_input, self._key_name)
         except StoreDisabled as refusal:
             param = "previous_response_id" if self._options.previous_response_id else "input"
             raise bad_field(param, f"send the whole history as input. {refusal.message}", refusal.code) from None

@@ -1,8 +1,10 @@
 """What the chat page saves when tabs disagree, requests fail, or it is left."""
 
+import signal
+
 import pytest
 
-from tests.gateway.harness import says
+from tests.gateway.harness import running_gateway, says, wait_until
 from tests.gateway.web.actions import address_of, await_stored, button, expect, expect_messages, send, stored
 
 pytestmark = pytest.mark.slow
@@ -213,3 +215,44 @@ def test_a_late_answer_brings_no_old_title_back(visit, gateway):
     page.evaluate("release()")
     expect_messages(page, "a")
     assert page.title() == "After · ktserve"
+
+
+def test_a_save_waits_for_a_key_of_the_name_that_it_was_made_under(visit, thinking_model, tmp_path):
+    def enter(key):
+        page.get_by_label("API key").fill(key)
+        page.keyboard.press("Enter")
+
+    def replace_keys(text):
+        num_reloads = gateway.log_path.read_text().count("reloaded")
+        keys.write_text(text)
+        gateway.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: gateway.log_path.read_text().count("reloaded") > num_reloads)
+        page.evaluate("() => document.dispatchEvent(new Event('visibilitychange'))")
+
+    def titles(key):
+        return [chat["title"] for chat in gateway.http.get("/conversations", headers={"x-api-key": key}).json()["data"]]
+
+    (keys := tmp_path / "keys").write_text("key-1 # ada")
+    with running_gateway(thinking_model, web=True, api_key_file=keys, state_dir=tmp_path) as gateway:
+        with gateway.scheduled():
+            page = visit(gateway.port)
+            with page.expect_response(lambda response: response.url.endswith("/conversations") and response.ok):
+                enter("key-1")
+            page.evaluate(BREAK_SAVES, [False, False])
+            send(page, "private")
+            expect_messages(page, "private", "Hello")
+
+        replace_keys("key-2 # ada")
+        with page.expect_response(lambda response: response.url.endswith("/conversations") and response.ok):
+            enter("key-2")
+        expect_messages(page, "private", "Hello")
+
+        replace_keys("key-3 # bob")
+        with page.expect_response(lambda response: response.url.endswith("/conversations") and response.ok):
+            enter("key-3")
+        expect_messages(page)
+        assert outbox(page) and titles("key-3") == []
+
+        replace_keys("key-4 # ada")
+        enter("key-4")
+        wait_until(lambda: titles("key-4") == ["private"])

@@ -20,21 +20,49 @@ export const isMissing = ({ code }) => code === "not_found" || code === "store_d
 /** A header is bytes, and the server compares the key's UTF-8. */
 const asHeader = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
+/** The name of the key, to which the page's conversations belong. It is null until the server has told it. */
+export let owner = null;
+let changingKey = null; // all the requests that were refused share one question
+
+export function noteOwner(listing) {
+  owner = listing.owner ?? owner;
+}
+
+function request(path, options) {
+  const authorization = apiKey && { Authorization: `Bearer ${asHeader(apiKey)}` };
+  const headers = { "Content-Type": "application/json", ...authorization };
+  return fetch(`../${path}`, { ...options, headers }).catch(() => {
+    throw new ApiError("The server cannot be reached.");
+  });
+}
+
+/** What the page holds must not be shown or saved under another name. So with such a key it starts afresh. */
+async function changeKey() {
+  let response;
+  do {
+    await askForKey();
+    if (owner === null) return;
+    response = await request("conversations?limit=1").catch(() => null);
+  } while (response?.status === 401);
+  if ((await response?.json().catch(() => null))?.owner === owner) return;
+  history.replaceState(null, "", "#new");
+  location.reload();
+  await new Promise(() => {}); // the requests that wait are never sent
+}
+
 async function send(method, path, body, signal) {
   const content = body && JSON.stringify(body);
   const keepalive = Boolean(content) && !signal && content.length < KEEPALIVE_CHARACTERS;
   for (;;) {
+    if (changingKey) await changingKey;
     const key = apiKey;
-    const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${asHeader(key)}` }) };
-    const response = await fetch(`../${path}`, { method, headers, body: content, signal, keepalive }).catch(() => {
-      throw new ApiError("The server cannot be reached.");
-    });
+    const response = await request(path, { method, body: content, signal, keepalive });
     if (response.ok) return response;
     if (response.status !== 401) {
       const failure = (await response.json().catch(() => null))?.error;
       throw new ApiError(failure?.message ?? `The server answered ${response.status}.`, response.status, failure?.code);
     }
-    if (key === apiKey) await askForKey();
+    if (key === apiKey) changingKey ??= changeKey().finally(() => (changingKey = null));
   }
 }
 

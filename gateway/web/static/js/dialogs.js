@@ -21,18 +21,12 @@ function ask(id, values = {}) {
   });
 }
 
-let keyQuestion = null;
-
-/** All the requests that were refused share one question. Nothing works without a key, so it cannot be waved away. */
-export function askForKey() {
-  keyQuestion ??= (async () => {
-    byId("key-error").textContent = apiKey ? "The server did not accept that key." : "";
-    let answer = null;
-    while (!answer) answer = await ask("key-dialog", { key: "" });
-    setApiKey(answer.key.trim(), Boolean(answer.remember));
-    keyQuestion = null;
-  })();
-  return keyQuestion;
+/** Nothing works without a key, so the question cannot be waved away. */
+export async function askForKey() {
+  byId("key-error").textContent = apiKey ? "The server did not accept that key." : "";
+  let answer = null;
+  while (!answer) answer = await ask("key-dialog", { key: "" });
+  setApiKey(answer.key.trim(), Boolean(answer.remember));
 }
 
 export async function editSettings() {

@@ -1,6 +1,6 @@
 // The conversations that this tab knows: the server's, and those that are only here.
 
-import { call, isMissing } from "../api.js";
+import { call, isMissing, noteOwner } from "../api.js";
 import { alertUser } from "../dom.js";
 import { Chat } from "./chat.js";
 import { isStoredAddress } from "./copy.js";
@@ -45,6 +45,7 @@ export class Library {
     try {
       await deliverOutbox();
       const page = await this.read(older ? `conversations?after=${this.olderThan}` : "conversations");
+      noteOwner(page);
       this.isStoring = page.stored;
       this.note = page.stored ? "" : `Conversations last only until this page is reloaded. ${page.reason}`;
       this.olderThan = page.has_more ? page.data.at(-1).id : null;

@@ -1,7 +1,8 @@
 // The saves of a page that is being left. A browser may drop such a request, and sends none that is over 64 KB, so each
-// also waits in the browser's storage until a later page has seen it arrive.
+// also waits in the browser's storage until a later page has seen it arrive. Only a page whose key has the same name
+// delivers it.
 
-import { call, isMissing } from "../api.js";
+import { call, isMissing, noteOwner, owner } from "../api.js";
 import { attempt } from "../preferences.js";
 
 // Servers below one proxy share an origin, and with it the storage.
@@ -12,7 +13,7 @@ const isNeverAccepted = (error) => [400, 413].includes(error.status) || isMissin
 let delivering = null;
 
 export function sendOnLeaving({ path, body }) {
-  attempt(() => localStorage.setItem(PREFIX + body.messages.at(-1).id, JSON.stringify({ path, body })));
+  attempt(() => localStorage.setItem(PREFIX + body.messages.at(-1).id, JSON.stringify({ path, body, owner })));
   call("POST", path, body).catch(() => {});
 }
 
@@ -26,12 +27,20 @@ async function deliverAll() {
   for (const key of keys.filter((key) => key.startsWith(PREFIX)).sort()) {
     const request = attempt(() => JSON.parse(localStorage.getItem(key)));
     try {
+      if (request && !(await isOurs(request))) continue;
       if (request) await deliver(request);
     } catch (error) {
       if (!isNeverAccepted(error)) continue;
     }
     attempt(() => localStorage.removeItem(key));
   }
+}
+
+/** A page that had not learnt its owner yet, or an older version's, left none. */
+async function isOurs(request) {
+  if (typeof request.owner !== "string") return true;
+  if (owner === null) noteOwner(await call("GET", "conversations?limit=1"));
+  return request.owner === owner;
 }
 
 /** If the conversation has gone on elsewhere, the messages are added to its end and replace nothing. */
