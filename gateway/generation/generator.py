@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.errors import ApiError
 from gateway.events import Event, Finish, Usage
+from gateway.generation.cache_salt import salt_for
 from gateway.generation.job import Job
 from gateway.generation.model import ServedModel
 from gateway.link.dispatcher import Dispatcher
@@ -16,6 +17,7 @@ from gateway.link.submission import Inbox
 from gateway.observability.metrics import Metrics
 from gateway.observability.request_log import CLIENT_LEFT, log_generation, log_refusal
 from gateway.request import Caller, GenerationRequest
+from ktcore.messages import Submit
 
 # While a request has a backlog, nothing in its loop need wait. So it lets the others run after this long.
 _LONGEST_TURN_SECONDS = 0.01
@@ -32,7 +34,7 @@ class Generator:
         """However the block is left, nothing of the request keeps running, and the log says how it ended."""
         with contextlib.ExitStack() as stack:
             try:
-                inbox = stack.enter_context(self.scheduler.running([job.submit for job in jobs], caller.arrived))
+                inbox = stack.enter_context(self.scheduler.running(self._submits(jobs, caller), caller.arrived))
             except ApiError as refusal:
                 log_refusal(caller, refusal)
                 raise
@@ -46,6 +48,12 @@ class Generator:
                 generation.abandon_the_unfinished()
                 prompts = self._prompts_to_log(jobs[:: request.choices_per_prompt])
                 log_generation(caller, generation.usage(), inbox.submissions, generation.ending(), prompts)
+                if caller.key:
+                    self.metrics.record_usage(caller.key.name, generation.usage())
+
+    def _submits(self, jobs: list[Job], caller: Caller) -> list[Submit]:
+        key_name = "" if self.scheduler.settings.share_prefix_cache else caller.key_name
+        return [replace(job.submit, cache_salt=salt_for(key_name, job.submit.cache_salt)) for job in jobs]
 
     def _prompts_to_log(self, jobs: list[Job]) -> list[str]:
         """As the model read them."""

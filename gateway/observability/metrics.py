@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gateway.events import Usage
 from gateway.observability.activity import Activity, step_parts
 from gateway.observability.stats import ChoiceStats
 from ktcore.messages import Profile, Progress
@@ -37,6 +38,7 @@ class Metrics:
         self._add_version()
         self._add_state()
         self._add_token_counts()
+        self._add_key_counts()
         self._add_latencies()
         self._add_engine_work()
         self._add_expert_cache()
@@ -70,6 +72,19 @@ class Metrics:
         )
         self._prompt_size = self._histogram("vllm:request_prompt_tokens", "Length of prompts.", _TOKEN_COUNTS)
         self._reply_size = self._histogram("vllm:request_generation_tokens", "Length of replies.", _TOKEN_COUNTS)
+
+    def _add_key_counts(self) -> None:
+        """Families of their own, since one more label would split the series that vLLM's dashboards read."""
+
+        def counter(tokens: str, meaning: str) -> Counter:
+            name, labels = f"ktserve:key_{tokens}_tokens", [*self._labels, "key_name"]
+            return Counter(name, f"{meaning}, by the name of the API key.", labels, registry=self._registry)
+
+        self._key_counts = (
+            counter("prompt", "Prompt tokens, cached ones included"),
+            counter("cached", "Prompt tokens found in the cache"),
+            counter("generation", "Tokens generated"),
+        )
 
     def _add_latencies(self) -> None:
         def seconds(name: str, meaning: str, buckets: Sequence[float] = _REQUEST_SECONDS) -> Histogram:
@@ -131,6 +146,16 @@ class Metrics:
         self._decode_time.observe(decode_seconds)
         if len(choice.output) > 1:
             self._per_token.observe(decode_seconds / (len(choice.output) - 1))
+
+    def record_usage(self, key_name: str, usage: Usage) -> None:
+        counts = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+        for family, count in zip(self._key_counts, counts, strict=True):
+            family.labels(*self._labels.values(), key_name).inc(count)
+
+    def expect_keys(self, names: Iterable[str]) -> None:
+        """Starts their series at zero, or Prometheus would miss each name's first request."""
+        for name in names:
+            self.record_usage(name, Usage(0, 0, 0))
 
     def record_profile(self, profile: Profile) -> None:
         self.activity.record_profile(profile)

@@ -1,10 +1,13 @@
 """Who may use the routes: an API key on all but the probes and the page, and CORS for the origins that were named."""
 
+from collections.abc import Sequence
+
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.dialects.failures import error_response
 from gateway.errors import ApiError
+from gateway.observability.metrics import Metrics
 from gateway.server.keyring import Keyring
 from gateway.server.origins import PROBE_PATHS, RefuseForeignPages
 from gateway.web.page import ServePage
@@ -12,8 +15,8 @@ from ktcore import hangup
 from ktcore.settings import Settings
 
 
-def guard(app: ASGIApp, settings: Settings) -> ASGIApp:
-    keys = Keyring(settings)
+def guard(app: ASGIApp, settings: Settings, metrics: Sequence[Metrics] = ()) -> ASGIApp:
+    keys = Keyring(settings, metrics)
     hangup.reload_with(keys.reload)
     app = RequireApiKey(app, keys) if keys else RefuseForeignPages(app, settings)
     if settings.web:

@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from gateway.observability.metrics import Metrics
 from gateway.request import ApiKey
 from ktcore.api_keys import KeyEntry, can_be_read_again, read_api_keys
 from ktcore.errors import UserError
@@ -17,17 +18,14 @@ logger = logging.getLogger(__name__)
 class Keyring:
     """A server that starts with keys always has one. A reload replaces them all at once, so any thread may do it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, metrics: Sequence[Metrics] = ()) -> None:
+        self._metrics = metrics
         self._path = settings.api_key_file
         self._hash_key = secrets.token_bytes(32)
-        self._keys = self._by_digest(_keys_in(self._path) if self._path else _given_key(settings))
+        self._accept(self._by_digest(_keys_in(self._path) if self._path else _given_key(settings)))
 
     def __len__(self) -> int:
         return len(self._keys)
-
-    @property
-    def names(self) -> set[str]:
-        return {key.name for key in self._keys.values()}
 
     def find(self, offer: bytes) -> ApiKey | None:
         return self._keys.get(self._digest(offer))
@@ -41,9 +39,14 @@ class Keyring:
         except (UserError, OSError) as error:
             logger.error("SIGHUP: the API keys stay as they were, because %s", error)
             return
-        old, self._keys = self._keys, keys
-        changes = f"{len(keys.keys() - old)} added, {len(old.keys() - keys)} removed, {len(keys)} in all"
+        changes = f"{len(keys.keys() - self._keys)} added, {len(self._keys.keys() - keys)} removed, {len(keys)} in all"
+        self._accept(keys)
         logger.info("SIGHUP: reloaded the API keys from %s: %s", self._path, changes)
+
+    def _accept(self, keys: dict[str, ApiKey]) -> None:
+        for metrics in self._metrics:
+            metrics.expect_keys(key.name for key in keys.values())
+        self._keys: dict[str, ApiKey] = keys
 
     def _read_again(self, path: Path) -> dict[str, ApiKey]:
         if path.exists() and not can_be_read_again(path):  # opening a pipe could wait for ever

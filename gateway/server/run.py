@@ -140,9 +140,9 @@ def serve_models(models: Sequence[Settings], listener: socket.socket) -> None:
 
 
 def _serve(settings: Settings, listener: socket.socket, keepers: Sequence[ModelKeeper]) -> None:
-    store = Store(settings)
+    store, models = Store(settings), ModelTable([keeper.entry for keeper in keepers])
     config = uvicorn.Config(
-        guard(create_app_for(ModelTable([keeper.entry for keeper in keepers]), store), settings),
+        guard(create_app_for(models, store), settings, [entry.metrics for entry in models]),
         loop="uvloop",
         http=WatchedConnection,
         ws="none",
