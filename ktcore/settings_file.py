@@ -1,7 +1,6 @@
 """Reads the settings file, as people's editors save it."""
 
 import codecs
-import difflib
 import io
 import logging
 import re
@@ -13,6 +12,7 @@ from dotenv.parser import parse_stream
 from ktcore.errors import UserError
 from ktcore.settings import Settings, variable_name
 from ktcore.several import MODEL_FIELDS, MODEL_SOURCES, UNSHARED_FIELDS
+from ktcore.spelling import intended, is_about_context
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +92,9 @@ def _field_named(key: str, place: str) -> str:
     if name == "settings_file":
         raise UserError(f"{place}: a settings file cannot name another")
     if name not in Settings.model_fields:
-        matches = difflib.get_close_matches(name, Settings.model_fields, 1, 0.7)
-        advice = f"did you mean {variable_name(matches[0])}?" if matches else "`ktserve --help` lists the settings"
+        advice = "KT_CACHE_LENS sets the context" if is_about_context(name) else "`ktserve --help` lists the settings"
+        if meant := intended(name, Settings.model_fields):
+            advice = f"did you mean {variable_name(meant)}?"
         raise UserError(f"{place}: unknown setting {key}; {advice}")
     return name
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from difflib import SequenceMatcher
 
 _LEAST_LIKENESS = 0.75  # two letters of four changing places
-_OFTEN_LEFT_OFF = ("path", "file", "dir")
+_OFTEN_LEFT_OFF = ("path", "file")
 
 
 def intended(typed: str, names: Iterable[str]) -> str | None:
@@ -43,5 +43,7 @@ def _is_slip(word: str, wanted: str) -> bool:
     """Also for a word that is cut short or spelt out, as `len` and `length` are for `lens`."""
     if word == wanted or (len(word) > 2 and sorted(word) == sorted(wanted)):
         return True
+    if word[0] != wanted[0]:
+        return False  # gpus is not cpus
     shorter, longer = sorted((word.removesuffix("s"), wanted.removesuffix("s")), key=len)
     return len(shorter) > 2 and (longer.startswith(shorter) or _likeness(word, wanted) >= _LEAST_LIKENESS)

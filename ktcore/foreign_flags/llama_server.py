@@ -16,6 +16,7 @@ _MODEL = (
     Row("-hf/-hfr/--hf-repo NAME", Becomes("gguf_path", "{}:latest"), {"*:*": Becomes("gguf_path")}),
     Row("-hff/--hf-file FILE", Combined("hub_file", "Picks that file of the `-hf` repository")),
     Row("-hft/--hf-token TOKEN", Refused("every user can read a command line; set HF_TOKEN")),
+    Row("-cl/--cache-list", Refused("run `ktserve list`")),
     Row("--offline", Refused("set HF_HUB_OFFLINE=1")),
     Row("-mu/--model-url URL, -dr/--docker-repo NAME", Refused("download the file and give its path, or a hub name")),
     Row(
@@ -36,7 +37,7 @@ _MODEL = (
         "-mm/--mmproj PATH, -mmu/--mmproj-url URL", Refused("images and audio are not read; leave it out to serve text")
     ),
     Row("--no-mmproj/--no-mmproj-auto, --no-mmproj-offload", shared.ALREADY_SO),
-    Row("--image-min-tokens N, --image-max-tokens N", Harmless("images are not read")),
+    Row("--image-min-tokens N, --image-max-tokens N, --mmproj-offload", Harmless("images are not read")),
     Row("--embedding/--embeddings, --rerank/--reranking, --pooling NAME", shared.NO_EMBEDDINGS),
     Row(
         "--override-kv TEXT, --rope-scaling NAME, --rope-scale X, --rope-freq-base X, --rope-freq-scale X, "
@@ -91,6 +92,7 @@ _HARDWARE = (
     Row("-cmoe/--cpu-moe, -ncmoe/--n-cpu-moe N", _EXPERTS_IN_RAM),
     Row("-ot/--override-tensor RULES", _PLACED_BY_PLAN, {"*=*,*": _PLACED_BY_PLAN, "*exps*=CPU": _EXPERTS_IN_RAM}),
     Row("-nkvo/--no-kv-offload, -kvo/--kv-offload, --op-offload/--no-op-offload, --no-host", _PLACED_BY_PLAN),
+    Row("-ncffn/--n-cpu-ffn N", _PLACED_BY_PLAN),
     Row(
         f"-fit/--fit [{ON}|{OFF}], -fitt/--fit-target MIB, -fitc/--fit-ctx N, --moe-cache-mib MIB", shared.PLANNED_VRAM
     ),
@@ -125,8 +127,9 @@ _HARDWARE = (
         "-hfd/-hfrd/--hf-repo-draft/--spec-draft-hf NAME, "
         "--draft/--draft-n/--draft-max/--spec-draft-n-max N, --draft-min/--draft-n-min/--spec-draft-n-min N, "
         "--draft-p-min/--spec-draft-p-min X, -ngld/--gpu-layers-draft/--n-gpu-layers-draft/--spec-draft-ngl N, "
-        "-devd/--device-draft NAME, -cd/--ctx-size-draft N, -ctkd/--cache-type-k-draft TYPE, "
-        "-ctvd/--cache-type-v-draft TYPE, --spec-default",
+        "-devd/--device-draft/--spec-draft-device NAME, -cd/--ctx-size-draft N, -td/--threads-draft N, "
+        "-ctkd/--cache-type-k-draft/--spec-draft-type-k TYPE, -ctvd/--cache-type-v-draft/--spec-draft-type-v TYPE, "
+        "--spec-ngram-mod-n-min N, --spec-ngram-mod-n-max N, --spec-ngram-mod-n-match N, --spec-default",
         shared.OWN_DRAFTS,
     ),
 )
@@ -189,7 +192,7 @@ _SERVING = (
     Row("-to/--timeout SECONDS", Becomes("client_timeout")),
     Row("--ui/--webui", Becomes("web", "true")),
     Row("--no-ui/--no-webui", Becomes("web", "false")),
-    Row("--metrics, --no-slots", shared.ALREADY_SO),
+    Row("--metrics, --no-slots, -no-ag/--no-agent, --no-ui-mcp-proxy/--no-webui-mcp-proxy", shared.ALREADY_SO),
     Row("--slots, --props", Harmless("/metrics and the page of --web show the server's state")),
     Row("--api-prefix PREFIX, --path PATH", Refused("the routes are fixed; put a reverse proxy in front")),
     Row(

@@ -18,6 +18,7 @@ from ktcore.foreign_flags.rows import Becomes, Combined, Refused
 from ktcore.foreign_flags.translation import FOREIGN_FLAGS, warn_of_foreign_variables
 from ktcore.settings import Settings
 from ktcore.settings.reference import flag_name
+from tests.mock_hub import mock_hub
 
 ROWS = (*SGLANG, *EARLIER_SERVER, *LLAMA_SERVER, *IK_LLAMA)
 
@@ -169,6 +170,8 @@ def test_no_message_has_a_secret(caplog, monkeypatch):
         ("--topk", "did you mean --top-k?"),
         ("--no-wbe", "did you mean --no-web?"),
         ("--context-size", "--cache-lens sets the context"),
+        ("--gpus", "lists the flags"),
+        ("--cache", "lists the flags"),
         ("--n_ctx", "--cache-lens sets the context"),
         ("--max-model-len", "--cache-lens sets the context"),
         *(
@@ -188,6 +191,13 @@ def test_only_a_slip_gets_a_suggestion(flag, advice):
 def test_the_default_quant_is_llama_cpps(quants, chosen):
     names = [f"m-{quant}.gguf" for quant in quants.split()]
     assert naming.gguf_models(names, "latest") == [f"m-{quant}.gguf" for quant in chosen]
+
+
+def test_a_repository_without_a_quant_downloads_the_default_one(tmp_path, monkeypatch):
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        hub.repos["org/m"] = dict.fromkeys(("m-F16.gguf", "m-Q4_K_M.gguf", "m-Q8_0.gguf"), b"weights")
+        files = locate_model(parse("-hf org/m --speculate off"))
+    assert [shard.name for shard in files.gguf_shards] == hub.downloads == ["m-Q4_K_M.gguf"]
 
 
 def test_converted_amx_weights_are_recognised_without_their_flag(tmp_path):

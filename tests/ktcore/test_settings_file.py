@@ -56,6 +56,7 @@ def test_home_and_the_libraries_variables(parse, monkeypatch):
     ("content", "words"),
     [
         ("\n\nKT_CACHE_LEN=1", "line 3: unknown setting KT_CACHE_LEN; did you mean KT_CACHE_LENS"),
+        ("KT_CTX_SIZE=1", "unknown setting KT_CTX_SIZE; KT_CACHE_LENS sets the context"),
         ("# x\r\nKT_PORT=many", "line 2: KT_PORT should be a valid integer, not 'many'"),
         ("KT_API_KEY: hush", "line 1: expected NAME=VALUE"),
         ('KT_API_KEY="hush\nKT_MODEL=m"', "line 1: expected NAME=VALUE"),
