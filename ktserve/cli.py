@@ -30,6 +30,7 @@ from ktserve.supervisor import daemons_for_models, supervise
 
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _MODEL_SOURCES = {"model", "gguf_path", "model_path"}
+_SEVERAL_MODELS_USAGE = "%(prog)s [MODEL...] [flags]"
 _FIRST_FLAGS = """\
 --cache-lens N sets the context (-c or --ctx-size in llama-server).
 The flags of KTransformers and llama-server are taken too; docs/moving.md lists them."""
@@ -92,6 +93,7 @@ def _run_parser() -> FlagParser:
         epilog="Flags take dashes or underscores, and each is also a variable:\n--cache-lens is KT_CACHE_LENS.",
     )
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.usage = _SEVERAL_MODELS_USAGE
     return parser
 
 
@@ -101,6 +103,7 @@ def parse_run(arguments: Sequence[str]) -> Settings:
 
 def _plan_parser() -> FlagParser:
     parser = FlagParser("ktserve plan", description="Show what goes where and what fits, from a model's headers alone.")
+    parser.usage = _SEVERAL_MODELS_USAGE
     parser.add_option("--gpus", type=_card_sizes, metavar="SIZE,...", help="plan for these cards: 24GB,24GB or none")
     parser.add_option("--ram", type=parse_size, metavar="SIZE", help="plan for this much RAM, such as 512GB")
     return parser
