@@ -99,6 +99,8 @@ class GenerationRequest:
     answer_schema: Mapping[str, Any] | None = None  # a JSON schema; {"type": "object"} for any object
     reasoning_budget: int | None = None
     cache_salt: str = ""
+    user: str = ""  # the person behind the request, in the client's own words
+    priority: int = 0  # lower is sooner
 
 
 @dataclass(frozen=True)

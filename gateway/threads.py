@@ -6,12 +6,14 @@ has threads of its own. Their number also bounds the memory that tokenizing take
 
 import asyncio
 import bisect
+import contextlib
 import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
@@ -23,6 +25,7 @@ _THREADS_IN_CLASS = (4, 2, 2, 1)
 _SLICE_LENGTH = 2**16
 _M_MMAP_THRESHOLD = -3  # from <malloc.h>
 _libc = ctypes.CDLL(None)
+_gates = WeakValueDictionary[tuple[ThreadPoolExecutor, tuple[str, ...]], asyncio.Semaphore]()  # by pool and client
 
 
 def tune_process() -> None:
@@ -32,15 +35,21 @@ def tune_process() -> None:
     _libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
-async def off_loop(size: int, work: Callable[[], Result], *, compiles_grammar: bool = False) -> Result:
+async def off_loop(
+    size: int, work: Callable[[], Result], *, compiles_grammar: bool = False, client: tuple[str, ...] = ()
+) -> Result:
     """`size` is that of the work's input, in bytes.
 
     Even a short schema can take seconds to compile, so work that does so has its own threads in each class.
+    A `client` queues no more work than there are threads, so another's waits for one round of it at most.
     """
     size_class = bisect.bisect_left(_LARGEST_IN_CLASS, size)
     if size_class > 0 or compiles_grammar:
         work = functools.partial(_then_release_memory, work)
-    return await asyncio.get_running_loop().run_in_executor(_pool(size_class, compiles_grammar), work)
+    pool = _pool(size_class, compiles_grammar)
+    gate = _gates.setdefault((pool, client), asyncio.Semaphore(_THREADS_IN_CLASS[size_class])) if client else None
+    async with gate or contextlib.nullcontext():
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
 @functools.cache

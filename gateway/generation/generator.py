@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import uuid
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from gateway.events import Event, Finish, Usage
 from gateway.generation.cache_salt import salt_for
 from gateway.generation.job import Job
 from gateway.generation.model import ServedModel
+from gateway.generation.sharing import allowed_priority, client_of
 from gateway.link.dispatcher import Dispatcher
 from gateway.link.scheduler_client import SchedulerClient
 from gateway.link.submission import Inbox
@@ -34,7 +36,9 @@ class Generator:
         """However the block is left, nothing of the request keeps running, and the log says how it ended."""
         with contextlib.ExitStack() as stack:
             try:
-                inbox = stack.enter_context(self.scheduler.running(self._submits(jobs, caller), caller.arrived))
+                inbox = stack.enter_context(
+                    self.scheduler.running(self._submits(request, jobs, caller), caller.arrived)
+                )
             except ApiError as refusal:
                 log_refusal(caller, refusal)
                 raise
@@ -51,9 +55,11 @@ class Generator:
                 if caller.key:
                     self.metrics.record_usage(caller.key.name, generation.usage())
 
-    def _submits(self, jobs: list[Job], caller: Caller) -> list[Submit]:
+    def _submits(self, request: GenerationRequest, jobs: list[Job], caller: Caller) -> list[Submit]:
         key_name = "" if self.scheduler.settings.share_prefix_cache else caller.key_name
-        return [replace(job.submit, cache_salt=salt_for(key_name, job.submit.cache_salt)) for job in jobs]
+        salt, priority = salt_for(key_name, request.cache_salt), allowed_priority(request, caller)
+        path = [*client_of(request, caller), uuid.uuid4().hex]
+        return [replace(job.submit, cache_salt=salt, client_path=path, priority=priority) for job in jobs]
 
     def _prompts_to_log(self, jobs: list[Job]) -> list[str]:
         """As the model read them."""

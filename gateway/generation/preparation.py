@@ -36,12 +36,14 @@ _INFILL_REPLY_SHARE = 1 / 4  # the most of the context that a truncated prompt g
 _SCHEMA_WEIGHT = 16  # a byte of a schema that is compiled counts as this many of a prompt
 
 
-async def prepare_off_loop(request: GenerationRequest, size: int, model: ServedModel, serving: Serving) -> list[Job]:
+async def prepare_off_loop(
+    request: GenerationRequest, size: int, model: ServedModel, serving: Serving, client: tuple[str, ...] = ()
+) -> list[Job]:
     """`size` is that of the request as it was sent or stored, in bytes."""
     size += sum(len(prompt.suffix) for prompt in request.prompts[1:] if isinstance(prompt, Infill))  # it is sent once
     if schemas := _enforced_schemas(request):
         size += _SCHEMA_WEIGHT * await off_loop(size, lambda: len(to_json(schemas)))
-    return await off_loop(size, lambda: prepare(request, model, serving), compiles_grammar=bool(schemas))
+    return await off_loop(size, lambda: prepare(request, model, serving), compiles_grammar=bool(schemas), client=client)
 
 
 def _enforced_schemas(request: GenerationRequest) -> list[JsonSchema]:

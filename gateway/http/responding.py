@@ -18,6 +18,7 @@ from gateway.generation.generator import Generator
 from gateway.generation.job import Job
 from gateway.generation.model_table import ModelTable
 from gateway.generation.preparation import prepare_off_loop
+from gateway.generation.sharing import client_of
 from gateway.http.body import TooManyValues, read_body
 from gateway.http.exchange import Exchange
 from gateway.http.routing import Routed, route
@@ -69,7 +70,8 @@ class GenerationResponse(Response):
                 exchange = await off_loop(len(body), lambda: self._dialect(_parse(body, routed), model.name))
                 exchange.adapt(caller, generator.scheduler.settings)
                 await exchange.recall()
-                jobs = await prepare_off_loop(exchange.request, len(body) + exchange.num_recalled_bytes, model, serving)
+                size, client = len(body) + exchange.num_recalled_bytes, client_of(exchange.request, caller)
+                jobs = await prepare_off_loop(exchange.request, size, model, serving, client)
         except ContextOverflow as overflow:
             if not (exchange and exchange.streamed and exchange.streams_overflow):
                 raise

@@ -14,6 +14,9 @@ MAX_BACKLOG = 2048
 MAX_UNREAD_PROMPT_SCORES = 2**16  # the same for prompts' scores, of which one update has a whole prompt's
 # Encoding this many takes some milliseconds, and a long prompt is encoded again for each of its choices.
 _PROMPT_TOKENS_PER_TURN = 2**18
+# The scheduler hashes each prompt as it arrives, and runs no step meanwhile. So beyond this many tokens of prompts that
+# have yet to be answered, a request's other choices wait here.
+MAX_QUEUED_TOKENS = 2**21
 # Each new scheduler is sent the open requests again. If one of them is what kills it, this ends the loop.
 MAX_LOST_SCHEDULERS = 3
 
@@ -23,14 +26,14 @@ def generation_failed(cause: str | None) -> ApiError:
 
 
 class Dispatcher:
-    """A choice that is not over is sent, held for sending, or paused."""
+    """A choice that is not over is sent, held for sending, or paused. Requests take turns to send."""
 
     def __init__(self, send: Callable[[Message], bool], metrics: Metrics) -> None:
         self._send = send
         self._metrics = metrics
         self._sent: dict[str, Submission] = {}
-        self._held: dict[Submission, None] = {}  # this and the next are ordered sets
-        self.inboxes: dict[Inbox, None] = {}
+        self._held: dict[Inbox, dict[Submission, None]] = {}  # each is an ordered set, and none is empty
+        self.inboxes: dict[Inbox, None] = {}  # an ordered set
         self._may_send = False
         self._is_resting = False  # from sending, until the event loop has gone round
         self.num_open = 0
@@ -84,6 +87,7 @@ class Dispatcher:
                 num_tokens += len(update.tokens)
                 self._deliver(submission, update, now)
         self._metrics.generation_tokens.inc(num_tokens)
+        self._send_held()
 
     def recall(self) -> None:
         """Take everything back from the scheduler, and hold it in order of arrival."""
@@ -106,6 +110,8 @@ class Dispatcher:
 
     def _deliver(self, submission: Submission, update: RequestUpdate, now: float) -> None:
         inbox = submission.inbox
+        if submission.num_queued_tokens:
+            submission.count_as_queued(0)
         if update.finish_reason is not None:
             del self._sent[update.request_id]
             submission.wire_id, submission.is_over = None, True
@@ -130,11 +136,18 @@ class Dispatcher:
             self._withdraw(submission)
 
     def _hold(self, inbox: Inbox) -> None:
-        if not inbox.is_paused:
-            self._held.update((submission, None) for submission in inbox.submissions if not submission.is_over)
+        if not inbox.is_paused and (held := [each for each in inbox.submissions if not each.is_over]):
+            self._held[inbox] = dict.fromkeys(held)
+
+    def _unhold(self, submission: Submission) -> None:
+        if held := self._held.get(submission.inbox):
+            held.pop(submission, None)
+            if not held:
+                del self._held[submission.inbox]
 
     def _withdraw(self, submission: Submission) -> None:
-        self._held.pop(submission, None)
+        self._unhold(submission)
+        submission.count_as_queued(0)
         if submission.wire_id is not None:
             del self._sent[submission.wire_id]
             self._send(Cancel(submission.wire_id))
@@ -142,20 +155,26 @@ class Dispatcher:
 
     def _send_held(self) -> None:
         num_tokens = 0
-        while self._held and self._may_send and not self._is_resting:
+        while self._may_send and not self._is_resting and (inbox := self._next_to_send()):
             if num_tokens >= _PROMPT_TOKENS_PER_TURN:
                 self._is_resting = True
-                asyncio.get_running_loop().call_soon(self._end_rest)
+                asyncio.get_running_loop().call_soon(self._end_rest, inbox)
                 return
-            submission = next(iter(self._held))
+            submission = next(iter(self._held[inbox]))
             submit = submission.next_attempt()
             if not self._send(submit):
                 return  # the scheduler is gone, and the link is about to say so
-            del self._held[submission]
+            self._unhold(submission)
             submission.wire_id = submit.request_id
+            submission.count_as_queued(len(submit.prompt))
             self._sent[submit.request_id] = submission
             num_tokens += len(submit.prompt)
 
-    def _end_rest(self) -> None:
+    def _next_to_send(self) -> Inbox | None:
+        return next((inbox for inbox in self._held if inbox.num_queued_tokens < MAX_QUEUED_TOKENS), None)
+
+    def _end_rest(self, interrupted: Inbox) -> None:
+        if interrupted in self._held:
+            self._held[interrupted] = self._held.pop(interrupted)  # behind the others
         self._is_resting = False
         self._send_held()

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from gateway.errors import ApiError, unavailable
 from gateway.link.dispatcher import Dispatcher
+from gateway.link.queue_limit import QueueLimit
 from gateway.link.reload_progress import ReloadProgress
 from gateway.link.submission import Inbox
 from gateway.observability.metrics import Metrics
@@ -39,6 +40,7 @@ class SchedulerClient:
         self._wait_is_over = asyncio.Event()  # for new requests; clear only during an outage that may pass
         self._wait_is_over.set()
         self._num_at_the_door = 0
+        self._queue_limit = QueueLimit(settings.max_queue)
         self.serving: Serving | None = None
         self.loading: dict[str, Loading] = {}  # each daemon's last word since the server last served
         self.fault: ProtocolError | None = None  # once set, the link has ended
@@ -95,7 +97,7 @@ class SchedulerClient:
 
     async def wait_until_serving(self) -> Serving:
         """Waits for a restart, but not for the first load, which may take many minutes."""
-        self._require_room(1)
+        self._require_room(1, self.settings.max_queue)
         if not self._wait_is_over.is_set():
             self._num_at_the_door += 1
             try:
@@ -109,14 +111,16 @@ class SchedulerClient:
         """However the block is left, nothing of the request keeps running."""
         if self.is_draining or not self._has_served:
             raise self._unavailable()
-        self._require_room(len(submits))
+        self._require_room(len(submits), self._queue_limit.limit_for(submits))
         inbox = Inbox(submits, arrived)
+        self._queue_limit.add(submits)
         try:
             self.dispatcher.open(inbox)
             if self.serving is None:
                 self._set_deadline(inbox)
             yield inbox
         finally:
+            self._queue_limit.remove(submits)
             self.dispatcher.close(inbox)
 
     async def _wait_out_outage(self) -> None:
@@ -132,14 +136,17 @@ class SchedulerClient:
         """Each sign of progress starts --recovery-timeout anew."""
         return max(waiting_since, self._reload.advanced_at) + self.settings.recovery_timeout - time.monotonic()
 
-    def _require_room(self, num_choices: int) -> None:
+    def _require_room(self, num_choices: int, own_limit: int) -> None:
+        """An empty queue takes any request that it can hold, or no retry would help that request."""
         limit = self.settings.max_queue
         if num_choices > limit:
             message = f"The request asks for {num_choices} choices, and this server holds {limit} (--max-queue)"
             raise ApiError(400, message, code="too_many_choices")
-        if self.num_open + num_choices > limit:
+        if self.num_open and self.num_open + num_choices > own_limit:
             self._metrics.rejections.inc()
             message = f"The queue is full: {self.num_open} of {limit} generations are open (--max-queue)"
+            if self.num_open + num_choices <= limit:
+                message += ", and the rest is kept for small requests of clients that have few open"
             raise ApiError(429, message, code="queue_full", retry_after=_RETRY_AFTER_SECONDS)
 
     def _stalled(self) -> ApiError:

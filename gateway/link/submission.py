@@ -18,6 +18,7 @@ class Submission(ChoiceStats):
     index: int
     wire_id: str | None = None  # what a scheduler knows it by, while one does
     num_attempts: int = 0
+    num_queued_tokens: int = 0  # its prompt's, from when it is sent until the first news of it
     num_losses: int = 0  # schedulers that died holding it, since it last advanced
     is_over: bool = False  # no more updates are wanted, or none will come
 
@@ -32,6 +33,10 @@ class Submission(ChoiceStats):
             output=list(self.output),
             score_prompt=self.submit.score_prompt and self.start is None,
         )
+
+    def count_as_queued(self, num_tokens: int) -> None:
+        self.inbox.num_queued_tokens += num_tokens - self.num_queued_tokens
+        self.num_queued_tokens = num_tokens
 
     def advance(self, update: RequestUpdate, now: float) -> None:
         if self.start is None:
@@ -53,6 +58,7 @@ class Inbox:
         ]
         self.unread = asyncio.Queue[tuple[int, RequestUpdate] | ApiError]()
         self.num_unread_prompt_scores = 0
+        self.num_queued_tokens = 0  # over its choices
         self.is_paused = False  # until its client has caught up
         self.deadline: asyncio.TimerHandle | None = None  # set during an outage
 

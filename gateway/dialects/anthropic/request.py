@@ -18,6 +18,7 @@ from gateway.dialects.common.conversations import (
 )
 from gateway.dialects.common.media import InResult, noting_past_media
 from gateway.dialects.common.schema import (
+    Borrowed,
     Content,
     Count,
     History,
@@ -26,6 +27,7 @@ from gateway.dialects.common.schema import (
     OrUnset,
     Probability,
     Schema,
+    Sharing,
     StopStrings,
     Temperature,
     Tools,
@@ -160,7 +162,11 @@ class MessagesPrompt(Schema):
         return with_tools(conversation, toolbox.tools, "required", required_name, parallel)
 
 
-class MessagesRequest(MessagesPrompt):
+class Metadata(Schema):
+    user_id: str = ""
+
+
+class MessagesRequest(MessagesPrompt, Sharing):
     stream: bool = False
     max_tokens: OrUnset[Count] = None
     temperature: Temperature | None = None
@@ -169,6 +175,7 @@ class MessagesRequest(MessagesPrompt):
     stop_sequences: StopStrings = []
     output_format: ResponseFormat | None = None  # the earlier name of output_config.format
     cache_salt: Label = ""
+    metadata: Borrowed[Metadata] = None
 
     def to_request(self) -> GenerationRequest:
         answer_format = self.output_config.format or self.output_format
@@ -183,6 +190,8 @@ class MessagesRequest(MessagesPrompt):
             answer_schema=answer_format.answer_schema() if answer_format else None,
             reasoning_budget=self.thinking.budget_tokens,
             cache_salt=self.cache_salt,
+            user=(self.metadata.user_id if self.metadata else "") or self.user_name(),
+            priority=self.priority or 0,
         )
 
 

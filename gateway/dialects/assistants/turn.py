@@ -15,6 +15,7 @@ from gateway.errors import ApiError, internal_failure
 from gateway.events import CallArguments, CallStart, Choice, Event, Text, Usage
 from gateway.generation.generator import Generator
 from gateway.generation.preparation import prepare_off_loop
+from gateway.generation.sharing import client_of
 from gateway.json_encoding import Json, to_json
 from gateway.observability.request_log import log_refusal
 from gateway.request import Caller
@@ -94,7 +95,9 @@ class Turn:
         try:
             serving = await self._generator.scheduler.wait_until_serving()
             request = await off_loop(size, lambda: to_request(self._run, thread))
-            jobs = await prepare_off_loop(request, size, self._generator.model, serving)
+            jobs = await prepare_off_loop(
+                request, size, self._generator.model, serving, client_of(request, self._caller)
+            )
         except ApiError as error:
             log_refusal(self._caller, error)
             raise

@@ -117,6 +117,17 @@ ANY_OBJECT = {"type": "object"}
 _TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
+class Sharing(Schema):
+    """Who is asking and how urgently, which decides when a request runs and nothing of its reply."""
+
+    user: Borrowed[str | int] = None
+    safety_identifier: Borrowed[str] = None  # OpenAI's successor to `user`
+    priority: Borrowed[Integer] = None  # vLLM's
+
+    def user_name(self) -> str:
+        return (self.safety_identifier or "") if self.user in (None, "") else str(self.user)
+
+
 class TextPart(Schema):
     type: str = Field(examples=["text"])
     text: str | None = None

@@ -20,6 +20,7 @@ from gateway.dialects.common.schema import (
     Probability,
     RepetitionPenalty,
     Schema,
+    Sharing,
     StopStrings,
     Temperature,
     TopK,
@@ -86,7 +87,7 @@ class ResponseFormat(Schema):
         return ANY_OBJECT if self.definition is None else self.definition
 
 
-class Options(Schema):
+class Options(Sharing):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -137,4 +138,6 @@ class Options(Schema):
             echo=self.echo,
             answer_schema=self.response_format.answer_schema(),
             cache_salt=self.cache_salt,
+            user=self.user_name(),
+            priority=self.priority or 0,
         )

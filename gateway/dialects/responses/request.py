@@ -29,6 +29,7 @@ from gateway.dialects.common.schema import (
     Probability,
     RepetitionPenalty,
     Schema,
+    Sharing,
     Temperature,
     Tools,
     TopK,
@@ -99,7 +100,7 @@ class ToolOptions:
         return as_function(name, tool.description, tool.format)
 
 
-class ResponsesRequest(ThinkingSwitches):
+class ResponsesRequest(ThinkingSwitches, Sharing):
     model: str | None = None
     input: Annotated[History[InputItem], noting_past_media(), BeforeValidator(_as_items, str | History[InputItem])] = []
     instructions: str | None = None
@@ -152,6 +153,8 @@ class ResponsesRequest(ThinkingSwitches):
             answer_schema=self.text.format.answer_schema(),
             reasoning_budget=self.thinking_budget,
             cache_salt=self.cache_salt,
+            user=self.user_name(),
+            priority=self.priority or 0,
         )
 
     def _conversation(self) -> Conversation:
