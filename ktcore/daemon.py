@@ -54,7 +54,6 @@ _CHATTY_LIBRARIES = ("httpx", "httpx2", "httpcore", "httpcore2", "filelock", "gg
 def run_daemon(
     name: str,
     serve: Callable[[Settings], None],
-    reads_api_keys: bool = False,
     *,
     take_share: Callable[[Sequence[Settings], int], Settings] = operator.getitem,
 ) -> None:
@@ -65,7 +64,7 @@ def run_daemon(
     with _living(name):
         parser = FlagParser(name)
         parser.add_option(_INSTANCE, metavar="NAME[:WORKER]", help="the section of the settings file to serve")
-        models, options = _read_models(parser, reads_api_keys)
+        models, options = _read_models(parser, reads_api_keys=False)
         section, _, worker = options.get("instance", "").partition(":")
         own = _index_of(section, parser.sections)
         if worker:

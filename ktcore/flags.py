@@ -2,12 +2,14 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic import ValidationError
@@ -104,7 +106,8 @@ class FlagParser(argparse.ArgumentParser):
             words = [word for word in line.models if word] if line.models[1:] and not only_first else []
             models = layers_of_models(_read_layers(fields), words, only_first=only_first)
             self.sections = [layers.section for layers in models if layers.section]
-            return [_settings_from(layers, self.reads_api_keys, line.foreign.places) for layers in models]
+            read_keys = functools.cache(key_file_settings) if self.reads_api_keys else None  # it may be a pipe
+            return [_settings_from(layers, read_keys, line.foreign.places) for layers in models]
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
@@ -222,7 +225,9 @@ def _read_layers(flags: dict[str, Any]) -> Layers:
     return Layers(file, variables, flags)
 
 
-def _settings_from(layers: Layers, reads_api_keys: bool, foreign_places: dict[str, str]) -> Settings:
+def _settings_from(
+    layers: Layers, read_keys: Callable[[Path], dict[str, object]] | None, foreign_places: dict[str, str]
+) -> Settings:
     """The settings file's name is dropped, so a daemon that is handed the result never rereads it."""
     file, variables, flags, _ = layers
     values: dict[str, Any] = {}
@@ -232,8 +237,8 @@ def _settings_from(layers: Layers, reads_api_keys: bool, foreign_places: dict[st
         if layer.keys() & _KEY_SOURCES:
             values |= dict.fromkeys(_KEY_SOURCES)
         values |= layer
-    if reads_api_keys and (key_path := values.get("api_key_file")):
-        values |= key_file_settings(absolute_path(key_path))
+    if read_keys and (key_path := values.get("api_key_file")):
+        values |= read_keys(absolute_path(key_path))
     if values.get("settings_file"):
         values["settings_file"] = None
     places = file.places | {name: variable_name(name) for name in variables} | {name: flag_name(name) for name in flags}

@@ -88,7 +88,8 @@ def test_a_pipe_gives_one_key_for_good():
         os.write(write_end, content)
         os.close(write_end)
         with os.fdopen(read_end):
-            return FlagParser("kt").parse(["--api-key-file", f"/dev/fd/{read_end}"])[0].to_variables()
+            models, _ = FlagParser("kt").parse_models(["big", "small", "--api-key-file", f"/dev/fd/{read_end}"])
+            return models[1].to_variables()
 
     variables = parse(b"secret\n")
     assert (variables["KT_API_KEY"], variables.get("KT_API_KEY_FILE")) == ("secret", None)
