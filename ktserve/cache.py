@@ -1,13 +1,14 @@
 """`ktserve cache`: shows or clears the disk cache."""
 
 import argparse
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ktcore.errors import UserError
 from ktcore.flags import FlagParser
-from ktcore.settings import absolute_path
+from ktcore.settings import Settings, absolute_path
 from ktcore.sizes import describe_size
 from kvpool.folder import CacheFolder, Entry
 
@@ -23,16 +24,28 @@ def cache_parser() -> argparse.ArgumentParser:
 
 def run_cache(arguments: Sequence[str]) -> int:
     given, rest = cache_parser().parse_known_args(arguments)
-    parent = (
-        absolute_path(given.disk_cache) if given.disk_cache else FlagParser("ktserve cache").parse(rest)[0].disk_cache
-    )
+    parent = absolute_path(given.disk_cache) if given.disk_cache else stored_settings("ktserve cache", rest).disk_cache
     if parent is None:
         raise UserError("name the cache's folder with --disk-cache DIR")
-    try:
+    with explaining_os_errors(f"{given.action} the cache in {parent}"):
         print(_clear(parent) if given.action == "clear" else _show(parent))
-    except OSError as error:
-        raise UserError(f"cannot {given.action} the cache in {parent}: {error.strerror}") from error
     return 0
+
+
+def stored_settings(command: str, arguments: Sequence[str]) -> Settings:
+    """For a command that looks after what a server keeps on disk, and so must find it as the server does."""
+    parser = FlagParser(command)
+    parser.reads_api_keys = False
+    return parser.parse(arguments)[0]
+
+
+@contextlib.contextmanager
+def explaining_os_errors(task: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename and str(error.filename) not in task else ""
+        raise UserError(f"cannot {task}: {error.strerror}{place}") from error
 
 
 def _show(parent: Path) -> str:

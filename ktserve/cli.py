@@ -253,12 +253,20 @@ def _late(name: str) -> Callable[..., Any]:
     return lambda *arguments: resolve_name(name)(*arguments)
 
 
+def _models_command(name: str, operands: str, summary: str) -> Command:
+    module = "ktserve.models.commands"
+    return Command(operands, summary, _late(f"{module}:{name}_parser"), _late(f"{module}:run_{name}"))
+
+
 COMMANDS = {
     "run": Command("MODEL...", "serve one or more models over HTTP", _run_parser, _run),
     "serve": Command("MODEL...", "the same as run", _run_parser, _run),
     "chat": Command("[MODEL]", "chat in the terminal, with a model or a running server", _chat_parser, _chat),
     "plan": Command("MODEL...", "show what the models need, without loading them", _plan_parser, _plan),
     "bench": Command("MODEL", "measure how fast it runs", _bench_parser, _bench),
+    "list": _models_command("list", "", "show the downloads and --quantize results on this machine"),
+    "pull": _models_command("pull", "MODEL...", "download models, without starting them"),
+    "rm": _models_command("rm", "MODEL...", "remove downloads and --quantize results"),
     "doctor": Command(
         "",
         "check this machine, its GPU and the kernels",

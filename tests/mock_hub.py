@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 from tests.ports import free_port
 
@@ -82,6 +82,7 @@ def mock_hub(cache, monkeypatch):
     threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)  # the client behind `model_info` and its like, made on import
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     switches = {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
     for name, value in {"HF_HUB_CACHE": str(cache), **switches}.items():

@@ -1,6 +1,5 @@
 """`--quantize`: converts a model's float matrices once, and keeps them in a GGUF file of their own."""
 
-import hashlib
 import logging
 import os
 import threading
@@ -12,7 +11,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import xxhash
-from filelock import FileLock
 
 from engine.weights import formats
 from engine.weights.extents import Extent
@@ -21,6 +19,7 @@ from engine.weights.stored import MappedFiles
 from engine.weights.tensor import Tensor
 from ktcore.errors import PermanentError, UserError
 from ktcore.files.checkpoint import Checkpoint
+from ktcore.files.conversions import ARCHITECTURE, SOURCE_KEY, conversion_lock, conversion_path
 from ktcore.files.disk import explaining_full_disk, require_space
 from ktcore.files.gguf_header import read_gguf_header
 from ktcore.hardware import usable_cores
@@ -28,7 +27,6 @@ from ktcore.hardware import usable_cores
 logger = logging.getLogger(__name__)
 
 CACHE_VERSION = 2
-_NAME_VERSION = 1  # it stays, so that a file of an older format is replaced, and not left to fill the disk
 _CHECKSUMS = "checksums"  # the last tensor: the 64-bit XXH3 of each matrix of the others, in order
 _VERSION_KEY = "ktserve.quantize_cache.version"
 _DISK_REMEDY = "give another --cache-dir"
@@ -82,7 +80,8 @@ class QuantizeCache:
     def __init__(
         self, checkpoint: Checkpoint, originals: Mapping[str, Tensor], format: str, folder: Path, suffix: str = ""
     ) -> None:
-        self.path = folder / f"{_identify(checkpoint)}-{format.lower()}{suffix}.gguf"
+        self.path = conversion_path(folder, checkpoint, format, suffix)
+        self._source_folder = checkpoint.files.folder
         self._sources = {name: tensor for name, tensor in originals.items() if _should_convert(name, tensor, format)}
         self._format = format
         self._stored: _Conversion | None = None
@@ -124,7 +123,7 @@ class QuantizeCache:
     def _convert(self, damaged: _Conversion | None) -> _Conversion:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with explaining_full_disk(self.path.parent, _DISK_REMEDY), FileLock(self.path.with_suffix(".lock")):
+            with explaining_full_disk(self.path.parent, _DISK_REMEDY), conversion_lock(self.path):
                 if self._open(damaged) is None:  # another process may have done it while we waited
                     self._replace_file()
         except OSError as error:
@@ -150,8 +149,10 @@ class QuantizeCache:
             unfinished.unlink(missing_ok=True)
 
     def _write(self, path: Path) -> None:
-        writer = gguf.GGUFWriter(path, "ktserve-quantize-cache")
+        writer = gguf.GGUFWriter(path, ARCHITECTURE)
         writer.add_uint32(_VERSION_KEY, CACHE_VERSION)
+        if self._source_folder:  # for `ktserve list` and `rm`; a GGUF's strings are UTF-8, and a path need not be
+            writer.add_string(SOURCE_KEY, os.fsencode(self._source_folder.resolve()).decode(errors="replace"))
         kind = gguf.GGMLQuantizationType[self._format]
         for name, tensor in self.tensors.items():
             byte_shape = (tensor.count, tensor.rows, formats.row_bytes(self._format, tensor.columns))
@@ -191,10 +192,3 @@ def _should_convert(name: str, tensor: Tensor, format: str) -> bool:
     is_kept = tensor.rows == 1 or tensor.format in formats.QUANTISED_FORMATS
     is_kept |= name.endswith((*_KEPT_EXACT, _NGRAM_TABLE))
     return not is_kept and tensor.columns % formats.block_of(format)[0] == 0
-
-
-def _identify(checkpoint: Checkpoint) -> str:
-    """Changes when any source file, or the configuration that says how to read it, does."""
-    paths = sorted({entry.path for entry in checkpoint.tensors.values()})
-    files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return hashlib.sha256(repr((_NAME_VERSION, files, checkpoint.config)).encode()).hexdigest()[:24]

@@ -132,7 +132,7 @@ def _complete_model(name: HubName, snapshot: Path, prefer_gguf: bool) -> str | N
 
 def _is_best_match(name: HubName, snapshot: Path, variant: str) -> bool:
     """A cached `UD-Q4_K_M` must not stand in for a `Q4_K_M` that the hub has. The hub is asked about that once."""
-    if hub_cache.is_noted_absent(snapshot, naming.without_ud(variant)):
+    if hub_cache.is_noted_absent(name.repo, snapshot, naming.without_ud(variant)):
         return True
     try:
         offered = naming.gguf_models(Repository(name.repo).files, name.quant)

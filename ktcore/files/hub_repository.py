@@ -62,10 +62,8 @@ class Repository:
 
     def download(self, files: Sequence[str]) -> None:
         """Fetches nothing unless the disk has room for all that is missing."""
-        from filelock import FileLock
-
         # Several daemons may want these files, and one's unfinished download must not look like a full disk to another.
-        with self._writing(), FileLock(hub_cache.lock_folder(self.repo) / "ktserve.lock"):
+        with self._writing(), hub_cache.repo_lock(self.repo):
             self._download_missing([file for file in files if not (self.snapshot / file).is_file()])
 
     def record_as_main(self) -> None:

@@ -65,6 +65,14 @@ def gguf_models(names: Iterable[str], quant: str | None = None) -> list[str]:
     return [model for model in matching if not is_ud_variant(model, quant)] or matching
 
 
+def quant_naming(model: str, models: Collection[str]) -> str:
+    """What to write after `org/repo:` for `model`: its quant, or more of its name if others have that too."""
+    stem = model_stem(PurePosixPath(model).name)
+    tag = re.search(f"({_UD})?{_QUANT_TAG.pattern}.*", stem, re.I)
+    endings = [tag[0], stem] if tag else [stem]
+    return next((ending for ending in endings if gguf_models(models, ending) == [model]), model_stem(model))
+
+
 def mtp_folders(model: str) -> list[PurePosixPath]:
     """Where a GGUF's separate MTP file may be, nearest first. A folder for one quant shares those of its parent."""
     own = PurePosixPath(model).parent
@@ -142,7 +150,7 @@ def config_file(folder: Path) -> str:
 
 
 def has_safetensors(names: Collection[str]) -> bool:
-    return INDEX_FILE in names or bool(_loose_safetensors(names))
+    return INDEX_FILE in names or bool(loose_safetensors(names))
 
 
 def safetensors_files(folder: Path, names: Collection[str]) -> list[str]:
@@ -151,13 +159,13 @@ def safetensors_files(folder: Path, names: Collection[str]) -> list[str]:
         return sorted(set(read_weight_map(folder).values()))
     if "model.safetensors" in names:
         return ["model.safetensors"]
-    loose = _loose_safetensors(names)
+    loose = loose_safetensors(names)
     # Mistral's repositories hold a second copy of the weights, "consolidated", under other tensor names.
     preferred = [name for name in loose if not name.startswith("consolidated")] or loose
     return sorted({shard for name in preferred for shard in sibling_shards(name)})
 
 
-def _loose_safetensors(names: Iterable[str]) -> list[str]:
+def loose_safetensors(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.endswith(".safetensors") and "/" not in name and not name.startswith(".")]
 
 
