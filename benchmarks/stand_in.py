@@ -134,6 +134,9 @@ class StandInCard:
     def free_bytes(self) -> int:
         return self.free
 
+    def held_bytes(self) -> int:
+        return 0
+
     def reset_peak(self) -> None:
         pass
 

@@ -122,6 +122,7 @@ class Caller:
     user_agent: str
     arrived: float  # by `time.monotonic`
     key: ApiKey | None = None  # None on a server with no keys
+    model: str = ""  # on a server with several, once the request has been routed
 
     @property
     def key_name(self) -> str:

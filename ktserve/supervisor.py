@@ -168,8 +168,8 @@ class _Supervisor:
             self._tick()
 
     def _tick(self) -> None:
-        all_ready = all(child.is_ready for child in self._children)
-        self._signals.sleep(_IDLE_TICK_SECONDS if all_ready else _BUSY_TICK_SECONDS)
+        is_calm = all(child.is_ready or child.failed_starts >= MAX_FAILED_STARTS for child in self._children)
+        self._signals.sleep(_IDLE_TICK_SECONDS if is_calm else _BUSY_TICK_SECONDS)
         # Time in which we were stopped ourselves, as by Ctrl-Z, is nobody's silence.
         elapsed, self._last_tick = min(time.monotonic() - self._last_tick, _IDLE_TICK_SECONDS), time.monotonic()
         for child in self._children:

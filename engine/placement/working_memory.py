@@ -52,7 +52,7 @@ def beside_cards(description: ModelDescription, tokens: int, workers: int) -> in
 
 
 def on_card(description: ModelDescription, settings: Settings, tokens: int, *, has_output: bool) -> int:
-    graphs = _graph_bytes(description, bucket_sizes(settings, tokens), has_output=has_output)
+    graphs = graph_bytes(description, bucket_sizes(settings, tokens), has_output=has_output)
     return PROCESS_BYTES + RESERVE_BYTES + graphs + card_activation_bytes(description, tokens)
 
 
@@ -77,7 +77,7 @@ def bucket_sizes(settings: Settings, chunk_size: int) -> list[int]:
     return [*(size for size in _BUCKETS if size < largest), largest]
 
 
-def _graph_bytes(description: ModelDescription, buckets: list[int], *, has_output: bool) -> int:
+def graph_bytes(description: ModelDescription, buckets: list[int], *, has_output: bool) -> int:
     """Each graph keeps its logits, and capping them takes two more copies of one graph's."""
     largest = max(buckets, default=0)
     logit_rows = sum(buckets) + (2 * largest if description.logit_cap else 0) if has_output else 0

@@ -1,13 +1,14 @@
 """The models that one gateway fronts, and which of them a request means."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.errors import ApiError, bad_field
 from gateway.generation.generator import Generator
 from gateway.generation.model import ServedModel
 from gateway.link.scheduler_client import SchedulerClient
 from gateway.observability.metrics import Metrics
+from gateway.request import Caller
 from ktcore.messages import Serving
 
 _OLLAMA_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out, as they please
@@ -44,6 +45,10 @@ class ModelTable:
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def logged(self, caller: Caller, name: str) -> Caller:
+        """The request log names the model only where there is a choice."""
+        return replace(caller, model=name) if len(self) > 1 else caller
 
     def find(self, name: object) -> ModelEntry:
         """`name` is a request's `model`. Any name reaches a lone model, and no name means the first."""

@@ -77,7 +77,8 @@ class GenerationResponse(Response):
                 raise
             await _Stream(exchange, send).refuse(overflow)
             return
-        if reply := await _run(generator, exchange, jobs, replace(caller, reply_id=exchange.id), send):
+        caller = self._models.logged(replace(caller, reply_id=exchange.id), model.name)
+        if reply := await _run(generator, exchange, jobs, caller, send):
             await _send_whole(exchange, reply, request, send)
 
 

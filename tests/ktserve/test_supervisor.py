@@ -26,7 +26,7 @@ child._FIRST_BACK_OFF_SECONDS = child._LEAST_SECONDS_BETWEEN_STARTS = 0.01
 supervisor.MAX_FAILED_STARTS = 2
 supervisor._STOP_SECONDS = float(sys.argv[1])
 roles = sys.argv[2].split(",")
-daemons = [child.Daemon(f"kt-{role}", "toy", {"ROLE": role}) for role in roles]
+daemons = [child.Daemon(f"kt-{role}", "toy", {"ROLE": role}, model=role.partition("@")[2]) for role in roles]
 start_logging("ktserve")
 with reporting_errors("ktserve"):
     settings = FlagParser("ktserve").parse(sys.argv[3:])[0]
@@ -41,7 +41,7 @@ from ktcore.errors import UserError
 role = os.environ["ROLE"]
 
 def serve(settings):
-    if role == "refusing" or Path("broken").exists():
+    if role == "refusing" or Path("broken").exists() or Path(f"{role}.broken").exists():
         raise UserError("the model is bad")
     if role == "stubborn":
         signal.signal(daemon.STOP_SIGNAL, signal.SIG_IGN)
@@ -216,6 +216,24 @@ def test_a_given_folder_serves_one_server_and_is_left_empty(start, home):
     server.terminate()
     assert finish(server, home) == (0, "")
     assert list((home / "mine").iterdir()) == []
+
+
+def test_a_model_that_can_never_start_again_stops_the_server_only_if_it_is_the_last(start, home):
+    server = ready(start("engine@big,engine@small"))
+    (home / "engine@big.broken").touch()
+    os.kill(seen_by(home, "engine@big")["pid"], signal.SIGKILL)
+    assert any("the other models go on" in line for line in server.stderr)
+    replace_by(signal.SIGKILL, home, "engine@small")
+    (home / "broken").touch()
+    os.kill(seen_by(home, "engine@small")["pid"], signal.SIGKILL)
+    assert server.wait(40) == 1 and "so the server has stopped" in server.stderr.read()
+
+
+def test_a_model_that_has_loaded_is_restarted_while_another_still_loads(start, home):
+    server = start("engine@small,slow")
+    wait_until((home / "engine@small").exists)
+    replace_by(signal.SIGKILL, home, "engine@small")
+    assert server.poll() is None
 
 
 def test_each_expert_worker_gets_its_index():

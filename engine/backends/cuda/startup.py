@@ -26,7 +26,7 @@ from engine.placement.plan import place_on_cards
 from engine.placement.routing_counts import RoutingCounts
 from engine.placement.rules import rules_of
 from engine.placement.vram_arena import VramBudget
-from engine.placement.working_memory import PROCESS_BYTES, RESERVE_BYTES, bucket_sizes
+from engine.placement.working_memory import PROCESS_BYTES, RESERVE_BYTES, bucket_sizes, graph_bytes
 from ktcore import notify
 from ktcore.errors import UserError
 from ktcore.settings import Settings
@@ -170,6 +170,8 @@ class _Start:
         free, layers = card.free_bytes(), self._weights.cache_cards.count(card)
         if (limit := self._limits[card]) is not None:  # the rest of the card is another model's
             free = min(free, limit - PROCESS_BYTES - card.held_bytes())
+            # Graphs are measured by the card's free memory, which falls too if that model is starting meanwhile.
+            in_graphs = min(in_graphs, graph_bytes(self._model.description, self._buckets, has_output=True))
         spare = free - working - in_graphs - RESERVE_BYTES
         if self._experts.streamer:
             spare -= self._experts.streamer.grow(card, spare - self._arenas.asked_bytes(card, self._capacity.pages))

@@ -78,6 +78,7 @@ class Runs:
 
     async def _launch(self, entry: ModelEntry, queue: Queueing, streamed: bool, caller: Caller) -> Response:
         generator, _ = await entry.wait_until_serving()
+        caller = self._models.logged(caller, entry.name)
         leases = await self._store.run(lambda tables: tables.leases)
         lease = leases.take()
         try:

@@ -53,6 +53,16 @@ def test_the_pool_gets_what_the_graphs_were_measured_to_leave(model):
     assert pages_with(max_batch_size=2) == (pages - 10, 2)
 
 
+def test_the_pool_keeps_within_the_models_share_of_a_card(model):
+    def pages_with(free, **flags):
+        settings = settings_for(model.folder, cache_lens=None, use_cuda_graph=False, **flags)
+        with started(settings, [StandInCard(free=free)], rehearses=True) as backend:
+            return backend.capacity.pages
+
+    small = startup.RESERVE_BYTES + 20 * PAGE_BYTES
+    assert pages_with(2**32, vram_limit=f"{small + startup.PROCESS_BYTES}B") == pages_with(small) < 20
+
+
 def test_a_full_chunk_is_rehearsed_deep_in_the_final_pool_and_sampled(model, monkeypatch):
     steps, launch, sample = [], CudaBackend.launch, CudaBackend.sample
 
