@@ -182,7 +182,7 @@ _REPLIES = (
         "--reasoning-preserve/--no-reasoning-preserve",
         Refused("the template decides which thoughts it keeps; set its variable with --chat-template-kwargs"),
     ),
-    Row("--spm-infill", Refused("the prefix always comes before the suffix; leave it out")),
+    Row("--spm-infill", Refused("the model's FIM tokens decide the order; leave it out")),
 )
 
 _SERVING = (
