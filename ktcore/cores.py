@@ -24,7 +24,7 @@ def share_cores(models: Sequence[Settings]) -> list[Settings]:
     pools = [cpus or allowed.difference(*chosen) or allowed for cpus in chosen]
     if sum(map(len, set(pools))) > len(frozenset().union(*pools)):
         logger.warning("--cpus leaves some CPUs to several models, which will slow each other down")
-    shared = {}
+    shared: dict[int, Settings] = {}
     for pool in dict.fromkeys(pools):
         members = [index for index, each in enumerate(pools) if each == pool]
         capacity = max(1, hardware.allowed_cpus() * len(pool) // len(allowed))  # this pool's part of a cgroup's quota

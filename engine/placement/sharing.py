@@ -7,6 +7,7 @@ import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 from engine.model import Model, open_model
@@ -128,7 +129,7 @@ def _try_to_open(settings: Settings) -> Tenant | None:
     """A model that cannot be planned gets no memory, and its own daemons say what is wrong with it."""
     try:
         with locate_headers(settings) as files:
-            tenant = open_tenant(settings, files, lambda *found: cards_here(*found, "total"))
+            tenant = open_tenant(settings, files, partial(cards_here, kind="total"))
         _claims_of(tenant)
     except UserError:
         return None

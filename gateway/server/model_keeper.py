@@ -10,7 +10,6 @@ from gateway.generation.model import ServedModel, load_model
 from gateway.generation.model_table import ModelEntry
 from gateway.link.scheduler_client import SchedulerClient
 from gateway.observability.metrics import Metrics
-from ktcore.errors import UserError
 from ktcore.files.locate import ModelFiles, locate_model, wait_for_model, with_local_paths
 from ktcore.files.watch import ModelWatch
 from ktcore.settings import Settings
@@ -80,7 +79,7 @@ class ReloadingKeeper(ModelKeeper):
         assert name is not None
         metrics = Metrics(name)
         self.entry = ModelEntry(name, None, SchedulerClient(settings, "", metrics), metrics)
-        with contextlib.suppress(UserError):  # the first reload waits for a download, or logs the fault
+        with contextlib.suppress(Exception):  # the first reload waits for a download, or logs the fault
             self._adopt(*_open(settings, locate_model(settings, weights=False, mtp=False)))
         return self.entry
 
