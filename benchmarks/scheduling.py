@@ -1,4 +1,4 @@
-"""The policy's time for one step of 64 decoding requests, with few tokens cached and with a million.
+"""The policy's time for a step of 64 decoding requests: alone, with a million tokens cached, and with 4,096 waiting.
 
 python -m benchmarks.scheduling
 """
@@ -20,7 +20,7 @@ _ENGINE = EngineReady(
 class _Loop:
     """A scheduler whose engine answers at once."""
 
-    def __init__(self, num_cached_tokens: int) -> None:
+    def __init__(self, num_cached_tokens: int = 0, num_waiting: int = 0) -> None:
         self._scheduler = Scheduler(_ENGINE, stream_gap_seconds=0.5)
         self._in_flight: deque[Step] = deque()
         self._lacking: dict[str, int] = {}  # prompt tokens that are not computed yet
@@ -32,6 +32,8 @@ class _Loop:
             self._submit(_PROMPT_TOKENS, 10_000)
         while any(self._lacking.values()):
             self.step()
+        for _ in range(num_waiting):
+            self._submit(_PROMPT_TOKENS, 10_000)
 
     def _submit(self, length: int, max_tokens: int) -> None:
         name = len(self._lacking)
@@ -56,15 +58,15 @@ class _Loop:
 
 
 def main() -> None:
-    loops = {count: _Loop(count) for count in (0, 1_000_000)}
-    means: dict[int, list[list[float]]] = {count: [] for count in loops}
+    loops = {"alone": _Loop(), "a million tokens cached": _Loop(1_000_000), "4,096 waiting": _Loop(num_waiting=4096)}
+    means: dict[str, list[list[float]]] = {name: [] for name in loops}
     for _ in range(_ROUNDS):
-        for count, loop in loops.items():
+        for name, loop in loops.items():
             steps = [loop.step() for _ in range(_STEPS)]
-            means[count].append([statistics.fmean(part) for part in zip(*steps, strict=True)])
-    for count, rounds in means.items():
+            means[name].append([statistics.fmean(part) for part in zip(*steps, strict=True)])
+    for name, rounds in means.items():
         forming, completing = (1e6 * statistics.median(part) for part in zip(*rounds, strict=True))
-        print(f"{count:9,} tokens cached: {forming:.0f} µs to form a step, {completing:.0f} µs to take in its result")
+        print(f"{name}: {forming:.0f} µs to form a step, {completing:.0f} µs to take in its result")
 
 
 if __name__ == "__main__":

@@ -90,6 +90,7 @@ class Submit:
     # Whose share it runs on, widest first: any key, any user, and the HTTP request. With none it is a client by itself.
     client_path: list[str] = field(default_factory=list)
     priority: int = 0  # lower is sooner
+    is_paced: bool = True  # somebody waits for its next token, so --stream-gap-ms protects it
 
 
 @dataclass(frozen=True, slots=True)

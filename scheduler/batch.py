@@ -1,19 +1,22 @@
 """Which requests run: who gets a place and pages next, and who gives them up."""
 
+import math
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import NamedTuple
 
 from ktcore.messages import EngineReady
 from kvpool.manager import CacheManager
-from kvpool.pool import PagePool
 from scheduler import claims
 from scheduler.request import Request
-from scheduler.shares import Share, ShareTree
+from scheduler.room import Room
+from scheduler.shares import Share, ShareTree, parting_level
 
 PATIENCE = 256  # steps that a request may be passed over, and the fewest between two that are promoted for it
 TURN = 64  # tokens that a promoted request is sure of
 _LENGTH_PER_TURN_TOKEN = 16  # a long request costs more to resume, so it gets a longer turn
+_FREE_TOKENS = 512  # of the pool, which a request may take from others without waiting longer for it
+_TINY_TOKENS = 128  # a request of this size passes even if it is part of a backlog
+_STEPS_PER_TAKEN_TOKEN = 4  # so that computing the taken tokens again is a small part of the time
 _NUM_CANDIDATES = 8
 _STEPS_BETWEEN_LOOKS = 8  # while nothing changes but the requests' ages
 _STEPS_BETWEEN_SEARCHES = 32  # for a request to promote, which looks at every open one
@@ -28,8 +31,9 @@ class Batch:
     """Owns the running requests, in order of start, and the line of the waiting ones.
 
     Shares and priorities alone could starve a request. So one at a time is promoted for having been passed over, the
-    oldest first. It starts next and is not preempted until it has had a turn. The oldest open request can always be
-    promoted and fits the pool alone, so it keeps gaining tokens, and each request becomes the oldest.
+    oldest first. It starts within a bounded number of steps, and is not preempted until it has had a turn. The oldest
+    open request can always be promoted and fits the pool alone, so it keeps gaining tokens, and each request becomes
+    the oldest.
     """
 
     def __init__(self, engine: EngineReady, caches: CacheManager, preempt: Callable[[Request], None]) -> None:
@@ -40,7 +44,8 @@ class Batch:
         self._preempt = preempt
         self._tree = ShareTree()
         self._promoted: Request | None = None
-        self._next_look = self._next_search = 0  # steps
+        self._evicted: list[Request] = []  # preempted for pages, of which most are still cached; the latest is last
+        self._promoted_at = self._next_look = self._next_search = 0  # steps
 
     @property
     def num_waiting(self) -> int:
@@ -54,6 +59,7 @@ class Batch:
     def start(self, request: Request, step: int) -> None:
         request.started_at = request.served_at = step
         request.length_at_start = len(request.tokens)
+        self._forget_eviction(request)
         self._tree.start(request, step)
         self.running.append(request)
 
@@ -67,6 +73,7 @@ class Batch:
     def remove(self, request: Request) -> None:
         if request.is_running:
             self.running.remove(request)
+        self._forget_eviction(request)
         self._tree.close(request)
         self.has_changed = True
 
@@ -78,7 +85,8 @@ class Batch:
             return True
         if not self._promoted and step >= self._next_search:
             self._promoted, self._next_search = self._find_overdue(step, oldest_first), step + _STEPS_BETWEEN_SEARCHES
-        while move := self._choose_move(step):
+            self._promoted_at = step
+        while self.num_waiting and (move := self._choose_move(step)):
             if move.victim:
                 if move.victim.num_in_flight:
                     self.has_changed = True
@@ -89,9 +97,14 @@ class Batch:
         self.has_changed, self._next_look = False, step + _STEPS_BETWEEN_LOOKS
         return True
 
-    def choose_page_victim(self) -> Request:
-        """The request to preempt when a step lacks pages."""
-        return self._choose_page_victim(_Room(self._caches.pool, self.running).pages)
+    def free_pages(self) -> None:
+        """Preempts one request, because a step lacks pages. Nothing may be in flight."""
+        self._evicted.append(self._choose_page_victim(Room(self._caches.pool, self.running).pages))
+        self._preempt(self._evicted[-1])
+
+    def _forget_eviction(self, request: Request) -> None:
+        if request in self._evicted:
+            self._evicted.remove(request)
 
     def _choose_page_victim(self, pages: dict[Request, int]) -> Request:
         if (promoted := self._promoted) and promoted in pages:
@@ -102,35 +115,42 @@ class Batch:
         return claims.choose_page_victim(pages)
 
     def _choose_move(self, step: int) -> _Move | None:
-        is_full = len(self.running) == self._num_places
-        if (promoted := self._promoted) and not promoted.is_running:
+        room, is_full = Room(self._caches.pool, self.running), len(self.running) == self._num_places
+        promoted = self._promoted if self._promoted and not self._promoted.is_running else None
+        if promoted and (not self.running or step - self._promoted_at >= self._count_steps_to_wait(promoted, room)):
             if not is_full:
                 return _Move(promoted)
             passers = [each for each in claims.find_passers(promoted, self.running) if claims.has_had_a_run(each, step)]
-            return _Move(promoted, claims.choose_victim(dict.fromkeys(passers, 1))) if passers else None
-        room = _Room(self._caches.pool, self.running)
+            if passers:
+                return _Move(promoted, claims.choose_victim(dict.fromkeys(passers, 1)))
         return self._take_a_place(room, step) if is_full else self._use_a_free_place(room, step)
 
-    def _use_a_free_place(self, room: "_Room", step: int) -> _Move | None:
-        blocked = None  # the first in line, if it waits for pages
+    def _use_a_free_place(self, room: Room, step: int) -> _Move | None:
+        blocked = None  # the first that waits for pages, for which the next free ones are saved
         for request in self._candidates():
             if room.fits(request):
                 if blocked is None or self._may_pass(request, blocked, room):
                     return _Move(request)
-            elif self._may_take_pages(request, room, step):
+            elif request is not self._promoted and self._may_take_pages(request, room, step):
                 return _Move(request)
             blocked = blocked or request
         return None
 
     def _candidates(self) -> Iterable[Request]:
-        """The first in line nearly always starts, so the others are found only if it does not."""
-        yield from self._tree.first_in_line(1)
+        """The first nearly always starts, so the others are found only if it does not."""
+        [first] = self._tree.first_in_line(1)
+        yield from (request for request in self._evicted[-1:] if request.priority <= first.priority)
+        if self._promoted and not self._promoted.is_running:
+            yield self._promoted
+        yield first
         yield from self._tree.first_in_line(_NUM_CANDIDATES)[1:]
         yield from self._tree.shortest(_NUM_CANDIDATES // 2)
 
-    def _take_a_place(self, room: "_Room", step: int) -> _Move | None:
+    def _take_a_place(self, room: Room, step: int) -> _Move | None:
         holders = [request for request in self.running if request is not self._promoted]
         for request in self._tree.first_in_line(_NUM_CANDIDATES):
+            if request is self._promoted:
+                continue
             victim = claims.find_place(request, holders)
             if victim is None and request.started_at is None:
                 victim = claims.find_turn(request, holders, self._tree, step)
@@ -141,13 +161,20 @@ class Batch:
                 return _Move(request, victim)
         return None
 
-    def _may_pass(self, request: Request, blocked: Request, room: "_Room") -> bool:
-        """One of about the same size would only use up the pages that are being saved for the first in line."""
-        if 2 * room.count_needed(request) <= room.count_needed(blocked):
+    def _may_pass(self, request: Request, blocked: Request, room: Room) -> bool:
+        """Only a small one, or one within its share. Others would use up the pages that are saved for `blocked`."""
+        num_needed = room.count_needed(request)
+        most_tokens = math.inf
+        if claims.has_backlog(request):
+            most_tokens = _TINY_TOKENS
+        elif blocked is self._promoted or blocked in self._evicted:
+            most_tokens = _FREE_TOKENS
+        is_small = num_needed <= min(room.count_needed(blocked) / 2, most_tokens / self._caches.pool.page_size)
+        if is_small or request.priority < blocked.priority:
             return True
-        return self._is_within_share(request, blocked, room.pages | {request: room.count_needed(request)})
+        return self._is_within_share(request, blocked, room.pages | {request: num_needed})
 
-    def _may_take_pages(self, request: Request, room: "_Room", step: int, leaving: Request | None = None) -> bool:
+    def _may_take_pages(self, request: Request, room: Room, step: int, leaving: Request | None = None) -> bool:
         """Whether it may start though the pool is spoken for, because others would be preempted before it.
 
         Pages are taken only as steps need them. So a short request beside a long prompt usually preempts nobody.
@@ -161,12 +188,26 @@ class Batch:
             if victim is request:
                 return not was_just_preempted and self._may_borrow_pages(request, pages)
             if was_just_preempted or not (
-                victim.priority > request.priority or self._is_within_share(request, victim, pages)
+                victim.priority > request.priority or self._may_take_from(victim, request, pages, room, step)
             ):
                 return False
             del pages[victim]
         # If nobody has to go, it lacks only the pages of closed requests, whose last steps are about to return.
         return leaving is not None or len(pages) <= len(self.running)
+
+    def _may_take_from(
+        self, victim: Request, request: Request, pages: dict[Request, int], room: Room, step: int
+    ) -> bool:
+        """A client that has nothing running takes its share at once. Another first gives requests time to end."""
+        side = request.shares[parting_level(request, victim)]
+        wait = self._count_steps_to_wait(request, room) + PATIENCE * claims.has_backlog(request)
+        has_waited = step - max(side.served_at, request.waiting_since) >= wait
+        return (has_waited or not side.num_running) and self._is_within_share(request, victim, pages)
+
+    def _count_steps_to_wait(self, request: Request, room: Room) -> int:
+        """Before it takes pages that others, running or just preempted, would have to compute again."""
+        num_owed = sum(len(each.tokens) for each in self._evicted[-1:] if each is not request)
+        return max(room.count_lacking_tokens(request) + num_owed - _FREE_TOKENS, 0) * _STEPS_PER_TAKEN_TOKEN
 
     def _may_borrow_pages(self, request: Request, pages: dict[Request, int]) -> bool:
         """A new short request may use pages that the promoted one's prompt has yet to reach."""
@@ -187,7 +228,7 @@ class Batch:
                 oldest.setdefault(request.shares[0], request)
             if len(oldest) == _NUM_CANDIDATES:
                 break
-        room, in_line = _Room(self._caches.pool, self.running), self._tree.first_in_line(_NUM_CANDIDATES)
+        room, in_line = Room(self._caches.pool, self.running), self._tree.first_in_line(_NUM_CANDIDATES)
         for request in (*oldest.values(), *in_line):
             if step - max(request.waiting_since, request.http_request.served_at) < PATIENCE:
                 continue
@@ -203,40 +244,3 @@ class Batch:
 def _has_had_its_turn(request: Request) -> bool:
     turn = TURN + request.length_at_start // _LENGTH_PER_TURN_TOKEN
     return not request.is_open or (request.is_running and len(request.tokens) - request.length_at_start >= turn)
-
-
-class _Room:
-    """What the running requests need of the pool for the tokens they have, and for a page's worth of reply each.
-
-    Nothing is reserved, but a request that starts with less room than that would only be preempted for its trouble.
-    """
-
-    def __init__(self, pool: PagePool, running: list[Request]) -> None:
-        self._pool = pool
-        self._running = running
-
-    def fits(self, request: Request) -> bool:
-        return self.count_needed(request) <= self._num_spare
-
-    def count_needed(self, waiting: Request) -> int:
-        """Pages that it would share with running requests are free."""
-        return self._count_missing(waiting) - waiting.cache.table.count_shared_pages(waiting.estimated_hit_length)
-
-    @cached_property
-    def pages(self) -> dict[Request, int]:
-        """What each holds or needs. A shared page counts for the first to start, which is the last to be preempted."""
-        seen: set[int] = set()
-        pages = {}
-        for request in self._running:
-            num_seen = len(seen)
-            seen.update(request.cache.table.pages)
-            pages[request] = len(seen) - num_seen + self._count_missing(request)
-        return pages
-
-    @cached_property
-    def _num_spare(self) -> int:
-        return self._pool.num_available - sum(map(self._count_missing, self._running))
-
-    def _count_missing(self, request: Request) -> int:
-        horizon = len(request.tokens) + self._pool.page_size
-        return request.cache.table.count_missing_pages(min(horizon, request.num_positions))

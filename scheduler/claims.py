@@ -8,7 +8,7 @@ from scheduler.shares import Share, ShareTree, parting_level, split
 # Shares of pages are rarely equal, so only a clearly smaller one is spared. Otherwise the latest to start gives way.
 _NEARLY_THE_MOST = 2 / 3
 _SHORTEST_RUN = 32  # steps, before an equal may take a request's place
-_MOST_TAKING_TURNS = 4  # in a longer line, turns would only make every reply late
+_SHORT_LINE = 4
 _MUCH_LONGER = 4
 
 
@@ -45,14 +45,15 @@ def find_place(request: Request, running: list[Request]) -> Request | None:
 def find_turn(request: Request, running: list[Request], tree: ShareTree, step: int) -> Request | None:
     """With more equals than places, one that has had a run gives way to one that has no place: the longest run first.
 
-    So does one that reads a much longer prompt, since it resumes from the pages that it has filled.
+    So does one that reads a much longer prompt, since it resumes from the pages that it has filled. In a long line,
+    turns would only make every reply late.
     """
     parents = tree.parents(request)
     for other in running:
         if other.priority != request.priority or other.http_request is request.http_request:
             continue
         level = parting_level(request, other)
-        if request.shares[level].num_running or len(parents[level].line) > _MOST_TAKING_TURNS:
+        if request.shares[level].num_running or len(parents[level].line) > _SHORT_LINE:
             continue
         num_unread = len(other.tokens) - other.num_scheduled
         if has_had_a_run(other, step) or num_unread > _MUCH_LONGER * max(len(request.tokens), _SHORTEST_RUN):
@@ -62,6 +63,11 @@ def find_turn(request: Request, running: list[Request], tree: ShareTree, step: i
 
 def has_had_a_run(request: Request, step: int) -> bool:
     return request.started_at is not None and step - request.started_at >= _SHORTEST_RUN
+
+
+def has_backlog(request: Request) -> bool:
+    """Whether it is one of many that its key, user or HTTP request has waiting, which a chat is not."""
+    return any(len(share.line) > _SHORT_LINE for share in request.shares)
 
 
 def find_passers(request: Request, running: list[Request]) -> list[Request]:

@@ -61,7 +61,7 @@ class Pacer:
         self._steps_since_decode = 0
         self._prefill = PrefillPacer(target_seconds, min_streamed_tokens)
 
-    def record(self, chunks: list[ScheduledChunk], seconds: float) -> None:
+    def record(self, chunks: list[ScheduledChunk], seconds: float, *, is_paced: bool = True) -> None:
         step = _Measurement(
             _load_of([(each.start, each.count) for each in chunks]), max(seconds, _SHORTEST_STEP_SECONDS)
         )
@@ -70,7 +70,7 @@ class Pacer:
             self._prefill.record(chunks, step.seconds)
         if num_decoding + 1 < self._min_streamed_tokens <= step.load.tokens:
             self._streamed_steps.append(step)
-        elif num_decoding:  # otherwise this may have been a whole chunk
+        elif num_decoding and (is_paced or num_decoding == len(chunks)):  # otherwise this may have been a whole chunk
             self._record_paced(step, is_decode_step=num_decoding == len(chunks))
 
     def budget(self, running: list[Request], chunk_size: int) -> int:
@@ -78,9 +78,9 @@ class Pacer:
         num_decoding = sum(request.num_pending == 1 for request in running)
         if all(request.num_pending <= 1 for request in running):
             return chunk_size
-        if any(request.has_only_drafts_left for request in running):
+        if any(request.has_only_drafts_left and request.submit.is_paced for request in running):
             return num_decoding  # that stream cannot be in this step, and may have to wait behind it
-        if not num_decoding:
+        if not any(request.num_pending == 1 and request.submit.is_paced for request in running):
             return self._prefill.budget(running, chunk_size)
         if self._decode_steps and self._is_stale(num_decoding):
             self._decode_steps.clear()
@@ -96,8 +96,7 @@ class Pacer:
         return _first_to_reach(aim, least, self._min_streamed_tokens - 1, running, self._predict)
 
     def is_long(self, chunks: list[ScheduledChunk]) -> bool:
-        """Whether this step may take more than the target. One in which a request decodes was sized not to."""
-        return all(chunk.count > 1 for chunk in chunks) and self._prefill.is_long(chunks)
+        return self._prefill.is_long(chunks)
 
     def _record_paced(self, step: _Measurement, *, is_decode_step: bool) -> None:
         self._recent.append(step)

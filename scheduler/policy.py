@@ -91,7 +91,8 @@ class Scheduler:
             raise ProtocolError(f"the engine's result for step {outcome.step_id} is not the one that was due")
         step, counts = self._in_flight.popleft()
         if self._pacer and not outcome.num_drafted:  # the pacer predicts steps with prompts, which have no drafts
-            self._pacer.record(step.chunks, outcome.seconds)
+            is_paced = any(count == 1 and request.submit.is_paced for request, count in counts.items())
+            self._pacer.record(step.chunks, outcome.seconds, is_paced=is_paced)
         updates, page_size = [], self._engine.page_size
         for request, chunk, result in zip(counts, step.chunks, outcome.results, strict=True):
             update = request.complete(chunk, result)
@@ -158,7 +159,7 @@ class Scheduler:
         while not self._pages_suffice(counts, 0):
             if self._is_engine_busy:
                 return {}  # a victim's pages could not be freed yet, and what is in flight may free others
-            self._preempt(self._batch.choose_page_victim())
+            self._batch.free_pages()
             counts = self._divide_step()
         return counts
 

@@ -1,4 +1,4 @@
-"""How much prompt a step may take while nobody decodes, so that a request that arrives during it does not wait long."""
+"""How much prompt a step may take while no stream is decoding, so that a request that arrives does not wait long."""
 
 import math
 import sys
@@ -33,7 +33,7 @@ class PrefillPacer:
 
     def record(self, chunks: list[ScheduledChunk], seconds: float) -> None:
         size = _size_of(chunks)
-        if size.tokens >= _FEWEST_TOKENS and size.tokens > 2 * len(chunks):
+        if _is_telling(chunks):
             self._costs_at(size.tokens).record(size, seconds)
             self._steps_since_short = 0 if size.tokens <= 2 * _PROBE_TOKENS else self._steps_since_short + 1
 
@@ -41,7 +41,7 @@ class PrefillPacer:
         """Whether this step may take more than a gap."""
         size = _size_of(chunks)
         costs = self._costs_at(size.tokens)
-        return size.tokens >= _FEWEST_TOKENS and (costs.is_empty or costs.predict(size) > self._gap_seconds)
+        return _is_telling(chunks) and (costs.is_empty or costs.predict(size) > self._gap_seconds)
 
     def budget(self, running: list[Request], chunk_size: int) -> int:
         """With short prompts beside long ones, the step is just large enough to finish the short ones."""
@@ -66,19 +66,19 @@ class PrefillPacer:
         return [
             request
             for request in running
-            if request.num_pending and is_short(request.http_request, pending[request.http_request], limit)
+            if request.num_pending > 1 and is_short(request.http_request, pending[request.http_request], limit)
         ]
 
     def _budget_for_long_prompts(self, running: list[Request], chunk_size: int) -> int:
         num_pending = sum(request.num_pending for request in running)
         whole = min(num_pending, chunk_size)
         is_streamed, costs = whole >= self._min_streamed_tokens, self._costs_at(whole)
-        least = max(len(running), _FEWEST_TOKENS, self._min_streamed_tokens if is_streamed else 0)
+        least = max(2 * len(running) + 1, _FEWEST_TOKENS, self._min_streamed_tokens if is_streamed else 0)
         if whole <= least:
             return chunk_size
-        may_probe = not is_streamed and num_pending >= _PROBED_PROMPT_TOKENS and whole >= 2 * _PROBE_TOKENS
+        may_probe = not is_streamed and num_pending >= _PROBED_PROMPT_TOKENS and least <= _PROBE_TOKENS <= whole / 2
         if may_probe and self._steps_since_short >= _STEPS_BETWEEN_PROBES and self._may_be_long(running, whole):
-            return max(least, _PROBE_TOKENS)
+            return _PROBE_TOKENS
         if costs.is_empty:
             return chunk_size
         aim = _GAPS_PER_STEP * self._gap_seconds
@@ -98,6 +98,11 @@ class PrefillPacer:
 
     def _costs_at(self, num_tokens: int) -> StepCosts:
         return self._streamed_costs if num_tokens >= self._min_streamed_tokens else self._costs
+
+
+def _is_telling(chunks: list[ScheduledChunk]) -> bool:
+    """Whether a step is mostly prompt, and long enough to say what prompts cost."""
+    return sum(chunk.count for chunk in chunks) >= max(_FEWEST_TOKENS, 2 * len(chunks))
 
 
 def _size_of(chunks: list[ScheduledChunk]) -> StepSize:

@@ -23,6 +23,8 @@ from ktcore.messages import Submit
 
 # While a request has a backlog, nothing in its loop need wait. So it lets the others run after this long.
 _LONGEST_TURN_SECONDS = 0.01
+# A plain request with more is a batch job. Keeping its steps short would slow every prompt, its own too, for nobody.
+_MOST_PACED_CHOICES = 4
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,14 @@ class Generator:
     metrics: Metrics
 
     @contextlib.contextmanager
-    def generating(self, request: GenerationRequest, jobs: list[Job], caller: Caller) -> Iterator[AsyncIterator[Event]]:
+    def generating(
+        self, request: GenerationRequest, jobs: list[Job], caller: Caller, *, is_streamed: bool = True
+    ) -> Iterator[AsyncIterator[Event]]:
         """However the block is left, nothing of the request keeps running, and the log says how it ended."""
+        submits = self._submits(request, jobs, caller, is_paced=is_streamed or len(jobs) <= _MOST_PACED_CHOICES)
         with contextlib.ExitStack() as stack:
             try:
-                inbox = stack.enter_context(
-                    self.scheduler.running(self._submits(request, jobs, caller), caller.arrived)
-                )
+                inbox = stack.enter_context(self.scheduler.running(submits, caller.arrived))
             except ApiError as refusal:
                 log_refusal(caller, refusal)
                 raise
@@ -55,11 +58,13 @@ class Generator:
                 if caller.key:
                     self.metrics.record_usage(caller.key.name, generation.usage())
 
-    def _submits(self, request: GenerationRequest, jobs: list[Job], caller: Caller) -> list[Submit]:
+    def _submits(self, request: GenerationRequest, jobs: list[Job], caller: Caller, *, is_paced: bool) -> list[Submit]:
         key_name = "" if self.scheduler.settings.share_prefix_cache else caller.key_name
         salt, priority = salt_for(key_name, request.cache_salt), allowed_priority(request, caller)
         path = [*client_of(request, caller), uuid.uuid4().hex]
-        return [replace(job.submit, cache_salt=salt, client_path=path, priority=priority) for job in jobs]
+        return [
+            replace(job.submit, cache_salt=salt, client_path=path, priority=priority, is_paced=is_paced) for job in jobs
+        ]
 
     def _prompts_to_log(self, jobs: list[Job]) -> list[str]:
         """As the model read them."""

@@ -86,7 +86,7 @@ async def _run(generator: Generator, exchange: Exchange, jobs: list[Job], caller
     """Returns the reply unless it was streamed."""
     if not jobs:
         return Reply([], Usage(0, 0, 0))
-    with generator.generating(exchange.request, jobs, caller) as generated:
+    with generator.generating(exchange.request, jobs, caller, is_streamed=exchange.streamed) as generated:
         exchange.prepared(jobs)
         events = exchange.recording(generated)
         if not exchange.streamed:

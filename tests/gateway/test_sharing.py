@@ -71,6 +71,11 @@ def test_odd_users_and_priorities_are_served(gateway, scheduler, fields, depth, 
     assert (len(submit.client_path), submit.priority) == (depth, priority) and len(submit.client_path[0]) < 50
 
 
+@pytest.mark.parametrize(("n", "stream", "is_paced"), [(4, False, True), (5, True, True), (5, False, False)])
+def test_only_a_plain_batch_job_goes_unpaced(gateway, scheduler, n, stream, is_paced):
+    assert submitted(gateway, scheduler, chat_body(n=n, stream=stream)).is_paced == is_paced
+
+
 def test_a_key_is_the_client_and_its_users_share_its_part(team):
     ann, bob, other = (
         submitted(*team, chat_body(user=user), key=key).client_path

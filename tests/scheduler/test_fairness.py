@@ -158,6 +158,21 @@ def test_a_request_that_needs_the_whole_pool_does_not_wait_out_an_earlier_batch(
     abandon(rig, "large")
 
 
+@pytest.mark.parametrize("num_clients", [2, 5, 24])
+def test_clients_that_overflow_the_pool_compute_little_twice(num_clients, monkeypatch):
+    """Sizes are a tenth of real ones, and so are the limits."""
+    for name, value in {"_FREE_TOKENS": 50, "_TINY_TOKENS": 12, "PATIENCE": 25, "TURN": 6}.items():
+        monkeypatch.setattr(f"scheduler.batch.{name}", value)
+    draw, rig = random.Random(0), Rig(num_pages=200, chunk_size=64, max_batch_size=16)
+    for index in range(24):
+        rig.submit(
+            str(index), [index] * draw.randint(5, 300), draw.randint(2, 60), client=f"{index % num_clients}/{index}"
+        )
+    rig.finish()
+    needed = sum(len(submit.prompt) + submit.max_tokens for submit in rig.submits.values())
+    assert tokens_by_initial(rig.steps).total() < 1.15 * needed
+
+
 def test_lower_priorities_start_sooner():
     rig = Rig(max_batch_size=1)
     for priority in (3, -5, 0, 2**63 - 1, -1):

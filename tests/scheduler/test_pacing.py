@@ -40,10 +40,10 @@ class Simulation:
         self.now = 0.0
         self.steps = []
 
-    def submit(self, name, length, max_tokens=1, token=None):
+    def submit(self, name, length, max_tokens=1, token=None, **fields):
         prompt = [len(self.prompt_lengths) if token is None else token] * length
         self.prompt_lengths[name], self.token_times[name] = length, []
-        assert self.scheduler.submit(Request(submission(name, prompt, max_tokens))) is None
+        assert self.scheduler.submit(Request(replace(submission(name, prompt, max_tokens), **fields))) is None
 
     def start_stream(self, name="stream", length=20):
         self.submit(name, length, max_tokens=20_000)
@@ -157,6 +157,20 @@ def test_a_short_request_gets_its_first_token_within_about_three_gaps(costs, len
 def test_where_short_steps_are_wasteful_a_short_request_waits_for_one_chunk(costs):
     one_chunk, own_step = costs.of([(12 * CHUNK, CHUNK)]), costs.of([(13 * CHUNK, 20), (0, 40)])
     assert max(first_token_waits(costs, 40)) < one_chunk + own_step
+
+
+@pytest.mark.parametrize("costs", [SMALL, SPARSE])
+def test_a_batch_job_that_decodes_does_not_slow_a_prompt_and_a_stream_beside_it_is_still_paced(costs):
+    simulation = Simulation(costs)
+    for index in range(6):
+        simulation.submit(f"choice {index}", 10, max_tokens=5000, client_path=["batch"], is_paced=False)
+    simulation.run_until_tokens("choice 5", 3)
+    assert simulation.prefill() < 1.1 * Simulation(costs).prefill()
+    simulation.submit("longer", 20_000)
+    simulation.advance()
+    simulation.start_stream()
+    simulation.run_until_tokens("stream", 20)
+    assert max(simulation.gaps()) < max(TARGET, 4 * costs.of([(100, 1)] * 7))
 
 
 def test_one_slow_measurement_does_not_keep_steps_long():
