@@ -55,6 +55,7 @@ class _Line:
 
     given: dict[str, Any] = field(default_factory=dict)  # by field of Settings, or the name of a command's option
     models: list[str] = field(default_factory=list)  # the words that follow no flag
+    flags_before_models: list[str] = field(default_factory=list)  # the last flag before each that is not empty
     faults: list[str] = field(default_factory=list)
     foreign: Translation = field(default_factory=Translation)
 
@@ -129,18 +130,20 @@ class FlagParser(argparse.ArgumentParser):
         if start := count_launcher_words(arguments):
             logger.warning("`%s` is ignored: ktserve takes its place", " ".join(arguments[:start]))
         line, rest = _Line(), deque(arguments[start:])
+        last_flag = ""
         while rest:
             word = rest.popleft()
             if not word.startswith("-"):
                 line.models.append(word)
+                line.flags_before_models += [last_flag] if word else []
                 continue
+            last_flag = _name_in(word).replace("_", "-")
             following: deque[str] = deque()
             while rest and not self._is_flag(rest[0]):
                 following.append(rest.popleft())
             self._read_flag(word, following, line)
             rest.extendleft(reversed(following))
-        if line.models:
-            line.given["model"] = line.models[0]
+        _take_model_words(line)
         _drop_empty_values(line.given)
         line.foreign.apply(line.given)
         return line
@@ -168,7 +171,9 @@ class FlagParser(argparse.ArgumentParser):
         elif flag in FOREIGN_FLAGS:
             line.foreign.take(flag, value, following)
         else:
-            line.faults.append(f"unknown flag {typed}; {self._suggestion(flag)}")
+            name = _name_in(word)
+            advice = self._suggestion(flag) if name == typed else "a flag and its value are two words, or joined by ="
+            line.faults.append(f"unknown flag {name}{'' if name == typed else '...'}; {advice}")
             while value is None and following and not re.match("-[a-zA-Z]", following[0]):
                 following.popleft()  # these may be its values, so they are not taken for MODEL
 
@@ -206,6 +211,30 @@ def _reporting(line: _Line) -> Iterator[None]:
     if faults:
         raise FlagError(faults) from None
     line.foreign.log_notices()
+
+
+def _name_in(word: str) -> str:
+    """Messages show no more of a flag's word than this, since the rest may be a key."""
+    return re.split(r"[=:\s]", word, maxsplit=1)[0]
+
+
+def _take_model_words(line: _Line) -> None:
+    """A word that a flag left over, as in `--jinja true` or `--api-key a b`, must not pass for MODEL unnoticed.
+
+    Its fault names the flag before it, and not the word, which may be a key.
+    """
+    before = line.flags_before_models
+    if before and (naming := line.foreign.flag_for("model") or line.foreign.flag_for("gguf_path")):
+        where = f"after {before[0]}" if before[0] else "at the start"
+        line.faults.append(f"{naming} names the model, but a word {where} belongs to no flag")
+        line.models.clear()
+    elif "--api-key" in before and (before[0] != "--api-key" or line.given.get("model")):
+        line.faults.append("--api-key takes one key; put several in --api-key-file, and name the models before it")
+        line.models.clear()
+    elif line.models:
+        if before and line.given.get("model"):
+            logger.warning("--model is ignored, since a word that belongs to no flag is taken for MODEL")
+        line.given["model"] = line.models[0]
 
 
 def _drop_empty_values(given: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ def _likeness(one: str, other: str) -> float:
 
 def _could_be(words: list[str], name: str) -> bool:
     wanted = _words(name)
-    if "".join(words) == "".join(wanted) or (words == wanted[:-1] and wanted[-1] in _OFTEN_LEFT_OFF):
+    if "".join(words) == "".join(wanted) or (words and words == wanted[:-1] and wanted[-1] in _OFTEN_LEFT_OFF):
         return True
     return len(words) == len(wanted) and all(map(_is_slip, words, wanted))
 

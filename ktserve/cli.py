@@ -30,6 +30,8 @@ from ktserve.supervisor import daemons_for_models, supervise
 
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _MODEL_SOURCES = {"model", "gguf_path", "model_path"}
+# With these, MODEL need not be a path: the weights are named elsewhere, or it names a section of the file.
+_FREES_MODEL_WORD = re.compile(r"(--|KT_)(gguf[-_]path|settings[-_]file)", re.IGNORECASE)
 _SEVERAL_MODELS_USAGE = "%(prog)s [MODEL...] [flags]"
 _FIRST_FLAGS = """\
 --cache-lens N sets the context (-c or --ctx-size in llama-server).
@@ -67,12 +69,12 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _refuse_mistyped_command(arguments: list[str]) -> None:
-    """`run` may be left out, so any other first word is MODEL. A plain word can be that only if it is a path."""
+    """`run` may be left out, so any other first word is MODEL. A plain word is seldom that, unless it is a path."""
     word = arguments[0] if arguments else ""
     if not re.fullmatch(r"[A-Za-z][A-Za-z-]*", word) or os.path.lexists(word) or count_launcher_words(arguments):
         return
     meant = intended(word, [*COMMANDS, "--version"])
-    if meant or not any(re.match(r"--gguf[-_]path", argument) for argument in arguments):  # that flag overrides MODEL
+    if meant or not any(map(_FREES_MODEL_WORD.match, [*arguments, *os.environ])):
         advice = f"did you mean `ktserve {meant}`?" if meant else "`ktserve help` lists the commands"
         raise UserError(f"{word} does not exist as a model, and is not a command; {advice}")
 

@@ -26,7 +26,7 @@ SGLANG = (
     Row("--served-model-name NAME", Becomes("model_name")),
     Row("--kt-cpuinfer N", Becomes("cpu_infer")),
     Row("--kt-threadpool-count N", Becomes("expert_workers")),
-    Row("--kt-numa-nodes N...", Harmless("the workers take the nodes whose CPUs they may use; taskset narrows those")),
+    Row("--kt-numa-nodes N...", Harmless("the workers take the nodes whose CPUs they may use; --cpus narrows those")),
     Row("--kt-num-gpu-experts N", Becomes("gpu_experts")),
     Row("--kt-gpu-experts-ratio X", Harmless("experts fill the spare VRAM, unless --gpu-experts gives a count")),
     Row("--kt-enable-dynamic-expert-update", Becomes("expert_cache", "adaptive")),
@@ -89,7 +89,7 @@ SGLANG = (
 
 EARLIER_SERVER = (
     Row(
-        "--backend-type NAME, --type NAME, --architectures NAME, --device NAME, --mode NAME, "
+        "--backend-type NAME, --type NAME, --architectures NAME, --mode NAME, "
         f"--cache-q4/--no-cache-q4 [{ON}|{OFF}], --cache-8bit/--no-cache-8bit [{ON}|{OFF}]",
         Harmless("the model's files, --backend and --kv-dtype decide that"),
     ),

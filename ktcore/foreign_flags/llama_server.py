@@ -6,6 +6,7 @@ from ktcore.foreign_flags.rows import OFF, ON, Becomes, Combined, Harmless, Off,
 _ON_CPU = Becomes("backend", "cpu")
 _EXPERTS_IN_RAM = Harmless("routed experts are always in RAM, and spare VRAM caches the busiest (--gpu-experts)")
 _PLACED_BY_PLAN = Harmless("a card holds all but the routed experts, unless --optimize-config-path has other rules")
+_CHOSEN_DEVICES = Harmless("--backend and --visible-devices choose the devices")
 _NO_SUCH_SAMPLER = Refused("that sampler is missing; use --temperature, --top-p, --top-k, --min-p and the penalties")
 _IN_EACH_REQUEST = Refused("it has no server-wide default here; send it in each request")
 _NOT_ENFORCED = Refused("the server does not constrain every reply; send `response_format` in each request")
@@ -84,10 +85,10 @@ _HARDWARE = (
     Row("-tb/--threads-batch N, --threads-http N", Harmless("--cpu-infer (-t) is the only count of threads")),
     Row(
         "--numa NAME, -C/--cpu-mask MASK, -Cr/--cpu-range RANGE, --cpu-strict N, --prio N, --prio-batch N, --poll N",
-        Harmless("threads follow the NUMA nodes by themselves; taskset and nice still apply"),
+        Harmless("threads follow the NUMA nodes by themselves; --cpus narrows the CPUs, and nice sets a priority"),
     ),
     Row("-ngl/--gpu-layers/--n-gpu-layers N", _PLACED_BY_PLAN, {"0": _ON_CPU}),
-    Row("-dev NAME", shared.ALL_CARDS, {"none": _ON_CPU}),
+    Row("-dev/--device NAME", _CHOSEN_DEVICES, {"none": _ON_CPU}),
     Row("-sm/--split-mode NAME, -ts/--tensor-split SHARES, -mg/--main-gpu N", shared.ALL_CARDS),
     Row("-cmoe/--cpu-moe, -ncmoe/--n-cpu-moe N", _EXPERTS_IN_RAM),
     Row("-ot/--override-tensor RULES", _PLACED_BY_PLAN, {"*=*,*": _PLACED_BY_PLAN, "*exps*=CPU": _EXPERTS_IN_RAM}),
@@ -136,6 +137,7 @@ _HARDWARE = (
 
 _REPLIES = (
     Row("--temp X", Becomes("temperature"), {"-[0-9]*": Becomes("temperature", "0")}),
+    Row("--top-k N", None, {"-1": Becomes("top_k", "0")}),
     Row(
         "--repeat-penalty X",
         Becomes("repetition_penalty", notice="it counts the whole context, and not only the last 64 tokens"),

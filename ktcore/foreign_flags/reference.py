@@ -28,7 +28,7 @@ def with_current_tables(page: str) -> str:
 def _lines(row: Row) -> Iterator[str]:
     flags = ", ".join(f"`{spelling}`" for spelling in row.operands())
     for patterns, outcome in row.cases.items():
-        values = ", ".join(f"`{pattern}`" for pattern in patterns.split("|")) if patterns else "none"
+        values = ", ".join(f"`{pattern}`" for pattern in patterns.split("|")) if patterns else "left out"
         yield table_row(flags, values, _describe(outcome))
         flags = ""
     if row.otherwise:

@@ -21,8 +21,8 @@ FOREIGN_FLAGS: dict[str, tuple[Row, list[str]]] = {
     spelling: (row, operands) for row in _ROWS for spelling, operands in row.operands().items()
 }
 
-_LAUNCHER = re.compile(r"(\S*python[\d.]* )?-m sglang\.launch_server|sglang serve|\S*llama-server")
-_MOST_LAUNCHER_WORDS = 3
+_LAUNCHER = re.compile(r"(\S*python[\d.]* (-u )?)?-m sglang\.launch_server|sglang serve|\S*llama-server")
+_MOST_LAUNCHER_WORDS = 4
 
 
 class _Assignment(NamedTuple):
@@ -84,6 +84,9 @@ class Translation:
             self._record(flag, value or "", case, quotes_value=True)
         return case is not None
 
+    def flag_for(self, setting: str) -> str | None:
+        return next((each.flag for each in self._assignments if each.outcome.setting == setting), None)
+
     def apply(self, given: dict[str, Any]) -> None:
         """Adds to the settings that our own flags gave, which win."""
         for flag, value, outcome in sorted(self._assignments, key=lambda each: each.outcome.gives_way):
@@ -92,7 +95,7 @@ class Translation:
                 given[setting], self.places[setting] = value, f"{flag} ({ours})"
                 if outcome.notice:
                     self._notices.append(f"{flag} becomes {ours} {value}: {outcome.notice}")
-            elif str(given[setting]).lower() != value.lower() and self.places.get(setting) != f"{flag} ({ours})":
+            elif str(given[setting]).lower() != value.lower():
                 self._notices.append(f"{flag} gives way to {self.places.get(setting, ours)}")
         self._check_tokenizer(given)
         self._choose_weights(given)
@@ -117,6 +120,7 @@ class Translation:
 
     def _record(self, flag: str, value: str, outcome: Outcome, *, quotes_value: bool) -> None:
         shown = f"{flag} {value}".strip() if quotes_value and len(value) <= 40 and value.isprintable() else flag
+        self._assignments = [each for each in self._assignments if each.flag != flag]  # a repeat undoes it
         match outcome:
             case Becomes():
                 value = outcome.value.format(value, first=value.split(",")[0].strip())

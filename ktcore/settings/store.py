@@ -15,6 +15,8 @@ def _default_state_dir() -> Path:
 
 
 class StoreSettings(Group):
+    """Stored conversations"""
+
     store: bool = Field(True, description="keep responses, threads and the web page's chats; --no-store keeps nothing")
     state_dir: UserPath = Field(
         default_factory=_default_state_dir,

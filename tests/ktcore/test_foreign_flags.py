@@ -54,6 +54,10 @@ def faults(line):
         ("--temp -1 --repeat-penalty 1.1 --alias 'a, b'", "--temperature 0 --repetition-penalty 1.1 --model-name a"),
         ("--chat-template {x}.jinja", "--chat-template-file {x}.jinja"),
         ("-c 32 -c 64", "--cache-lens 64"),
+        ("-ngl 0 -ngl 99 -c 32 -c 0 -fa off -fa on -ctk f16 -ctk q8_0", "--kv-dtype int8"),
+        ("--device none --top-k -1", "--backend cpu --top-k 0"),
+        ("-m a ''", "a"),
+        ("--api-key k a", "a --api-key k"),
         ("--cache-lens 32 -c 64", "--cache-lens 32"),
         ("--alias '' -c ''", ""),
         ("--max-total-tokens 64 --context-length 32", "--cache-lens 64"),
@@ -63,6 +67,7 @@ def faults(line):
         ("--model hf --kt-weight-path q4 --kt-method llamafile", "--gguf-path q4 --model-path hf"),
         ("--kt-weight-path fp8 --kt-method FP8 --model-path fp8/ --tokenizer-path fp8", "fp8"),
         ("python3 -m sglang.launch_server --model a", "a"),
+        ("python -u -m sglang.launch_server --model a", "a"),
         ("-m sglang.launch_server --model a", "a"),
         ("./build/bin/llama-server -m a", "a"),
     ],
@@ -94,6 +99,7 @@ def test_no_flag_swallows_the_model_or_leaves_a_second(flags):
         ("-ctk q4_0 -ctv q4_0", "becomes --kv-dtype int8"),
         ("--cache-lens 32 -c 64", "-c gives way to --cache-lens"),
         ("--model a --kt-weight-path b", "none from a"),
+        ("--model a b", "--model is ignored"),
     ],
 )
 def test_what_is_not_honoured_exactly_gets_a_notice(caplog, line, notice):
@@ -145,6 +151,8 @@ def test_every_fault_is_reported_at_once(caplog):
         ("--mirostat 2", "--mirostat 2 is refused"),
         ("--lora-paths a=x b=y", "merge them"),
         ("-hff a.gguf", "needs -hf"),
+        ("-m a.gguf --jinja true", "-m names the model, but a word after --jinja belongs to no flag"),
+        ("llama-server.exe -hf org/repo", "-hf names the model, but a word at the start"),
         ("--api-key -m a.gguf", "--api-key: expected one argument"),
     ],
 )
@@ -162,8 +170,24 @@ def test_no_message_has_a_secret(caplog, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    "line",
+    ["-m a --api-key k hunter2", "a --api_key k hunter2", "--model a --api-key k hunter2", "a '--api-key hunter2'"],
+)
+def test_a_misplaced_key_is_neither_shown_nor_taken_for_a_model(line):
+    with pytest.raises(FlagError, match="--api-key") as error:
+        FlagParser("ktserve run").parse_models(shlex.split(line))
+    assert "hunter2" not in str(error.value)
+
+
+def test_several_models_may_follow_the_key():
+    models, _ = FlagParser("ktserve run").parse_models(["--api-key", "k", "a", "b"])
+    assert [each.model for each in models] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
     ("flag", "advice"),
     [
+        ("--", "lists the flags"),
         ("--ctx-sise", "did you mean --ctx-size?"),
         ("--ngl", "did you mean -ngl?"),
         ("--prot", "did you mean --port?"),

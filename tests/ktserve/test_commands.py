@@ -38,6 +38,7 @@ def test_help_alone_lists_the_commands_and_says_what_sets_the_context(capsys):
         ("start m", "`ktserve help` lists the commands"),
         ("chats --port 0", "^--port should be"),
         ("name --gguf-path m --port 0", "^--port should be"),
+        ("section --settings-file /dev/null --port 0", "^--port should be"),
         ("python -m sglang.launch_server --port 0", "^--port should be"),
     ],
 )
