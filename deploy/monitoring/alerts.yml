@@ -65,7 +65,10 @@ groups:
           summary: "A tenth of the requests at {{ with $labels.model_name }}{{ . }} at {{ end }}{{ $labels.instance }} wait over a minute to start."
 
       - alert: KtserveCacheTooSmall
-        expr: sum by (instance, model_name) (increase(vllm:num_preemptions_total{job="ktserve"}[10m])) > 10
+        # Requests are also preempted to share the batch's places, which says nothing of the pool.
+        expr: >
+          sum by (instance, model_name) (increase(vllm:num_preemptions_total{job="ktserve"}[10m])) > 10
+          and max by (instance, model_name) (max_over_time(vllm:kv_cache_usage_perc{job="ktserve"}[10m])) > 0.8
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -165,6 +165,14 @@ tests:
         values: 0+5x30
       - series: 'vllm:num_preemptions_total{job="ktserve", instance="good"}'
         values: 0+0.5x30
+      - series: 'vllm:num_preemptions_total{job="ktserve", instance="sharing"}'
+        values: 0+5x30
+      - series: 'vllm:kv_cache_usage_perc{job="ktserve", instance="bad"}'
+        values: 0.95+0x30
+      - series: 'vllm:kv_cache_usage_perc{job="ktserve", instance="good"}'
+        values: 0.95+0x30
+      - series: 'vllm:kv_cache_usage_perc{job="ktserve", instance="sharing"}'
+        values: 0.2+0x30
     alert_rule_test:
       - alertname: KtserveCacheTooSmall
         eval_time: 25m
