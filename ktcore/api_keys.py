@@ -41,7 +41,7 @@ def read_api_keys(path: Path) -> list[KeyEntry]:
         if (first := entries.setdefault(secret, entry)) != entry:
             raise UserError(f"{source}, line {number}: this key is on line {first.line} with another name or priority")
     if not entries:
-        raise UserError(f"{source} holds no key: it has 0 lines that are not blank or a comment")
+        raise UserError(f"{source} holds no key, only blank lines or comments")
     _refuse_keys_in_names(list(entries.values()), source)
     return list(entries.values())
 
@@ -69,7 +69,7 @@ def _filled_lines(text: str) -> dict[int, str]:
 
 def _split(line: str, is_alone: bool) -> tuple[str, str]:
     """The key and the comment. A file that is just a generated password works even if that starts with a #."""
-    if is_alone and re.match(r"#+[^#\s]", line) and not re.search(r"\s#", line):
+    if is_alone and re.fullmatch(r"#+[^#\s]\S*", line):
         return line, ""
     secret, *comment = _COMMENT.split(line, maxsplit=1)
     return secret.strip(), "".join(comment)

@@ -60,6 +60,7 @@ def test_a_comment_gives_a_name_and_a_priority(read, comment, name, priority):
         ("", "holds no key"),
         ("# hush", "holds no key"),
         ("#hush  # ada", "holds no key"),
+        ("#hush keys go here", "holds no key"),
         ("hush # ada\n\nhush # bob", "line 3: this key is on line 1"),
         ("hush # ada priority=high", "line 1: priority= must end the line"),
         ("hush # priority=1 ada", "line 1: priority= must end the line"),

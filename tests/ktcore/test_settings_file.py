@@ -82,5 +82,5 @@ def test_the_key_may_come_from_a_file_which_must_hold_one(parse, tmp_path):
     assert parse("KT_API_KEY=old", "--api-key-file", path).api_key.get_secret_value() == "secret"
     assert parse(f"KT_API_KEY_FILE={path}", "--api-key", "new").api_key.get_secret_value() == "new"
     path.write_text("\n")
-    with pytest.raises(UserError, match="has 0 lines"):
+    with pytest.raises(UserError, match="holds no key"):
         parse("", "--api-key-file", path)
