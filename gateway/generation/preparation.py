@@ -60,13 +60,13 @@ def prepare(request: GenerationRequest, model: ServedModel, serving: Serving) ->
     sampling = _sampling(request, model.defaults, serving.vocab_size)
     cap = _either(request.max_tokens, _either(model.defaults.max_tokens, serving.context_length))
     completion = functools.cache(lambda: plan_completion(request, sampling, model))
-    fim = functools.cache(lambda: FimEncoder(model.vocabulary))
+    fim = functools.cache(lambda: _fim_encoder(request, model, serving.context_length))
     jobs: list[Job] = []
     num_submitted = 0
     for prompt in request.prompts:
         thought, is_truncated = None, False
         if isinstance(prompt, Infill):
-            tokens, is_truncated = _read_infill(prompt, request.prompt_field, fim(), model, serving.context_length, cap)
+            tokens, is_truncated = _read_infill(prompt, fim(), serving.context_length, cap)
         else:
             tokens, thought = _read_prompt(
                 prompt, request.prompt_field, model, serving.context_length, request.answer_schema
@@ -123,15 +123,20 @@ def _read_prompt(
     return model.vocabulary.encode(prompt), None
 
 
-def _read_infill(
-    prompt: Infill, field: str, fim: FimEncoder, model: ServedModel, context_length: int, max_tokens: int
-) -> tuple[list[int], bool]:
+def _fim_encoder(request: GenerationRequest, model: ServedModel, context_length: int) -> FimEncoder:
+    """Refuses a text that is far too long. Thousands of prompts may share the suffix, so each text is counted once."""
+    encoder = FimEncoder(model.vocabulary)
+    whole = [prompt for prompt in request.prompts if isinstance(prompt, Infill) and not prompt.may_truncate]
+    for text in {text for prompt in whole for text in (prompt.prefix, prompt.suffix) if isinstance(text, str)}:
+        slices = (model.vocabulary.encode_plain(text[start:end]) for start, end in _whole_slices(text))
+        _refuse_if_hopeless(slices, request.prompt_field, context_length)
+    return encoder
+
+
+def _read_infill(prompt: Infill, fim: FimEncoder, context_length: int, max_tokens: int) -> tuple[list[int], bool]:
     """The tokens, and whether some of the text was left out."""
     if prompt.may_truncate:
         return fim.fitted(prompt, context_length - min(max_tokens, int(context_length * _INFILL_REPLY_SHARE)))
-    texts = [text for text in (prompt.prefix, prompt.suffix) if isinstance(text, str)]
-    slices = (model.vocabulary.encode_plain(text[start:end]) for text in texts for start, end in _whole_slices(text))
-    _refuse_if_hopeless(slices, field, context_length)
     return fim.whole(prompt), False
 
 

@@ -46,10 +46,10 @@ class FimTokens:
     ends: frozenset[int]  # what ends a middle: any marker, since it would start another part or file, and a few more
 
     def arrange(self, prefix: Sequence[int], suffix: Sequence[int], other_files: Sequence[int] = ()) -> list[int]:
-        """The prompt, without a BOS."""
+        """The prompt, without a BOS. The other files change least, so they come first and stay in the prefix cache."""
         middle = [] if self.middle is None else [self.middle]
         if self.is_suffix_first:
-            return [self.suffix, *suffix, self.prefix, *other_files, *prefix, *middle]
+            return [*other_files, self.suffix, *suffix, self.prefix, *prefix, *middle]
         return [*other_files, self.prefix, *prefix, self.suffix, *suffix, *middle]
 
 
@@ -57,8 +57,9 @@ def find_fim_tokens(tokenizer: Tokenizer, declared: Mapping[str, int]) -> FimTok
     """`declared` has the ids that the model's files give, by role. They win over the known spellings."""
     for spelling in _candidates(tokenizer, declared):
         names = {"prefix": spelling.prefix, "suffix": spelling.suffix, "middle": spelling.middle}
-        found = {role: declared.get(role, tokenizer.token_to_id(name)) for role, name in names.items() if name}
-        if None not in found.values():
+        sought = {role: declared.get(role, tokenizer.token_to_id(name)) for role, name in names.items() if name}
+        found = {role: token for role, token in sought.items() if token is not None}
+        if found == sought:
             return _with_optional_tokens(tokenizer, declared, found, spelling.is_suffix_first)
     return None
 

@@ -16,17 +16,18 @@ from gateway.http.body import validate
 from gateway.http.exchange import Exchange, arguments_object
 from gateway.json_encoding import Json, stencil, to_json
 
-_NEUTRAL_FIELDS: dict[str, tuple[object, ...]] = {"template": ("",), "context": ([],)}
+_NEUTRAL_FIELDS: dict[str, tuple[object, ...]] = {"suffix": ("",), "template": ("",), "context": ([],)}
 _NEUTRAL_OPTIONS = {"typical_p": (1,), "tfs_z": (1,), "mirostat": (0,)}
 
 
 class OllamaExchange(Exchange):
     schema: ClassVar[type[OllamaChatRequest | OllamaGenerateRequest]]
     stream_media_type = "application/x-ndjson"
+    neutral_fields: ClassVar = _NEUTRAL_FIELDS
 
     def __init__(self, fields: Json, model_name: str) -> None:
         options = validate(self.schema, fields)
-        refuse_unless_neutral(fields, _NEUTRAL_FIELDS)
+        refuse_unless_neutral(fields, self.neutral_fields)
         refuse_unless_neutral(fields.get("options") or {}, _NEUTRAL_OPTIONS, "options.")
         self.request = options.to_request()
         self.streamed = options.stream
@@ -101,6 +102,7 @@ class OllamaChatExchange(OllamaExchange):
 
 class OllamaGenerateExchange(OllamaExchange):
     schema = OllamaGenerateRequest
+    neutral_fields: ClassVar = {name: values for name, values in _NEUTRAL_FIELDS.items() if name != "suffix"}
 
     def _said(self, text: str, reasoning: str, calls: list[Json]) -> Json:
         return {"response": text, "thinking": reasoning} if reasoning else {"response": text}

@@ -105,6 +105,7 @@ def test_several_prompts_share_the_suffix_and_echo_only_themselves(client, sched
         ("/v1/completions", {"prompt": "a", "suffix": "z" * 2**19}, "more than"),
         ("/api/generate", {"prompt": "a" * CONTEXT, "suffix": "z"}, "maximum context length"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "suffix": "z"}, "suffix"),
+        ("/api/chat", {"messages": [{"role": "user", "content": "a"}], "suffix": "z"}, "suffix"),
         ("/infill", {"input_prefix": "a"}, "input_suffix"),
         ("/infill", {"input_prefix": "", "input_suffix": "", "input_extra": [{}]}, "input_extra[0].text"),
         ("/infill", {"input_prefix": "", "input_suffix": "", "lora": [{"id": 0, "scale": 0.5}]}, "lora"),

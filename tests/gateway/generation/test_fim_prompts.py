@@ -1,9 +1,15 @@
+from dataclasses import replace
+from unittest.mock import Mock
+
 import pytest
 
 from gateway.generation.fim import FimEncoder
-from gateway.request import Infill, SourceFile
+from gateway.generation.preparation import prepare
+from gateway.request import GenerationRequest, Infill, SourceFile
+from ktcore.messages import Serving
 from ktcore.vocabulary.builders import Kind
 from ktcore.vocabulary.from_gguf import gguf_vocabulary
+from tests.gateway.chat.families import model_of
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
@@ -83,3 +89,18 @@ def test_other_files_are_parted_by_text_where_there_is_no_token_for_it():
     vocabulary = vocabulary_with(["<PRE>", "<SUF>", "<MID>"], add_space_prefix=False)
     tokens, is_truncated = FimEncoder(vocabulary).fitted(Infill("a", "z", [SourceFile("f", "x\n")]), 99)
     assert (spelled(vocabulary, tokens), is_truncated) == ("<s>\n\n--- snippet ---\n\nx\n<PRE>a<SUF>z<MID>", False)
+
+
+def test_other_files_come_first_even_where_the_suffix_precedes_the_prefix():
+    vocabulary = vocabulary_with(["<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>"], add_space_prefix=False)
+    tokens, _ = FimEncoder(vocabulary).fitted(Infill("a", "z", [SourceFile("f", "x")]), 99)
+    assert spelled(vocabulary, tokens) == "<s>\n\n--- snippet ---\n\nx<[fim-suffix]>z<[fim-prefix]>a<[fim-middle]>"
+
+
+def test_a_long_suffix_is_not_tokenized_again_for_each_prompt():
+    vocabulary = vocabulary_with(["<PRE>", "<SUF>", "<MID>"], add_space_prefix=False)
+    vocabulary.encode_plain = Mock(wraps=vocabulary.encode_plain)
+    suffix = "z" * (2**18 + 1)
+    request = GenerationRequest([Infill(prefix, suffix) for prefix in "abc"], "prompt")
+    assert len(prepare(request, replace(model_of("hermes"), vocabulary=vocabulary), Serving(2**19, 300))) == 3
+    assert sum(len(call.args[0]) for call in vocabulary.encode_plain.call_args_list) < 3 * len(suffix)
