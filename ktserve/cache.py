@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ktcore.errors import UserError
 from ktcore.flags import FlagParser
-from ktcore.settings import Settings, absolute_path
+from ktcore.settings import absolute_path
 from ktcore.sizes import describe_size
 from kvpool.folder import CacheFolder, Entry
 
@@ -24,7 +24,7 @@ def cache_parser() -> argparse.ArgumentParser:
 
 def run_cache(arguments: Sequence[str]) -> int:
     given, rest = cache_parser().parse_known_args(arguments)
-    parent = absolute_path(given.disk_cache) if given.disk_cache else stored_settings("ktserve cache", rest).disk_cache
+    parent = absolute_path(given.disk_cache) if given.disk_cache else keyless_parser("cache").parse(rest)[0].disk_cache
     if parent is None:
         raise UserError("name the cache's folder with --disk-cache DIR")
     with explaining_os_errors(f"{given.action} the cache in {parent}"):
@@ -32,11 +32,11 @@ def run_cache(arguments: Sequence[str]) -> int:
     return 0
 
 
-def stored_settings(command: str, arguments: Sequence[str]) -> Settings:
+def keyless_parser(command: str, description: str = "") -> FlagParser:
     """For a command that looks after what a server keeps on disk, and so must find it as the server does."""
-    parser = FlagParser(command)
+    parser = FlagParser(f"ktserve {command}", description=description)
     parser.reads_api_keys = False
-    return parser.parse(arguments)[0]
+    return parser
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from ktcore.files.naming import CONFIG_AND_TOKENIZER_FILES, CONFIG_FILE, INDEX_F
 
 logger = logging.getLogger(__name__)
 
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w./-]+))?", re.ASCII)
+_HUB_NAME = re.compile(rf"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>{naming.QUANT_PATTERN}))?", re.ASCII)
 _WHOLE_FOLDER = "."  # the path of a safetensors model within its repository
 _WITHOUT_MTP = "carrying on without %s: %s"
 

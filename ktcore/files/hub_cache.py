@@ -57,7 +57,12 @@ def scan() -> "HFCacheInfo":
     """Its paths are resolved. A repo with any fault, such as a broken link, is left out, with a warning."""
     from huggingface_hub import HFCacheInfo, scan_cache_dir
 
-    return scan_cache_dir(cache_root()) if cache_root().is_dir() else HFCacheInfo(0, frozenset(), frozenset(), [])
+    if not cache_root().is_dir():
+        return HFCacheInfo(0, frozenset(), frozenset(), [])
+    try:
+        return scan_cache_dir(cache_root())
+    except UnicodeDecodeError as error:
+        raise UserError(f"a file in {cache_root()}/*/refs is not text, as macOS's ._main is not; delete it") from error
 
 
 def cached_snapshots(repo: str) -> list[Path]:
@@ -97,15 +102,14 @@ def remove_abandoned_downloads(repo: str) -> int:
     """A killed download leaves `ETAG.RANDOM.incomplete`, which the library never resumes. Returns the bytes freed."""
     from filelock import FileLock
 
-    folder, freed = cache_folder(repo).name, 0
-    with contextlib.suppress(OSError):  # a shared cache may have folders that we cannot read
-        for file in scan().incomplete_files:
-            etag, *rest = file.file_path.name.split(".")
-            if folder in file.file_path.parts and len(rest) > 1:
-                # A download that is still going holds this lock.
-                with contextlib.suppress(OSError), FileLock(lock_folder(repo) / f"{etag}.lock", timeout=0):
-                    file.file_path.unlink()
-                    freed += file.size_on_disk
+    freed = 0
+    # Every download asks this, and `scan` would let a fault in any other repo stop it.
+    for path in cache_folder(repo).glob("blobs/*.*.incomplete"):
+        lock = FileLock(lock_folder(repo) / f"{path.name.partition('.')[0]}.lock", timeout=0)
+        with contextlib.suppress(OSError), lock:  # a download that is still going holds this lock
+            size = path.stat().st_size
+            path.unlink()
+            freed += size
     return freed
 
 
@@ -127,7 +131,7 @@ def remove_files(repo: str, paths: Collection[Path]) -> int:
     if kept := [blob for blob in strategy.blobs if blob.exists()]:  # the library only logs that it was refused
         raise UserError(f"cannot remove {kept[0]}: Permission denied")
     freed = strategy.expected_freed_size + remove_abandoned_downloads(repo)
-    if _is_empty(cache_folder(repo)) and all(file.file_path in paths for file in files):
+    if _is_empty(cache_folder(repo)):
         cache = _only(repo)
         cache.delete_revisions(*(revision.commit_hash for each in cache.repos for revision in each.revisions)).execute()
     return freed
@@ -140,4 +144,7 @@ def _only(repo: str) -> "HFCacheInfo":
 
 
 def _is_empty(folder: Path) -> bool:
-    return {path.name for path in folder.glob("*")} <= _REPO_PARTS and not any(folder.glob("blobs/*"))
+    """This does not go by `scan`, which overlooks a link to a folder."""
+    contents = [*folder.glob("blobs/*"), *folder.glob("snapshots/**/*")]
+    has_files = any(path.is_symlink() or not path.is_dir() for path in contents)
+    return not has_files and {path.name for path in folder.glob("*")} <= _REPO_PARTS

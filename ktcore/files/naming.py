@@ -12,6 +12,7 @@ CONFIG_FILE = "config.json"
 MISTRAL_CONFIG_FILE = "params.json"  # some of Mistral's folders have only this, beside "consolidated" weights
 INDEX_FILE = "model.safetensors.index.json"
 DEFAULT_QUANT = "latest"  # stands for the quant that llama.cpp picks when none is named
+QUANT_PATTERN = r"[\w./-]+"  # what may follow `org/repo:`; a file's name may also hold spaces and brackets
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json")
 # Data only: a repository's Python files are never fetched.
 CONFIG_AND_TOKENIZER_FILES = (
@@ -59,6 +60,9 @@ def gguf_models(names: Iterable[str], quant: str | None = None) -> list[str]:
         return models
     if quant == DEFAULT_QUANT:
         return gguf_models(models, "Q4_K_M") or gguf_models(models, "Q8_0") or models
+    # A whole name wins over the longer ones that contain it, or nothing could select its model.
+    if named := [model for model in models if model_stem(model) == model_stem(quant)]:
+        return named
     # Q2_K must not select Q2_K_L, nor F16 BF16.
     tag = re.compile(rf"(?<![a-z0-9]){re.escape(model_stem(quant))}(?![a-z0-9_])", re.I)
     matching = [model for model in models if tag.search(model_stem(model))]
@@ -69,8 +73,9 @@ def quant_naming(model: str, models: Collection[str]) -> str:
     """What to write after `org/repo:` for `model`: its quant, or more of its name if others have that too."""
     stem = model_stem(PurePosixPath(model).name)
     tag = re.search(f"({_UD})?{_QUANT_TAG.pattern}.*", stem, re.I)
-    endings = [tag[0], stem] if tag else [stem]
-    return next((ending for ending in endings if gguf_models(models, ending) == [model]), model_stem(model))
+    endings = [tag[0], stem, model_stem(model)] if tag else [stem, model_stem(model)]
+    words = (word for ending in endings for word in re.findall(QUANT_PATTERN, ending, re.ASCII))
+    return next((word for word in words if gguf_models(models, word) == [model]), model_stem(model))
 
 
 def mtp_folders(model: str) -> list[PurePosixPath]:

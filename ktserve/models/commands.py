@@ -6,12 +6,13 @@ import time
 from collections.abc import Sequence
 
 from ktcore.daemon import set_log_level
+from ktcore.errors import UserError
 from ktcore.files.hub_downloads import Download
 from ktcore.files.identity import weight_files
 from ktcore.flags import FlagParser
 from ktcore.settings import Settings, absolute_path
 from ktcore.sizes import describe_size
-from ktserve.cache import explaining_os_errors, stored_settings
+from ktserve.cache import explaining_os_errors, keyless_parser
 from ktserve.models.inventory import Conversion, Inventory
 from ktserve.models.removal import Removal
 
@@ -24,16 +25,16 @@ def list_parser() -> argparse.ArgumentParser:
 
 def pull_parser() -> FlagParser:
     description = "Download MODEL, and convert it if --quantize is given, as `run` would with the same flags."
-    parser = FlagParser("ktserve pull", description=description)
-    parser.reads_api_keys = False
-    return parser
+    return keyless_parser("pull", description)
 
 
 def rm_parser() -> argparse.ArgumentParser:
     parser = _parser("rm", "Remove downloads and --quantize results. Your own files and folders are never removed.")
     parser.add_argument("models", nargs="+", metavar="MODEL", help="a name that `ktserve list` shows")
     scope = parser.add_mutually_exclusive_group()
-    scope.add_argument("--quantize", type=str.lower, choices=("q8_0", "q4_0"), help="remove only this conversion")
+    scope.add_argument(
+        "--quantize", action="append", type=str.lower, choices=("q8_0", "q4_0"), help="remove only this conversion"
+    )
     scope.add_argument("--all", action="store_true", help="remove every download and conversion of MODEL")
     return parser
 
@@ -71,10 +72,13 @@ def _pull(settings: Settings) -> None:
 def run_rm(arguments: Sequence[str]) -> None:
     given = rm_parser().parse_intermixed_args(arguments)
     names = [name.strip() for name in given.models]
+    quantize, *other_formats = set(given.quantize or [None])
+    if other_formats:
+        raise UserError("--quantize applies to every MODEL, so nothing was removed; give one format to a command")
     with explaining_os_errors(f"remove {', '.join(names)}"):
         removal = Removal(_inventory("rm", given, names))
         for name in names:
-            removal.add(name, given.quantize, given.all)
+            removal.add(name, quantize, given.all)
         for line in removal.run():
             print(line, flush=True)
 
@@ -88,8 +92,9 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def _inventory(command: str, given: argparse.Namespace, names: list[str]) -> Inventory:
     flags = {"--cache-dir": given.cache_dir, "--settings-file": given.settings_file}
-    settings = stored_settings(f"ktserve {command}", [f"{flag}={value}" for flag, value in flags.items() if value])
-    return Inventory(settings.cache_dir, [path.resolve() for path in map(absolute_path, names) if path.is_dir()])
+    arguments = [f"{flag}={value}" for flag, value in flags.items() if value]
+    cache_dirs = {settings.cache_dir.resolve() for settings in keyless_parser(command).parse_models(arguments)[0]}
+    return Inventory(cache_dirs, [path.resolve() for path in map(absolute_path, names) if path.is_dir()])
 
 
 def _row(name: str, size: int, modified: float, is_complete: bool) -> tuple[str, str, str]:

@@ -40,10 +40,10 @@ class Conversion:
 
 
 class Inventory:
-    def __init__(self, cache_dir: Path, folders: list[Path]) -> None:
+    def __init__(self, cache_dirs: set[Path], folders: list[Path]) -> None:
         """A result may not say what it was made from. It is then matched with the downloads, and with `folders`."""
         self.repos, self.faults = scan_repos()
-        files = converted_files(cache_dir)
+        files = [file for cache_dir in sorted(cache_dirs) for file in converted_files(cache_dir)]
         sources = {file.source_id: file.source for file in files if file.source}
         if any(file.source_id not in sources for file in files):
             snapshots = [snapshot for repo in self.repos.values() for snapshot in repo.snapshots]

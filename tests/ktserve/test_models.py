@@ -201,3 +201,59 @@ def test_a_conversion_keeps_its_name_when_another_tool_removes_the_download(hub,
     assert listed() == ["org/m --quantize q8_0"]
     ktserve("rm", "org/m")
     assert listed() == []
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["m-Q4_K_M.gguf", "m-Q4_K_M-imat.gguf"],
+        ["m-Q4_K_M.gguf", "old/m-Q4_K_M.gguf"],
+        ["my model Q4_K_M (1).gguf", "m-Q8_0+imat.gguf", "a model.gguf"],
+    ],
+)
+def test_run_and_rm_take_the_names_of_files_that_are_alike_or_odd(hub, ktserve, listed, files):
+    hub.repos["org/odd"] = {file: file.encode() for file in files}
+    paths = fetch(*files, repo="org/odd")
+    names = listed()
+    assert {str(hub_files.find_cached_model(HubName.parse(name), prefer_gguf=False)) for name in names} == set(paths)
+    for left, name in reversed(list(enumerate(names))):
+        ktserve("rm", name)
+        assert len(listed()) == left
+
+
+def test_two_listed_conversions_on_one_line_do_not_share_the_last_format(hub, llama, ktserve, listed):
+    offer(hub, llama)
+    for model in ("org/m", llama):
+        ktserve("pull", model, "--quantize", "q4_0")
+    with pytest.raises(UserError, match="one format"):
+        ktserve("rm", "org/m", "--quantize", "q8_0", llama, "--quantize", "q4_0")
+    assert len(listed()) == 3
+
+
+def test_a_link_to_a_users_folder_keeps_the_repos_folder(ktserve, tmp_path):
+    fetch("m-Q8_0.gguf")
+    link = hub_cache.cached_snapshots("org/q")[0] / "mine"
+    (tmp_path / "mine").mkdir()
+    link.symlink_to(tmp_path / "mine")
+    ktserve("rm", "org/q:Q8_0")
+    assert link.is_dir()
+
+
+def test_an_unreadable_reference_in_another_repo_stops_no_download(hub, llama, ktserve):
+    fetch("m-Q8_0.gguf")
+    (hub_cache.cache_folder("org/q") / "refs").mkdir(exist_ok=True)
+    (hub_cache.cache_folder("org/q") / "refs/._main").write_bytes(b"\0\5\x16\7\xb0")  # as a copy from macOS leaves
+    offer(hub, llama)
+    assert ktserve("pull", "org/m").startswith("org/m: ")
+    with pytest.raises(UserError, match="refs"):
+        ktserve("list")
+
+
+def test_each_model_of_a_settings_file_may_have_its_own_cache_dir(llama, ktserve, tmp_path, monkeypatch):
+    monkeypatch.delenv("KT_CACHE_DIR")
+    sections = (f"[{form}]\nmodel={llama}\nquantize={form}\ncache-dir={tmp_path / form}\n" for form in ("q8_0", "q4_0"))
+    (tmp_path / "team.conf").write_text("".join(sections))
+    ktserve("pull", "--settings-file", "team.conf")
+    assert ktserve("list", "--settings-file", "team.conf").count("--quantize") == 2
+    ktserve("rm", llama, "--all", "--settings-file", "team.conf")
+    assert not list(tmp_path.glob("q?_0/*.gguf"))
