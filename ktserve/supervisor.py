@@ -77,6 +77,8 @@ def supervise(daemons: Sequence[Daemon], settings: Settings, is_ready: Callable[
             print(greeting, flush=True)
             notify.ready()
             supervisor.keep_running()
+        elif supervisor.has_loaded_model:
+            supervisor.drain()
         notify.stopping()
     return 0 if signals.stop_requests else 1
 
@@ -148,9 +150,14 @@ class _Supervisor:
             for child in self._children:
                 self._revive(child)
             self._tick()
-        self._drain()
+        self.drain()
 
-    def _drain(self) -> None:
+    @property
+    def has_loaded_model(self) -> bool:
+        """Such a model may have open requests, although another still loads."""
+        return bool(self._loaded_models)
+
+    def drain(self) -> None:
         """Only a single SIGTERM is patient. The daemon that drains keeps the deadline; ours is in case it hangs."""
         draining = [child for child in self._children if child.daemon.drains]
         if self._signals.stop_requests != [signal.SIGTERM]:

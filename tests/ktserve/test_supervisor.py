@@ -26,7 +26,10 @@ child._FIRST_BACK_OFF_SECONDS = child._LEAST_SECONDS_BETWEEN_STARTS = 0.01
 supervisor.MAX_FAILED_STARTS = 2
 supervisor._STOP_SECONDS = float(sys.argv[1])
 roles = sys.argv[2].split(",")
-daemons = [child.Daemon(f"kt-{role}", "toy", {"ROLE": role}, model=role.partition("@")[2]) for role in roles]
+daemons = [
+    child.Daemon(f"kt-{role}", "toy", {"ROLE": role}, drains=role == "gateway", model=role.partition("@")[2])
+    for role in roles
+]
 start_logging("ktserve")
 with reporting_errors("ktserve"):
     settings = FlagParser("ktserve").parse(sys.argv[3:])[0]
@@ -45,6 +48,8 @@ def serve(settings):
         raise UserError("the model is bad")
     if role == "stubborn":
         signal.signal(daemon.STOP_SIGNAL, signal.SIG_IGN)
+    if role == "gateway":
+        signal.signal(daemon.DRAIN_SIGNAL, lambda *_: (Path("drained").touch(), os._exit(0)))
     settings.engine_socket.touch()
     notify.ready()
     Path(f"{role}.new").write_text(json.dumps({"pid": os.getpid(), **settings.to_variables()}))
@@ -234,6 +239,14 @@ def test_a_model_that_has_loaded_is_restarted_while_another_still_loads(start, h
     wait_until((home / "engine@small").exists)
     replace_by(signal.SIGKILL, home, "engine@small")
     assert server.poll() is None
+
+
+def test_sigterm_drains_a_model_that_has_loaded_while_another_still_loads(start, home):
+    server = start("engine@small,slow,gateway")
+    wait_until(lambda: (home / "engine@small").exists() and (home / "gateway").exists())
+    replace_by(signal.SIGKILL, home, "engine@small")  # by now the supervisor knows that it has loaded
+    server.terminate()
+    assert finish(server, home)[0] == 0 and (home / "drained").exists()
 
 
 def test_each_expert_worker_gets_its_index():
