@@ -15,8 +15,11 @@ logger = logging.getLogger(__name__)
 _CARDS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
-def share_cores(models: Sequence[Settings]) -> list[Settings]:
-    """Fills in `cpus`. Models with the same --cpus divide those, and models with none divide the rest."""
+def share_cores(models: Sequence[Settings], parts: Sequence[int] | None = None) -> list[Settings]:
+    """Fills in `cpus`. Models with the same --cpus divide those, and models with none divide the rest.
+
+    Those with no --cpu-infer divide in the ratio of their `parts`, or else equally.
+    """
     if len(models) == 1:
         return list(models)
     allowed = frozenset(os.sched_getaffinity(0))
@@ -28,7 +31,9 @@ def share_cores(models: Sequence[Settings]) -> list[Settings]:
     for pool in dict.fromkeys(pools):
         members = [index for index, each in enumerate(pools) if each == pool]
         capacity = max(1, hardware.allowed_cpus() * len(pool) // len(allowed))  # this pool's part of a cgroup's quota
-        shared |= dict(zip(members, _divide([models[index] for index in members], pool, capacity), strict=True))
+        ratio = [parts[index] if parts else 1 for index in members]
+        divided = _divide([models[index] for index in members], ratio, pool, capacity)
+        shared |= dict(zip(members, divided, strict=True))
     return [shared[index] for index in range(len(models))]
 
 
@@ -77,7 +82,7 @@ def describe_cpus(cpus: frozenset[int]) -> str:
     return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
 
 
-def _divide(models: Sequence[Settings], pool: frozenset[int], capacity: int) -> list[Settings]:
+def _divide(models: Sequence[Settings], parts: Sequence[int], pool: frozenset[int], capacity: int) -> list[Settings]:
     """Each model gets whole cores on every node, so it has as many workers as alone, and so the same logits."""
     nodes = topology.usable_nodes(set(pool))
     num_cores = sum(map(len, nodes))
@@ -87,7 +92,7 @@ def _divide(models: Sequence[Settings], pool: frozenset[int], capacity: int) -> 
         return [each.model_copy(update={"cpus": describe_cpus(pool), "cpu_infer": 1}) for each in models]
     if min(map(len, nodes)) < len(models):
         nodes = [[core for node in nodes for core in node]]
-    threads = _count_threads([each.cpu_infer for each in models], min(num_cores, capacity), capacity)
+    threads = _count_threads([each.cpu_infer for each in models], parts, min(num_cores, capacity), capacity)
     shares: list[set[int]] = [set() for _ in models]
     for node in nodes:
         cores = iter(node)
@@ -103,9 +108,10 @@ def _divide(models: Sequence[Settings], pool: frozenset[int], capacity: int) -> 
     return divided
 
 
-def _count_threads(asked: Sequence[int | None], num_cores: int, capacity: int) -> list[int]:
-    """A --cpu-infer comes first, and the other models have equal parts of the cores that are left."""
-    rest = iter(_apportion(num_cores - sum(filter(None, asked)), [1] * asked.count(None)))
+def _count_threads(asked: Sequence[int | None], parts: Sequence[int], num_cores: int, capacity: int) -> list[int]:
+    """A --cpu-infer comes first, and the other models divide the cores that are left."""
+    open_parts = [part for part, count in zip(parts, asked, strict=True) if count is None]
+    rest = iter(_apportion(num_cores - sum(filter(None, asked)), open_parts))
     threads = [count or next(rest) for count in asked]
     if sum(threads) <= capacity:
         return threads

@@ -61,11 +61,12 @@ def refuse_clashes(models: Sequence[Settings]) -> None:
                 raise UserError(f"{count} models have {variable_name(field)}={value}; give each its own")
 
 
-def keep_apart(models: Sequence[Settings]) -> list[Settings]:
+def keep_apart(models: Sequence[Settings], core_parts: Sequence[int] | None = None) -> list[Settings]:
     """Gives each of these named models its own cores, and its own file where they share --routing-counts."""
     refuse_clashes(models)
     paths = Counter(settings.routing_counts for settings in models)
-    return share_cores([_with_own_counts(each) if paths[each.routing_counts] > 1 else each for each in models])
+    models = [_with_own_counts(each) if paths[each.routing_counts] > 1 else each for each in models]
+    return share_cores(models, core_parts)
 
 
 def _with_own_counts(settings: Settings) -> Settings:

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from engine.model import fetch_model
 from engine.placement.preflight import preflight
-from engine.placement.sharing import cards_here, open_tenant, share_memory
+from engine.placement.sharing import cards_here, open_tenant, share_machine
 from ktcore import hardware
 from ktcore.errors import UserError
 from ktcore.files.locate import ModelFiles, locate_headers, with_local_paths
 from ktcore.settings import Settings
-from ktcore.several import keep_apart
 from ktserve.model_names import with_distinct_names
 
 logger = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ def prepare_models(models: Sequence[Settings]) -> list[Settings]:
         return [preflight(with_local_paths(models[0], files), files)]
     with located(models) as found:  # so that models which cannot run together are refused before any download
         tenants = [open_tenant(settings, files, cards_here) for settings, files in found]
-    division = share_memory(tenants, hardware.available_memory())
+    division = share_machine(tenants, hardware.available_memory())
     if division.shortfalls:
         raise UserError(division.shortfalls[0])
     return [_prepare_one_of_several(settings) for settings in division.models]
@@ -32,10 +31,10 @@ def prepare_models(models: Sequence[Settings]) -> list[Settings]:
 
 @contextlib.contextmanager
 def located(models: Sequence[Settings]) -> Iterator[list[tuple[Settings, ModelFiles]]]:
-    """Each model with its name and its cores, and files that may hold only their headers."""
+    """Each model with its name, and files that may hold only their headers."""
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(locate_headers(settings)) for settings in models]
-        yield list(zip(keep_apart(with_distinct_names(models, files)), files, strict=True))
+        yield list(zip(with_distinct_names(models, files), files, strict=True))
 
 
 def _prepare_one_of_several(settings: Settings) -> Settings:

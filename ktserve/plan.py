@@ -16,7 +16,7 @@ from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.preflight import obstacle_to_cuda
 from engine.placement.rules import Rules, rules_of
 from engine.placement.served_experts import CacheSize, ExpertCachePlan
-from engine.placement.sharing import Cards, cards_here, device_sizes, open_tenant, share_memory
+from engine.placement.sharing import Cards, cards_here, device_sizes, open_tenant, share_machine
 from ktcore import hardware
 from ktcore.cores import confined
 from ktcore.errors import UserError
@@ -73,7 +73,7 @@ def _show_several(
         return cards_here(settings, model) if gpus is None else _visible(gpus, settings)
 
     tenants = [open_tenant(settings, files, find_cards) for settings, files in found]
-    division, needs, shortfalls = share_memory(tenants, ram), {}, []
+    division, needs, shortfalls = share_machine(tenants, ram), {}, []
     for tenant, settings, (_, files) in zip(tenants, division.models, found, strict=True):
         plan = _show_model(console, settings, files, gpus, ram)
         console.print(f"It computes on CPUs {settings.cpus} of this machine.\n", soft_wrap=True)

@@ -1,9 +1,10 @@
-"""Divides RAM and the cards among a server's models, as a --ram-limit and a --vram-limit for each.
+"""Divides the machine among a server's models, as a --ram-limit, a --vram-limit and --cpus for each.
 
 Each model is then planned as if it were alone on a machine of that size.
 """
 
 import logging
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,7 @@ from ktcore.sizes import describe_size
 logger = logging.getLogger(__name__)
 
 _RAM = "RAM"
+_USEFUL_POOL = 8192  # tokens that even the smallest model gets before a large one takes its greater part
 
 Cards = Sequence[tuple[str, int]]  # the machine's number for each card, and its bytes
 
@@ -55,14 +57,17 @@ class Tenant:
 class Division(NamedTuple):
     models: list[Settings]  # with their limits
     shortfalls: list[str]  # a sentence for each device that cannot hold its models together
+    core_parts: list[int]  # the ratio in which they can use the cores
 
 
 class _Claim(NamedTuple):
     """The bytes that a model can use of one device."""
 
     steps: Sequence[int]  # rising: the least that it runs in, and then with more of its weights loaded
+    for_useful_pool: int  # on top of its step
     roomy: int  # with its whole default pool
     takes_more: bool  # as an expert cache does
+    read_per_token: int
 
 
 def open_tenant(settings: Settings, files: ModelFiles, find_cards: Callable[[Settings, Model], Cards]) -> Tenant:
@@ -86,33 +91,43 @@ def device_sizes(tenants: Sequence[Tenant], ram: int) -> dict[str, int]:
     return {_RAM: ram} | {_card_name(number): nbytes for tenant in tenants for number, nbytes in tenant.cards}
 
 
-def share_memory(tenants: Sequence[Tenant], ram: int) -> Division:
+def share_machine(tenants: Sequence[Tenant], ram: int) -> Division:
+    """For `ktserve run` and `plan`, which see all the models' files at once."""
+    division = _share_memory(tenants, ram)
+    return division._replace(models=keep_apart(division.models, division.core_parts))
+
+
+def _share_memory(tenants: Sequence[Tenant], ram: int) -> Division:
     sizes = device_sizes(tenants, ram - sum(tenant.settings.host_cache for tenant in tenants))
     tenants = _move_overflow_to_cpu(tenants, sizes)
     claims = [_claims_of(tenant) for tenant in tenants]
+    parts = [_part_for(sum(claim.read_per_token for claim in own.values())) for own in claims]
     limits: list[dict[str, int]] = [{} for _ in tenants]
     shortfalls = []
     for device, size in sizes.items():
         here = {index: own[device] for index, own in enumerate(claims) if device in own}
-        for index, share in zip(here, _divide(size, list(here.values())), strict=True):
+        shares = _divide(size, list(here.values()), [parts[index] for index in here])
+        for index, share in zip(here, shares, strict=True):
             limits[index][device] = share
         if len(here) > 1 and sum(claim.steps[0] for claim in here.values()) > size:
             needs = {str(tenants[index].settings.model_name): claim.steps[0] for index, claim in here.items()}
             shortfalls.append(_shortfall(device, size, needs))
-    return Division([_limited(tenant, own) for tenant, own in zip(tenants, limits, strict=True)], shortfalls)
+    models = [_limited(tenant, own) for tenant, own in zip(tenants, limits, strict=True)]
+    return Division(models, shortfalls, [_part_for(own[_RAM].read_per_token) for own in claims])
 
 
 def take_share(models: Sequence[Settings], own: int) -> Settings:
     """For an engine or a worker: its model's settings, to whose CPUs and cards this process is then confined.
 
     Daemons that systemd starts come up in any order, so each divides the machine's whole memory, not what is free.
+    Their cores follow from the settings alone: a model's files may arrive or change after another has taken its cores.
     """
     models = keep_apart(models)
     settings = models[own]
     if len(models) > 1:
         tenants = {index: tenant for index, each in enumerate(models) if (tenant := _try_to_open(each))}
         if own in tenants:
-            division = share_memory(list(tenants.values()), hardware.total_memory())
+            division = _share_memory(list(tenants.values()), hardware.total_memory())
             for shortfall in division.shortfalls:
                 logger.warning("%s", shortfall)
             settings = division.models[list(tenants).index(own)]
@@ -153,6 +168,7 @@ def _claims_of(tenant: Tenant) -> dict[str, _Claim]:
     settings, description, rules = tenant.settings, tenant.model.description, rules_of(tenant.settings)
     machine = Machine(sys.maxsize, settings.limit_cards([nbytes for _, nbytes in tenant.cards]))
     roomy_pool = settings.cache_lens or roomy_pool_tokens(description)
+    useful_pool = settings.cache_lens or _USEFUL_POOL
     least_pool = settings.cache_lens or SMALLEST_DEFAULT_POOL
     least = {
         "cache_lens": least_pool,
@@ -166,32 +182,50 @@ def _claims_of(tenant: Tenant) -> dict[str, _Claim]:
     whole = make_plan(tenant.model, settings, machine, rules)
     claims = {}
     for index, (name, device) in enumerate(tenant.devices.items()):
-        roomy = whole.devices[name].needed(roomy_pool)
-        if name == CPU and settings.cache_lens is None:
-            roomy += whole.devices[name].pool_bytes(roomy_pool)  # the default pool takes half of what is spare
-        needs = [plan.devices[name].needed(plan.pool_tokens) for plan in steps]
-        limit = settings.ram_limit if name == CPU else settings.vram_limit_of(index - 1)
-        takes_more = name == CPU or whole.expert_cache is not None
-        claims[device] = _Claim(needs, roomy, takes_more) if limit is None else _Claim([limit], limit, False)
+        planned, reads = whole.devices[name], whole.bytes_read_per_token.get(name, 0)
+        roomy, for_useful_pool = planned.needed(roomy_pool), planned.pool_bytes(useful_pool - least_pool)
+        if name == CPU and settings.cache_lens is None:  # the default pool takes half of what is spare
+            roomy += planned.pool_bytes(roomy_pool)
+            for_useful_pool += planned.pool_bytes(useful_pool)
+        if (limit := settings.ram_limit if name == CPU else settings.vram_limit_of(index - 1)) is None:
+            needs = [plan.devices[name].needed(plan.pool_tokens) for plan in steps]
+            claims[device] = _Claim(needs, for_useful_pool, roomy, name == CPU or whole.expert_cache is not None, reads)
+        else:
+            claims[device] = _Claim([limit], 0, limit, False, reads)
     return claims
 
 
-def _divide(size: int, claims: Sequence[_Claim]) -> list[int]:
-    """Each model gets the least that it runs in. Then weights are loaded, and then the pools grow in equal parts."""
+def _part_for(bytes_per_token: int) -> int:
+    """Equal parts would halve a large model for the sake of a tiny one, and parts by bytes would starve the tiny one.
+
+    A token takes its bytes over its cores, and the sum of those times is least with cores by the square root.
+    """
+    return max(1, math.isqrt(bytes_per_token))
+
+
+def _divide(size: int, claims: Sequence[_Claim], parts: Sequence[int]) -> list[int]:
+    """Each model gets the least that it runs in. Then weights are loaded, and then the pools grow."""
     shares = [claim.steps[0] for claim in claims]
     everyone = range(len(claims))
 
     def left() -> int:
         return max(0, size - sum(shares))
 
+    def grow(wants: Sequence[int], ratio: Sequence[int]) -> None:
+        """A model that wants less than its part goes first, and leaves the difference to the others."""
+        open_parts = sum(ratio)
+        for index in sorted(everyone, key=lambda index: wants[index] / ratio[index]):
+            shares[index] += min(max(0, wants[index]), left() * ratio[index] // open_parts)
+            open_parts -= ratio[index]
+
     # Room for half of a step's weights loads none of them. The smallest go first, so that most models are whole.
     for index in sorted(everyone, key=lambda index: claims[index].steps[-1]):
         shares[index] = max(step for step in claims[index].steps if step <= shares[index] + left())
-    for done, index in enumerate(sorted(everyone, key=lambda index: claims[index].roomy - shares[index])):
-        shares[index] += min(max(0, claims[index].roomy - shares[index]), left() // (len(claims) - done))
-    takers = [index for index in everyone if claims[index].takes_more] or list(everyone)
-    extra = left() // max(1, len(takers))
-    return [share + extra * (index in takers) for index, share in enumerate(shares)]
+    grow([claim.for_useful_pool for claim in claims], [1] * len(claims))
+    grow([claim.roomy - share for claim, share in zip(claims, shares, strict=True)], parts)
+    has_takers = any(claim.takes_more for claim in claims)
+    grow([size if claim.takes_more or not has_takers else 0 for claim in claims], parts)
+    return shares
 
 
 def _limited(tenant: Tenant, limits: Mapping[str, int]) -> Settings:

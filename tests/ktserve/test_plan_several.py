@@ -5,12 +5,14 @@ import re
 
 import pytest
 
-from ktcore import hardware
+from benchmarks import real_shapes
+from ktcore import hardware, topology
 from ktcore.errors import UserError
 from ktcore.flags import FlagParser
 from ktcore.hardware import parse_size
 from ktserve.plan import show_plans
-from tests.engine.placement.full_size import write_r1_header
+from tests.engine.placement.full_size import write_q8_header, write_r1_header
+from tests.ktcore.machines import EPYC, install
 
 GB = 2**30
 
@@ -84,6 +86,30 @@ def test_a_model_for_which_the_card_has_no_room_runs_on_the_cpu_unless_it_insist
 def test_models_that_fit_only_one_at_a_time_are_refused(plan):
     with pytest.raises(UserError, match=r"RAM is too small for the models together: it has 512\.0 GB"):
         plan([], 512, "KT_MMAP=none", "KT_MMAP=none")
+
+
+@pytest.fixture
+def big_and_small(tmp_path):
+    write_q8_header(tmp_path / "small.gguf", real_shapes.qwen35moe(range(24), experts=8, vocabulary=32000))
+    return [tmp_path / "r1.gguf", tmp_path / "small.gguf"]
+
+
+@pytest.mark.parametrize("gpus", [[], [24]])
+def test_a_small_model_leaves_a_large_one_most_of_the_cores(plan, big_and_small, tmp_path, monkeypatch, gpus):
+    install(EPYC, tmp_path, monkeypatch)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None)
+    text, _ = plan(gpus, 512, words=big_and_small)
+    big, small = (set(topology.parse_list(cpus)) for cpus in re.findall(r"computes on CPUs (\S+)", text))
+    assert len(big) >= 48 and not big & small and len(topology.usable_nodes(small)) == 2
+
+
+@pytest.mark.parametrize(("gpus", "ram"), [([], 395), ([24], 512)])
+def test_a_small_model_leaves_a_large_one_most_of_its_pool(plan, big_and_small, gpus, ram):
+    def pools(words):
+        return [int(count) for count in re.findall(r"KV pool, (\d+) tokens", plan(gpus, ram, words=words)[0])]
+
+    [alone], [big, small] = pools(big_and_small[:1]), pools(big_and_small)
+    assert big > alone / 2 and small >= 8192
 
 
 def test_files_of_one_name_are_named_by_their_folders(plan, tmp_path):
