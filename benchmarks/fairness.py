@@ -23,7 +23,7 @@ _TOKENS = range(67, 93)  # few enough for any vocabulary
 _BATCH_PROMPT_TOKENS, _BATCH_REPLY_TOKENS = 32, 32
 _CHAT_PROMPT_TOKENS, _CHAT_REPLY_TOKENS = 24, 2
 _NUM_LONG_PROMPTS = 2
-_SECONDS_BETWEEN_CHATS = 1.5  # on average
+_SECONDS_BETWEEN_CHATS = 1.0  # on average
 
 
 class _Round(NamedTuple):
@@ -112,8 +112,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--against", help="another ktserve command")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--prompts", type=int, default=48, help="in the batch")
-    parser.add_argument("--long-tokens", type=int, default=2000)
+    parser.add_argument("--prompts", type=int, default=96, help="in the batch")
+    parser.add_argument("--long-tokens", type=int, default=3000)
     parser.add_argument("--flags", default="", help="for both servers: --flags='--max-batch-size 4'")
     options = parser.parse_args()
     commands = {"ours": KTSERVE} | ({"theirs": shlex.split(options.against)} if options.against else {})
