@@ -65,7 +65,9 @@ class Batch:
 
     def stop(self, request: Request, step: int) -> None:
         if len(request.tokens) > request.length_at_start:
-            request.waiting_since = step
+            request.waiting_since, request.num_fruitless_runs = step, 0
+        else:
+            request.num_fruitless_runs += 1
         self.running.remove(request)
         self._tree.stop(request)
         self.has_changed = True
@@ -223,7 +225,9 @@ class Batch:
     def _find_overdue(self, step: int, oldest_first: Iterable[Request]) -> Request | None:
         """A request that has waited long, and for which there would be room but for those that passed it."""
         oldest: dict[Share, Request] = {}  # of each client
-        for request in oldest_first:
+        for index, request in enumerate(oldest_first):
+            if index == 0 and _is_thrashing(request, step):
+                return request
             if not request.is_running:
                 oldest.setdefault(request.shares[0], request)
             if len(oldest) == _NUM_CANDIDATES:
@@ -239,6 +243,12 @@ class Batch:
             if num_held + room.count_needed(request) <= self._caches.pool.num_pages or not num_held:
                 return request
         return None
+
+
+def _is_thrashing(request: Request, step: int) -> bool:
+    """Whether it keeps starting, and losing its pages again before it gains a token."""
+    has_gained = len(request.tokens) > request.length_at_start and request.is_running
+    return request.num_fruitless_runs > 1 and not has_gained and step - request.waiting_since >= PATIENCE
 
 
 def _has_had_its_turn(request: Request) -> bool:

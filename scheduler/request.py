@@ -62,6 +62,7 @@ class Request:
         self.started_at: int | None = None  # its latest start
         self.served_at = 0  # that, or its latest chunk
         self.length_at_start = 0
+        self.num_fruitless_runs = 0  # preemptions in a row before which it had gained no token
 
     @property
     def arrival(self) -> int:

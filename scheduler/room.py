@@ -24,7 +24,12 @@ class Room:
         return (self.count_needed(request) - self._num_spare) * self._pool.page_size
 
     def count_needed(self, waiting: Request) -> int:
-        """Pages that it would share with running requests are free."""
+        """Pages that it would share with running requests are free.
+
+        With windows or states that is only an estimate, which is no longer trusted once it has let the request down.
+        """
+        if waiting.num_fruitless_runs > 1:
+            return self._count_missing(waiting)
         return self._count_missing(waiting) - waiting.cache.table.count_shared_pages(waiting.estimated_hit_length)
 
     @cached_property

@@ -173,6 +173,17 @@ def test_clients_that_overflow_the_pool_compute_little_twice(num_clients, monkey
     assert tokens_by_initial(rig.steps).total() < 1.15 * needed
 
 
+def test_requests_that_seem_to_fit_by_sharing_a_reply_do_not_preempt_each_other_for_ever():
+    """Each resumes from the snapshot at the end of its prompt, and so computes its own copy of the rest."""
+    rig = Rig(num_pages=16, chunk_size=5, max_batch_size=3, states=2)
+    rig.submit("a", [1] * 50, 14)
+    rig.submit("b", [1] * 46, 18)
+    rig.advance(29)
+    rig.submit("urgent", [2], 4, priority=-1)
+    rig.finish()
+    assert rig.scheduler.num_preemptions < 8
+
+
 def test_lower_priorities_start_sooner():
     rig = Rig(max_batch_size=1)
     for priority in (3, -5, 0, 2**63 - 1, -1):
