@@ -92,6 +92,10 @@ def _describe_waits(waits: list[float]) -> str:
     return f"median {statistics.median(waits):.2f} s, worst {max(waits):.2f} s, of {len(waits)}"
 
 
+def _describe_ratios(ratios: list[float]) -> str:
+    return f"median {statistics.median(ratios):.3f}, of {' '.join(f'{ratio:.2f}' for ratio in ratios)}"
+
+
 def report(results: dict[str, list[_Round]]) -> None:
     for name, rounds in results.items():
         print(name)
@@ -103,15 +107,16 @@ def report(results: dict[str, list[_Round]]) -> None:
         print(f"  A lone long prompt        {statistics.median(each.lone_speed for each in rounds):.1f} tokens/s")
     if len(results) == 2:
         pairs = list(zip(*results.values(), strict=True))
-        print("Throughput, ours over theirs:", *(f"{our.throughput / their.throughput:.3f}" for our, their in pairs))
-        print("Lone prompt, ours over theirs:", *(f"{our.lone_speed / their.lone_speed:.3f}" for our, their in pairs))
+        print("Ours over theirs")
+        print(f"  Total throughput          {_describe_ratios([a.throughput / b.throughput for a, b in pairs])}")
+        print(f"  A lone long prompt        {_describe_ratios([a.lone_speed / b.lone_speed for a, b in pairs])}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--against", help="another ktserve command")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--prompts", type=int, default=96, help="in the batch")
     parser.add_argument("--long-tokens", type=int, default=3000)
     parser.add_argument("--flags", default="", help="for both servers: --flags='--max-batch-size 4'")

@@ -25,7 +25,8 @@ signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
 hangup.listen(signal.SIGUSR1)
 hangup.reload_with(lambda: print("reloaded", flush=True))
 print(os.getpid(), flush=True)
-time.sleep(60)
+for _ in range(1200):  # as a daemon ticks: Python runs a handler only when its main thread wakes
+    time.sleep(0.05)
 """
 
 
