@@ -36,15 +36,24 @@ def is_short(share: Share, num_pending: int, limit: int = SHORT_PROMPT_TOKENS) -
 
 
 def _divide_by_priority(prompts: list[Request], budget: int) -> _Counts:
-    most_urgent = min(request.priority for request in prompts)
-    urgent = [request for request in prompts if request.priority == most_urgent]
-    others = [request for request in prompts if request.priority != most_urgent]
+    """A loop, not a recursion, because every request may have a priority of its own."""
+    counts: _Counts = {}
+    while prompts and budget:
+        most_urgent = min(request.priority for request in prompts)
+        urgent = [request for request in prompts if request.priority == most_urgent]
+        prompts = [request for request in prompts if request.priority != most_urgent]
+        granted = _divide_among_shares(urgent, budget - _count_reserved(urgent, prompts, budget), 0)
+        counts |= granted
+        budget -= sum(granted.values())
+    return counts
+
+
+def _count_reserved(urgent: list[Request], others: list[Request], budget: int) -> int:
+    """The tokens that are kept for the less urgent prompts."""
     if not others:
-        return _divide_among_shares(urgent, budget, 0)
+        return 0
     is_overdue = _served_at(urgent) - _served_at(others) >= _LESS_URGENT_PART  # for a budget too small to divide
-    reserved = min(max(budget // _LESS_URGENT_PART, is_overdue), _count_pending(others), budget)
-    counts = _divide_among_shares(urgent, budget - reserved, 0)
-    return counts | _divide_by_priority(others, budget - sum(counts.values()))
+    return min(max(budget // _LESS_URGENT_PART, is_overdue), _count_pending(others), budget)
 
 
 def _divide_among_shares(prompts: list[Request], budget: int, level: int) -> _Counts:

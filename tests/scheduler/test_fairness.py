@@ -281,3 +281,11 @@ def test_no_client_waits_while_another_has_two_places_more(seed):
         wanted = Counter(name[0] for name, reply in rig.replies.items() if not reply.finish_reason)
         assert all(max(places.values()) <= places[each] + 1 for each in wanted - places)
     rig.finish()
+
+
+def test_every_request_of_a_large_batch_may_have_its_own_priority():
+    """As when clients send a deadline for one."""
+    rig = Rig(num_pages=2048, max_batch_size=1024, chunk_size=4096)
+    for index in range(1024):
+        rig.submit(str(index), [1, 2], 1, priority=index)
+    rig.finish()
