@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ktcore.messages import Submit
 
-_RESERVED_PART = 8  # of the queue, for small requests
-_SMALL_PART = 64  # of the queue: the most choices in a small request, and the most that a light client has open
+_RESERVED_PART = 8  # of the queue, added to it for light clients
+_SMALL_PART = 64  # of the queue: the most that a light client has open
 
 
 class QueueLimit:
@@ -15,7 +15,12 @@ class QueueLimit:
 
     def __init__(self, max_queue: int) -> None:
         self._max_queue = max_queue
+        self._reserve = math.ceil(max_queue / _RESERVED_PART)
         self._num_open = Counter[tuple[str, ...]]()
+
+    @property
+    def highest(self) -> int:
+        return self._max_queue + self._reserve
 
     def add(self, submits: Sequence[Submit]) -> None:
         self._num_open.update(dict.fromkeys(_clients(submits), len(submits)))
@@ -29,16 +34,14 @@ class QueueLimit:
     def limit_for(self, submits: Sequence[Submit]) -> int:
         """How full this request may make the queue.
 
-        Half of the reserve is for any small request, a quarter more for a light user of a busy key, and the last
-        quarter for light clients alone.
+        Anyone may fill it to --max-queue. A light client may go on into the reserve, and a light user of a busy key
+        into half of it. A request with no key and no user cannot be told from the others, so it gets none.
         """
-        reserve, few = math.ceil(self._max_queue / _RESERVED_PART), max(1, self._max_queue // _SMALL_PART)
-        if len(submits) > few:
-            return self._max_queue - reserve
+        few = max(1, self._max_queue // _SMALL_PART)
         is_light = [self._num_open[client] + len(submits) <= few for client in _clients(submits)]
-        if all(is_light):
+        if not any(is_light):
             return self._max_queue
-        return self._max_queue - (reserve // 4 if is_light[-1] else math.ceil(reserve / 2))
+        return self.highest if all(is_light) else self._max_queue + self._reserve // 2
 
 
 def _clients(submits: Sequence[Submit]) -> list[tuple[str, ...]]:

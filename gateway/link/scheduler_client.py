@@ -97,8 +97,9 @@ class SchedulerClient:
 
     async def wait_until_serving(self) -> Serving:
         """Waits for a restart, but not for the first load, which may take many minutes."""
-        self._require_room(1, self.settings.max_queue)
+        self._require_room(1, self._queue_limit.highest)  # whose request it is will be known once it is parsed
         if not self._wait_is_over.is_set():
+            self._require_room(1, self.settings.max_queue)
             self._num_at_the_door += 1
             try:
                 await self._wait_out_outage()
@@ -137,16 +138,13 @@ class SchedulerClient:
         return max(waiting_since, self._reload.advanced_at) + self.settings.recovery_timeout - time.monotonic()
 
     def _require_room(self, num_choices: int, own_limit: int) -> None:
-        """An empty queue takes any request that it can hold, or no retry would help that request."""
         limit = self.settings.max_queue
         if num_choices > limit:
             message = f"The request asks for {num_choices} choices, and this server holds {limit} (--max-queue)"
             raise ApiError(400, message, code="too_many_choices")
-        if self.num_open and self.num_open + num_choices > own_limit:
+        if self.num_open + num_choices > own_limit:
             self._metrics.rejections.inc()
             message = f"The queue is full: {self.num_open} of {limit} generations are open (--max-queue)"
-            if self.num_open + num_choices <= limit:
-                message += ", and the rest is kept for small requests of clients that have few open"
             raise ApiError(429, message, code="queue_full", retry_after=_RETRY_AFTER_SECONDS)
 
     def _stalled(self) -> ApiError:

@@ -96,14 +96,14 @@ def test_the_client_that_fills_the_queue_is_the_one_refused(team):
     gateway, scheduler = team
     scheduler.script = stays_silent
     with ThreadPoolExecutor(1) as pool:
-        batch = pool.submit(post, gateway, "plain", chat_body(n=MAX_QUEUE - 1))
-        submits = [scheduler.next_submit() for _ in range(MAX_QUEUE - 1)]
+        batch = pool.submit(post, gateway, "plain", chat_body(n=MAX_QUEUE))
+        submits = [scheduler.next_submit() for _ in range(MAX_QUEUE)]
         scheduler.script = says("Hello")
         refusal, chat = post(gateway, "plain", chat_body()), post(gateway, "urgent", chat_body())
         for submit in submits:
             scheduler.send(Progress([RequestUpdate(submit.request_id, [65], 0, finish_reason="length")], 0, 0, 0))
         assert [reply.status_code for reply in (refusal, chat, batch.result())] == [429, 200, 200]
-    assert "kept for small requests" in refusal.text
+    assert "The queue is full" in refusal.text
     scheduler.reset()
 
 
@@ -115,10 +115,16 @@ def submits_of(path, count=1, length=1):
 def test_lighter_clients_get_more_of_the_queue():
     queue, batch = QueueLimit(4096), submits_of("a/ann/1", 2048)
     queue.add(batch)
-    asked = [submits_of("b/2", 65), submits_of("a/ann/3"), submits_of("a/bob/4"), submits_of("b/5", 64)]
-    assert [queue.limit_for(submits) for submits in asked] == [3584, 3840, 3968, 4096]
+    asked = [
+        submits_of("b/2", 65),
+        submits_of("7"),
+        submits_of("a/ann/3"),
+        submits_of("a/bob/4"),
+        submits_of("b/5", 64),
+    ]
+    assert [queue.limit_for(submits) for submits in asked] == [4096, 4096, 4096, 4352, 4608]
     queue.remove(batch)
-    assert queue.limit_for(submits_of("a/ann/6")) == 4096
+    assert queue.limit_for(submits_of("a/ann/6")) == 4608
 
 
 def test_a_chat_is_sent_ahead_of_a_batch_of_long_prompts():
