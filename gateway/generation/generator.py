@@ -67,11 +67,7 @@ class Generator:
         ]
 
     def _prompts_to_log(self, jobs: list[Job]) -> list[str]:
-        """As the model read them."""
-        if not self.scheduler.settings.log_prompts:
-            return []
-        spell = self.model.vocabulary.token_bytes
-        return [b"".join(map(spell, job.submit.prompt)).decode(errors="replace") for job in jobs]
+        return [job.detokenizer.prompt_text() for job in jobs] if self.scheduler.settings.log_prompts else []
 
 
 class _Generation:
