@@ -143,7 +143,8 @@ def test_a_request_that_sees_three_schedulers_die_without_advancing_fails(stage)
     for _ in replies:
         stage.scheduler.next_submit()
     stage.restart_scheduler()
-    stage.scheduler.say(stage.scheduler.next_submit(), "a")
+    with stage.hearing(1):
+        stage.scheduler.say(stage.scheduler.next_submit(), "a")
     assert bytes(stage.scheduler.next_submit().prompt) == b"poison"
     stage.restart_scheduler()
 
