@@ -6,7 +6,8 @@ import { ChatView } from "./chat/view.js";
 import { editSettings } from "./dialogs.js";
 import { alertUser, byId } from "./dom.js";
 import { StatusWatcher } from "./live/status.js";
-import { applyTheme } from "./preferences.js";
+import { models } from "./models.js";
+import { applyTheme, preferences, savePreferences } from "./preferences.js";
 
 const library = new Library(refresh);
 const view = new ChatView();
@@ -67,6 +68,12 @@ async function catchUp() {
 }
 
 applyTheme();
+models.show(preferences.model);
+byId("model-choice").addEventListener("change", ({ target }) => {
+  savePreferences({ model: target.value });
+  models.show(target.value);
+  watcher.poll();
+});
 byId("menu").onclick = () => setDrawer(true);
 byId("scrim").onclick = () => setDrawer(false);
 byId("sidebar").onclick = (event) => {
