@@ -46,7 +46,7 @@ EXIT_CRASH = os.EX_SOFTWARE
 _INSTANCE = "--instance"
 _ORPHAN_GRACE_SECONDS = 3
 _MAX_SOCKET_PATH_BYTES = 107
-_SOCKET_KINDS = ("scheduler", "engine", "experts", "notify", "loading")
+_SOCKET_KINDS = ("scheduler", "engine", "experts", "encoder", "notify", "loading")
 _PR_SET_PDEATHSIG = 1
 _CHATTY_LIBRARIES = ("httpx", "httpx2", "httpcore", "httpcore2", "filelock", "gguf")
 

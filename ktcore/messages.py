@@ -10,6 +10,7 @@ import msgpack
 from pydantic import TypeAdapter
 
 from ktcore.description import CacheKind
+from ktcore.encoder_messages import EncoderMessage
 from ktcore.errors import UserError
 
 PROTOCOL_VERSION = 4
@@ -361,7 +362,7 @@ class Profile:
 
 Message = (
     Submit | Cancel | Serving | Loading | NotServing | Progress | Step | EngineReady | StepResult | Fetched | Profile
-)
+) | EncoderMessage
 
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {kind.__name__: TypeAdapter(kind) for kind in get_args(Message)}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ktcore.errors import PermanentError
 
-_PACKAGES = ("cpp_ext", "engine", "gateway", "kvpool", "scheduler")
+_PACKAGES = ("cpp_ext", "encoder", "engine", "gateway", "kvpool", "scheduler")
 
 
 def check_packages_are_ours() -> None:

@@ -19,7 +19,7 @@ class Routed(NamedTuple):
 
 async def route(body: bytes, models: ModelTable) -> Routed:
     """Waits out the model's restart. The body is parsed once: here if it has a choice to make, or else by `fields`."""
-    if len(models) == 1:
+    if len(models.all) == 1:
         return Routed(*await models.first.wait_until_serving(), lambda: parse_object(body))
     parsed = [await off_loop(len(body), lambda: parse_object(body))]
     # Handing the fields over lets go of them, so a long reply does not keep a large document alive.

@@ -83,7 +83,7 @@ SGLANG = (
         shared.OWN_DRAFTS,
     ),
     Row("--json-model-override-args JSON", shared.FIXED_METADATA),
-    Row("--is-embedding", shared.NO_EMBEDDINGS),
+    Row("--is-embedding", shared.KIND_FROM_FILES),
     Row("--enable-lora, --lora-paths TEXT..., --lora-backend NAME, --kt-expert-lora-path PATH", shared.NO_ADAPTERS),
 )
 

@@ -34,12 +34,14 @@ _MODEL = (
         "--control-vector-scaled TEXT..., --control-vector-layer-range START END",
         shared.NO_ADAPTERS,
     ),
-    Row(
-        "-mm/--mmproj PATH, -mmu/--mmproj-url URL", Refused("images and audio are not read; leave it out to serve text")
-    ),
-    Row("--no-mmproj/--no-mmproj-auto, --no-mmproj-offload", shared.ALREADY_SO),
-    Row("--image-min-tokens N, --image-max-tokens N, --mmproj-offload", Harmless("images are not read")),
-    Row("--embedding/--embeddings, --rerank/--reranking, --pooling NAME", shared.NO_EMBEDDINGS),
+    Row("-mm PATH", Becomes("mmproj")),
+    Row("-mmu/--mmproj-url URL", Refused("download the file and give its path to --mmproj")),
+    Row("--no-mmproj/--no-mmproj-auto", Becomes("vision", "false")),
+    Row("--no-mmproj-offload", Becomes("encoder_device", "cpu")),
+    Row("--mmproj-auto, --mmproj-offload", shared.ALREADY_SO),
+    Row("--image-min-tokens N, --image-max-tokens N", Harmless("the model's own image processor sizes each image")),
+    Row("--embedding/--embeddings, --rerank/--reranking", shared.KIND_FROM_FILES),
+    Row("--pooling NAME", Refused("an embedder is pooled as its own files declare; leave it out")),
     Row(
         "--override-kv TEXT, --rope-scaling NAME, --rope-scale X, --rope-freq-base X, --rope-freq-scale X, "
         "--yarn-orig-ctx N, --yarn-ext-factor X, --yarn-attn-factor X, --yarn-beta-slow X, --yarn-beta-fast X",

@@ -13,7 +13,7 @@ PLANNED_VRAM = Harmless("VRAM is divided by measurement at start; `ktserve plan`
 SEED = Harmless("a request with no `seed` of its own gets a random one")
 NO_ADAPTERS = Refused("adapters are not applied; merge them into the weights, and serve those")
 FIXED_METADATA = Refused("RoPE and the other hyperparameters come from the model's files alone; change them there")
-NO_EMBEDDINGS = Refused("ktserve only generates text; keep a second server for embeddings and reranking")
+KIND_FROM_FILES = Harmless("a model is served as an embedder or a reranker if its files say that it is one")
 ONE_MACHINE = Refused("a model runs on one machine; leave it out")
 
 # Keys and values share one type here. If the line asks for two, the more exact one wins.

@@ -4,6 +4,7 @@ from pydantic import SecretStr
 
 from ktcore.settings.batching import BatchingSettings
 from ktcore.settings.compute import ComputeSettings
+from ktcore.settings.encoder import EncoderSettings
 from ktcore.settings.group import absolute_path
 from ktcore.settings.model import ModelSettings
 from ktcore.settings.replies import ReplySettings
@@ -16,7 +17,14 @@ __all__ = ["Settings", "absolute_path", "variable_name"]
 
 # `--help` lists the last group first.
 class Settings(
-    ComputeSettings, BatchingSettings, StoreSettings, TemplateSettings, ReplySettings, ServiceSettings, ModelSettings
+    EncoderSettings,
+    ComputeSettings,
+    BatchingSettings,
+    StoreSettings,
+    TemplateSettings,
+    ReplySettings,
+    ServiceSettings,
+    ModelSettings,
 ):
     def to_variables(self) -> dict[str, str]:
         """The `KT_` variables from which another process would read these same settings."""

@@ -114,6 +114,14 @@ class ServiceSettings(Group):
         return self.runtime_dir / "loading.sock"
 
     @property
+    def encoder_socket(self) -> Path:
+        return self.runtime_dir / "encoder.sock"
+
+    @property
+    def encoder_loading_socket(self) -> Path:
+        return self.runtime_dir / "encoder-l.sock"  # no longer than the scheduler's, whose length is checked
+
+    @property
     def scheduler_address(self) -> Path | TcpAddress:
         return self._tcp_address(self.scheduler_url) if self.scheduler_url else self.scheduler_socket
 

@@ -4,6 +4,7 @@ from typing import get_args
 import msgpack
 import pytest
 
+from ktcore import encoder_messages as e
 from ktcore import messages as m
 
 SAMPLING = m.Sampling(temperature=0.7, top_p=0.9, top_k=40, seed=2**64 - 1, num_logprobs=2)
@@ -30,6 +31,16 @@ EXAMPLES = [
         256, 16, 131072, 49155, 512, 8, groups=[m.CacheGroup("window", 9, 16, 128)], snapshot_keys=[None, b"k"]
     ),
     m.StepResult(9, [m.ChunkResult("a", [5], [SCORE]), m.ChunkResult("b", [], error="NaN logits")]),
+    e.Call(1, "a", e.Describe(b"\x89PNG"), ["key 1"]),
+    e.Call(1, "a", e.Encode(b"\x89PNG", b"\xff")),
+    e.Call(1, "a", e.Embed(["12", [1, 2]], truncate=True)),
+    e.Call(1, "a", e.Rerank("é", ["b"])),
+    e.NextSlice(1),
+    e.CancelCall(1),
+    e.EncoderReady({"a": e.EncoderInfo("tower", "cpu", 8, identity=b"\xff")}, {"b": "it has no processor"}),
+    e.Described(1, e.ImageLayout(b"\xff", [5, 6, 6], [e.ImageRun(1, 2, 0, (1, 2))])),
+    e.RowSlice(1, (2, 1), 1, b"\x00\x00\x80\xff"),
+    e.CallFailed(1, "it is cut off", True),
 ]
 
 

@@ -1,0 +1,1 @@
+"""ktserve's encoder, which runs vision towers, embedders and rerankers as transformers' own modules."""

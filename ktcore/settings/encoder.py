@@ -1,0 +1,22 @@
+"""Where kt-encoder runs vision towers, embedders and rerankers."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ktcore.settings.batching import Size
+from ktcore.settings.group import IGNORE_CASE, Group, UserPath
+
+
+class EncoderSettings(Group):
+    """Images, embeddings and reranking"""
+
+    vision: bool = Field(True, description="read images if the model can; --no-vision serves only its text")
+    mmproj: UserPath | None = Field(
+        None, description="a GGUF model's vision tower (default: the mmproj file beside the model or on the hub)"
+    )
+    encoder_device: Annotated[Literal["auto", "cpu", "cuda"], IGNORE_CASE] = Field(
+        "auto", description="where a vision tower, embedder or reranker runs; auto is the first card if it has room"
+    )
+    encoder_threads: int | None = Field(None, ge=1, description="kt-encoder's threads on the CPU (default: the cores)")
+    image_cache: Size = Field(2**30, ge=0, description="RAM for encoded images, which later turns reuse (default: 1GB)")
