@@ -17,8 +17,9 @@ from ktcore.encoder_messages import Embed, ImageRun, Rerank
 class InputError(Exception):
     """A fault in a request's image or text. The client gets the message, as a 400."""
 
-    def __init__(self, message: str, code: str | None = None) -> None:
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
+        self.param = param
         self.code = code
 
 

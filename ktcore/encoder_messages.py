@@ -141,6 +141,7 @@ class CallFailed:
     call_id: int
     message: str
     is_bad_input: bool
+    param: str | None = None
     code: str | None = None
 
 

@@ -251,7 +251,7 @@ class EncoderClient:
             open_call.answer.set_result(message.layout)
         elif isinstance(message, CallFailed):
             status = 400 if message.is_bad_input else 500
-            open_call.answer.set_exception(ApiError(status, message.message, code=message.code))
+            open_call.answer.set_exception(ApiError(status, message.message, param=message.param, code=message.code))
         else:
             if message.first_row == 0 or open_call.rows is None:
                 open_call.rows = np.empty(message.shape, np.float32)
