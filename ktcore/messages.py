@@ -13,7 +13,7 @@ from ktcore.description import CacheKind
 from ktcore.encoder_messages import EncoderMessage
 from ktcore.errors import UserError
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -75,6 +75,21 @@ class PlacementReport:
     tiers: list[TierFill]  # when the engine started
 
 
+@dataclass(frozen=True, slots=True)
+class ImageSpan:
+    """A run of placeholder tokens, whose inputs are rows [first_row, first_row + length) of an encoded image."""
+
+    start: int  # the position of its first token
+    length: int
+    digest: bytes  # of all that the image's rows depend on
+    first_row: int
+    grid: tuple[int, int]  # its rows and columns, in tokens
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
 # Gateway to scheduler
 
 
@@ -92,6 +107,7 @@ class Submit:
     client_path: list[str] = field(default_factory=list)
     priority: int = 0  # lower is sooner
     is_paced: bool = True  # somebody waits for its next token, so --stream-gap-ms protects it
+    images: list[ImageSpan] = field(default_factory=list)  # within the prompt, in order, and not overlapping
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +117,29 @@ class Cancel:
     request_id: str
 
 
+@dataclass(frozen=True, slots=True)
+class ImageRows:
+    """Answers a `RowsWanted`. The scheduler passes it on to the engine, with the first chunk that needs it."""
+
+    request_id: str
+    start: int
+    count: int
+    values: bytes = field(repr=False)  # float32 [count, width]
+
+
 # Scheduler to gateway
+
+
+@dataclass(frozen=True, slots=True)
+class RowsWanted:
+    """Asks for the input rows of positions [start, start + count), which lie in one span. Answers come in order.
+
+    A count of 0 takes back all that the request has asked for.
+    """
+
+    request_id: str
+    start: int
+    count: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +150,7 @@ class Serving:
     vocab_size: int
     model_id: str = ""  # the engine's `ktcore.files.identity.model_id`
     layout: PlacementReport | None = None
+    max_span_tokens: int | None = None  # set if an image's span must fit in one chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +222,7 @@ class Admission:
     num_scored_tokens: int = 0  # score tokens[1:num_scored_tokens] as the positions before them are computed
     num_output_tokens: int = 0  # how many of `tokens` are the reply so far
     snapshot: int | None = None  # the slot to restore its windows and states from, before its first chunk
+    images: list[ImageSpan] = field(default_factory=list)  # all of them, since cached ones move later RoPE positions
 
 
 @dataclass(slots=True)
@@ -271,6 +311,8 @@ class Step:
     moves: list[PageMove] = field(default_factory=list)  # these finish before the chunks
     # No page of the paged groups at or above this number holds anything or is named here. None promises nothing.
     num_used_pages: int | None = None
+    # Those that its chunks are the first to need. On the link each is a message of its own, just ahead of the step.
+    rows: list[ImageRows] = field(default_factory=list)
 
 
 # Engine to scheduler
@@ -308,6 +350,8 @@ class EngineReady:
     num_reserved_pages: int | None = None
     # From this many tokens on a step streams the experts through the GPU, which may take seconds whatever its length.
     min_streamed_tokens: int | None = None
+    image_row_bytes: int = 0  # of the input of one image token; 0 if the model takes none
+    needs_whole_spans: bool = False  # an image's tokens attend to later ones, so a span is computed in one chunk
 
 
 @dataclass(slots=True)
@@ -361,8 +405,21 @@ class Profile:
 
 
 Message = (
-    Submit | Cancel | Serving | Loading | NotServing | Progress | Step | EngineReady | StepResult | Fetched | Profile
-) | EncoderMessage
+    Submit
+    | Cancel
+    | ImageRows
+    | RowsWanted
+    | Serving
+    | Loading
+    | NotServing
+    | Progress
+    | Step
+    | EngineReady
+    | StepResult
+    | Fetched
+    | Profile
+    | EncoderMessage
+)
 
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {kind.__name__: TypeAdapter(kind) for kind in get_args(Message)}
 

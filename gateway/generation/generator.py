@@ -41,7 +41,8 @@ class Generator:
         submits = self._submits(request, jobs, caller, is_paced=is_streamed or len(jobs) <= _MOST_PACED_CHOICES)
         with contextlib.ExitStack() as stack:
             try:
-                inbox = stack.enter_context(self.scheduler.running(submits, caller.arrived))
+                sources = [job.row_source for job in jobs]
+                inbox = stack.enter_context(self.scheduler.running(submits, caller.arrived, sources))
             except ApiError as refusal:
                 log_refusal(caller, refusal)
                 raise

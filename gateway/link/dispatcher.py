@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 
 from gateway.errors import ApiError
+from gateway.link.row_feed import RowFeed
 from gateway.link.submission import Inbox, Submission
 from gateway.observability.metrics import Metrics
-from ktcore.messages import Cancel, Message, RequestUpdate
+from ktcore.messages import Cancel, Message, RequestUpdate, RowsWanted
 
 # Updates that a client may leave unread, beyond what its socket holds, before its generation is paused.
 MAX_BACKLOG = 2048
@@ -89,6 +91,18 @@ class Dispatcher:
         self._metrics.generation_tokens.inc(num_tokens)
         self._send_held()
 
+    def supply(self, wanted: RowsWanted) -> None:
+        if (submission := self._sent.get(wanted.request_id)) is None:
+            return
+        if not wanted.count:
+            submission.stop_feeding()
+            return
+        if submission.feed is None:
+            assert submission.row_source
+            inbox, spans = submission.inbox, submission.submit.images
+            submission.feed = RowFeed(spans, submission.row_source, inbox.images, self._send, partial(self.fail, inbox))
+        submission.feed.ask(wanted)
+
     def recall(self) -> None:
         """Take everything back from the scheduler, and hold it in order of arrival."""
         self.stop_sending()
@@ -112,6 +126,7 @@ class Dispatcher:
         inbox = submission.inbox
         if submission.num_queued_tokens:
             submission.count_as_queued(0)
+        submission.stop_feeding()  # its prompt has been read
         if update.finish_reason is not None:
             del self._sent[update.request_id]
             submission.wire_id, submission.is_over = None, True
@@ -148,6 +163,7 @@ class Dispatcher:
     def _withdraw(self, submission: Submission) -> None:
         self._unhold(submission)
         submission.count_as_queued(0)
+        submission.stop_feeding()
         if submission.wire_id is not None:
             del self._sent[submission.wire_id]
             self._send(Cancel(submission.wire_id))

@@ -10,10 +10,11 @@ from gateway.errors import ApiError, unavailable
 from gateway.link.dispatcher import Dispatcher
 from gateway.link.queue_limit import QueueLimit
 from gateway.link.reload_progress import ReloadProgress
+from gateway.link.row_feed import RowSource
 from gateway.link.submission import Inbox
 from gateway.observability.metrics import Metrics
 from ktcore.link import Connection, PeerLost
-from ktcore.messages import Loading, Message, NotServing, Profile, Progress, ProtocolError, Serving, Submit
+from ktcore.messages import Loading, Message, NotServing, Profile, Progress, ProtocolError, RowsWanted, Serving, Submit
 from ktcore.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -108,12 +109,15 @@ class SchedulerClient:
         return self.require_serving()
 
     @contextlib.contextmanager
-    def running(self, submits: Sequence[Submit], arrived: float) -> Iterator[Inbox]:
+    def running(
+        self, submits: Sequence[Submit], arrived: float, row_sources: Sequence[RowSource | None] = ()
+    ) -> Iterator[Inbox]:
         """However the block is left, nothing of the request keeps running."""
         if self.is_draining or not self._has_served:
             raise self._unavailable()
         self._require_room(len(submits), self._queue_limit.limit_for(submits))
-        inbox = Inbox(submits, arrived)
+        self._require_spans_fit(submits)
+        inbox = Inbox(submits, arrived, row_sources)
         self._queue_limit.add(submits)
         try:
             self.dispatcher.open(inbox)
@@ -146,6 +150,13 @@ class SchedulerClient:
             self._metrics.rejections.inc()
             message = f"The queue is full: {self.num_open} of {limit} generations are open (--max-queue)"
             raise ApiError(429, message, code="queue_full", retry_after=_RETRY_AFTER_SECONDS)
+
+    def _require_spans_fit(self, submits: Sequence[Submit]) -> None:
+        if self.serving and (limit := self.serving.max_span_tokens):
+            longest = max((span.length for submit in submits for span in submit.images), default=0)
+            if longest > limit:
+                message = f"An image of {longest} tokens must fit in one step on this model, and a step has {limit}"
+                raise ApiError(400, f"{message} (--chunk-size)", code="image_too_large")
 
     def _stalled(self) -> ApiError:
         return self._unavailable(f", and {self._reload.explain_stall(self.settings.recovery_timeout)}")
@@ -180,6 +191,8 @@ class SchedulerClient:
             case Progress():
                 self.dispatcher.deliver(message.updates)
                 self._metrics.record_load(message)
+            case RowsWanted():
+                self.dispatcher.supply(message)
             case Profile():
                 self._metrics.record_profile(message)
             case Loading():

@@ -4,8 +4,10 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from gateway.errors import ApiError
+from gateway.link.row_feed import RowFeed, RowSource, SharedImages
 from gateway.observability.stats import ChoiceStats
 from ktcore.messages import RequestUpdate, Start, Submit
 
@@ -21,6 +23,8 @@ class Submission(ChoiceStats):
     num_queued_tokens: int = 0  # its prompt's, from when it is sent until the first news of it
     num_losses: int = 0  # schedulers that died holding it, since it last advanced
     is_over: bool = False  # no more updates are wanted, or none will come
+    row_source: RowSource | None = None
+    feed: RowFeed | None = None  # from when the scheduler asks for rows until it has no more use for them
 
     def next_attempt(self) -> Submit:
         """Each attempt has its own id, since an earlier one may still be running, or its updates on their way."""
@@ -38,6 +42,11 @@ class Submission(ChoiceStats):
         self.inbox.num_queued_tokens += num_tokens - self.num_queued_tokens
         self.num_queued_tokens = num_tokens
 
+    def stop_feeding(self) -> None:
+        if self.feed:
+            self.feed.close()
+            self.feed = None
+
     def advance(self, update: RequestUpdate, now: float) -> None:
         if self.start is None:
             self.start = update.start or Start(queue_seconds=0.0)
@@ -51,11 +60,13 @@ class Submission(ChoiceStats):
 class Inbox:
     """One request's choices, and the news of them that its client has yet to read. Nothing follows an error."""
 
-    def __init__(self, submits: Sequence[Submit], arrived: float) -> None:
+    def __init__(self, submits: Sequence[Submit], arrived: float, row_sources: Sequence[RowSource | None] = ()) -> None:
         now = time.monotonic()
         self.submissions = [
-            Submission(submit, arrived, now, inbox=self, index=index) for index, submit in enumerate(submits)
+            Submission(submit, arrived, now, inbox=self, index=index, row_source=source)
+            for index, (submit, source) in enumerate(zip_longest(submits, row_sources))
         ]
+        self.images = SharedImages()
         self.unread = asyncio.Queue[tuple[int, RequestUpdate] | ApiError]()
         self.num_unread_prompt_scores = 0
         self.num_queued_tokens = 0  # over its choices

@@ -11,6 +11,9 @@ SAMPLING = m.Sampling(temperature=0.7, top_p=0.9, top_k=40, seed=2**64 - 1, num_
 SCORE = m.TokenScore(-0.1234567890123, [3, 4], [-0.1, -math.inf])
 EXAMPLES = [
     m.Submit("é-1", [1, 2, 300_000], SAMPLING, max_tokens=0, stop_tokens=[7], score_prompt=True),
+    m.Submit("a", [1] * 7, SAMPLING, 1, [], images=[m.ImageSpan(1, 6, b"\xff", 0, (2, 3))]),
+    m.RowsWanted("a", 1, 2),
+    m.ImageRows("a", 1, 2, bytes(range(248, 256))),
     m.Cancel("a"),
     m.Serving(4096, 49155),
     m.Serving(
