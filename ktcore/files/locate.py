@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ktcore import notify
 from ktcore.errors import UserError
-from ktcore.files import hub, mtp_file, naming
+from ktcore.files import hub, mmproj_file, mtp_file, naming
 from ktcore.files.hub import HubName
 from ktcore.files.naming import CONFIG_FILE
 from ktcore.settings import Settings, absolute_path
@@ -26,6 +26,8 @@ class ModelFiles:
     gguf_shards: tuple[Path, ...]
     folder: Path | None  # Hugging Face config and tokenizer files; the weights too when there are no shards
     mtp_shards: tuple[Path, ...] = ()  # a separate GGUF with the MTP layer, unless --speculate rules out its use
+    mmproj: Path | None = None  # the GGUF with the vision tower of `gguf_shards`
+    allows_images: bool = True  # False if the settings rule out a vision tower
 
 
 def locate_model(
@@ -134,6 +136,7 @@ class _Source:
             if files.gguf_shards and settings.model_path and (settings.gguf_path or settings.model):
                 files = replace(files, folder=_locate_config(settings.model_path))
             files = replace(files, mtp_shards=self._locate_mtp(files.gguf_shards))
+            files = replace(files, mmproj=self._locate_mmproj(files.gguf_shards))
         return replace(files, name=settings.model_name or (files.name if self._is_path else str(self.hub_name)))
 
     def must_fetch_mtp(self, path: Path) -> bool:
@@ -160,8 +163,16 @@ class _Source:
         return found
 
     def _find_mtp(self, model: Path) -> tuple[Path, ...]:
-        places = [model] if self._is_path else hub.in_each_snapshot(self.hub_name, model)
-        return next(filter(None, map(mtp_file.find_beside, places)), ())
+        return next(filter(None, map(mtp_file.find_beside, self._places(model))), ())
+
+    def _locate_mmproj(self, shards: tuple[Path, ...]) -> Path | None:
+        if not shards:
+            return None
+        found = (mmproj for place in self._places(shards[0]) for mmproj in mmproj_file.find_beside(place))
+        return mmproj_file.first_match(shards[0], found)
+
+    def _places(self, model: Path) -> list[Path]:
+        return [model] if self._is_path else hub.in_each_snapshot(self.hub_name, model)
 
 
 def _named_mtp(path: Path, model_shards: tuple[Path, ...]) -> tuple[Path, ...]:

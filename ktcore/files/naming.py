@@ -11,6 +11,9 @@ from ktcore.files.reading import read_json_object
 CONFIG_FILE = "config.json"
 MISTRAL_CONFIG_FILE = "params.json"  # some of Mistral's folders have only this, beside "consolidated" weights
 INDEX_FILE = "model.safetensors.index.json"
+PREPROCESSOR_FILE = "preprocessor_config.json"
+PROCESSOR_FILE = "processor_config.json"
+PROCESSOR_FILES = (PREPROCESSOR_FILE, PROCESSOR_FILE)
 DEFAULT_QUANT = "latest"  # stands for the quant that llama.cpp picks when none is named
 QUANT_PATTERN = r"[\w./-]+"  # what may follow `org/repo:`; a file's name may also hold spaces and brackets
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json")
@@ -24,6 +27,7 @@ CONFIG_AND_TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    *PROCESSOR_FILES,
     MISTRAL_CONFIG_FILE,
     CONFIG_FILE,
 )
@@ -78,11 +82,14 @@ def quant_naming(model: str, models: Collection[str]) -> str:
     return next((word for word in words if gguf_models(models, word) == [model]), model_stem(model))
 
 
-def mtp_folders(model: str) -> list[PurePosixPath]:
-    """Where a GGUF's separate MTP file may be, nearest first. A folder for one quant shares those of its parent."""
+def home_folders(model: str) -> list[PurePosixPath]:
+    """Where the files that go with a GGUF may be, nearest first. A folder for one quant shares those of its parent."""
     own = PurePosixPath(model).parent
-    homes = [own, own.parent] if _QUANT_TAG.search(own.name) else [own]
-    return list(dict.fromkeys(home / below for home in homes for below in ("", "MTP", "mtp")))
+    return [own, own.parent] if _QUANT_TAG.search(own.name) else [own]
+
+
+def mtp_folders(model: str) -> list[PurePosixPath]:
+    return list(dict.fromkeys(home / below for home in home_folders(model) for below in ("", "MTP", "mtp")))
 
 
 def mtp_shards(names: Collection[str], model: str) -> list[str]:
@@ -102,6 +109,30 @@ def mtp_shards(names: Collection[str], model: str) -> list[str]:
         if words <= _words(stem) and all(shard in names for shard in shards):
             ranked.append((-len(words), folders.index(path.parent), abs(_bits(own) - _bits(stem)), shards))
     return min(ranked)[-1] if ranked else []
+
+
+def mmproj_files(names: Collection[str], model: str) -> list[str]:
+    """The mmproj files among `names` that may belong to the GGUF `model`, best first.
+
+    Many are named after no model, such as `mmproj-F16.gguf`. One that is named after another model among `names` is
+    left out. The fullest name wins, then the nearest folder, and then 16 bits, in which towers are published.
+    """
+    folders, own = home_folders(model), _file_words(model)
+    others = [_file_words(other) for other in gguf_models(names)]
+    ranked = []
+    for name in names:
+        path = PurePosixPath(name)
+        if not re.fullmatch(r"(?i)(?!\.).*mmproj.*\.gguf", path.name) or path.parent not in folders:
+            continue
+        stem = model_stem(path.name)
+        words = _words(_QUANT_TAG.split(stem)[0]) - {"mmproj", "model"}
+        if words <= own or not any(words <= other for other in others):
+            ranked.append((len(words - own), -len(words), folders.index(path.parent), abs(_bits(stem) - 16), name))
+    return [name for *_, name in sorted(ranked)]
+
+
+def _file_words(name: str) -> set[str]:
+    return _words(model_stem(PurePosixPath(name).name))
 
 
 def _words(stem: str) -> set[str]:
