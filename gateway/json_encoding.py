@@ -24,7 +24,7 @@ def stencil(write: Framer) -> Framer:
     return lambda text: encode_basestring_ascii(text).join(around)
 
 
-def json_pieces(document: Json | list[Json]) -> Iterator[str]:
+def json_pieces(document: Json | list[Json], items_per_piece: int = _ITEMS_PER_PIECE) -> Iterator[str]:
     """The text of `to_json`. The document's iterators are read as the pieces are, so its arrays never exist whole."""
     arrays: list[Iterator[object]] = []
 
@@ -33,12 +33,12 @@ def json_pieces(document: Json | list[Json]) -> Iterator[str]:
         return _HOLE
 
     first, *rest = _encoder(default=leave_hole).encode(document).split(to_json(_HOLE))
-    return itertools.chain([first], *map(_array_pieces, arrays, rest))
+    return itertools.chain([first], *map(_array_pieces, arrays, rest, itertools.repeat(items_per_piece)))
 
 
-def _array_pieces(items: Iterator[object], text_after: str) -> Iterator[str]:
+def _array_pieces(items: Iterator[object], text_after: str, items_per_piece: int) -> Iterator[str]:
     separator = "["
-    while batch := list(itertools.islice(items, _ITEMS_PER_PIECE)):
+    while batch := list(itertools.islice(items, items_per_piece)):
         yield separator + to_json(batch)[1:-1]
         separator = ","
     yield ("[]" if separator == "[" else "]") + text_after

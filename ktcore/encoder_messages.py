@@ -62,6 +62,10 @@ class Embed:
     inputs: list[str | list[int]]
     truncate: bool = False
     prompt_name: str | None = None
+    input_type: Literal["query", "document"] | None = None
+    max_tokens: int | None = None  # of each input, if that is fewer than the model's limit
+    param: str = "input"  # the request's field, for a refusal
+    is_list: bool = True  # whether that field is one
     kind: Literal["embed"] = "embed"
 
 
@@ -72,6 +76,9 @@ class Rerank:
     query: str
     documents: list[str]
     truncate: bool = False
+    max_tokens: int | None = None  # of each pair, if that is fewer than the model's limit
+    max_document_tokens: int | None = None
+    param: str = "documents"  # the request's field, for a refusal
     kind: Literal["rerank"] = "rerank"
 
 

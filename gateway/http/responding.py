@@ -5,6 +5,7 @@ import contextlib
 import logging
 import re
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import replace
 
@@ -35,18 +36,17 @@ _PROMPT_OF_IDS = re.compile(rb'"prompt"\s*:\s*\[[\d,\s]*')
 Dialect = Callable[[Json, str], Exchange]  # given the body and the model's name
 
 
-class GenerationResponse(Response):
+class WatchedResponse(Response, ABC):
     """Starlette notices a lost client only in a stream, and on some servers only at the next write."""
 
-    def __init__(self, dialect: Dialect, models: ModelTable) -> None:
-        super().__init__()
-        self._dialect = dialect
-        self._models = models
+    @abstractmethod
+    async def _answer(self, body: bytes, request: Request, send: Send) -> None:
+        """It is cancelled when the client leaves."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            with _logging_refusal(caller_of(request)):
+            with logging_refusal(caller_of(request)):
                 body = await read_body(request)
         except ClientDisconnect:
             return
@@ -61,10 +61,17 @@ class GenerationResponse(Response):
         if answering in done:
             answering.result()
 
+
+class GenerationResponse(WatchedResponse):
+    def __init__(self, dialect: Dialect, models: ModelTable) -> None:
+        super().__init__()
+        self._dialect = dialect
+        self._models = models
+
     async def _answer(self, body: bytes, request: Request, send: Send) -> None:
         caller, exchange = caller_of(request), None
         try:
-            with _logging_refusal(caller):
+            with logging_refusal(caller):
                 routed = await route(body, self._models)
                 generator, serving, model = routed.generator, routed.serving, routed.generator.model
                 exchange = await off_loop(len(body), lambda: self._dialect(_parse(body, routed), model.name))
@@ -115,7 +122,10 @@ async def _send_whole(exchange: Exchange, reply: Reply, request: Request, send: 
         await Response(content, media_type="application/json")(request.scope, request.receive, send)
         return
     # Scores take up to 2 KB of JSON for each token, so they are written only as fast as the client reads them.
-    pieces = await off_loop(size, lambda: json_pieces(exchange.whole(reply)))
+    await send_pieces(await off_loop(size, lambda: json_pieces(exchange.whole(reply))), send)
+
+
+async def send_pieces(pieces: Iterator[str], send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
     for piece in pieces:
         await send({"type": "http.response.body", "body": piece.encode(), "more_body": True})
@@ -130,7 +140,7 @@ def caller_of(request: Request) -> Caller:
 
 
 @contextlib.contextmanager
-def _logging_refusal(caller: Caller) -> Iterator[None]:
+def logging_refusal(caller: Caller) -> Iterator[None]:
     """For a request that ends before it is generated, which would have logged it."""
     try:
         yield

@@ -69,7 +69,7 @@ class EncoderClient:
     """
 
     def __init__(self, settings: Settings, models: Mapping[str, EncoderKind]) -> None:
-        self._settings = settings
+        self.settings = settings
         self._connection: Connection | None = None
         self._reports: LoadingInbox | None = None
         self._calls: dict[int, _OpenCall] = {}
@@ -112,7 +112,7 @@ class EncoderClient:
         """A row for each input or document, in their order."""
         if self.is_draining:
             raise self._unavailable()
-        if self.num_open >= self._settings.max_queue:
+        if self.num_open >= self.settings.max_queue:
             message = f"The queue is full: kt-encoder has {self.num_open} open calls (--max-queue)"
             raise ApiError(429, message, code="queue_full", retry_after=_RETRY_AFTER_SECONDS)
         rows = await self._ask(model, task, client)
@@ -142,9 +142,9 @@ class EncoderClient:
 
     def connect(self) -> None:
         loop = asyncio.get_running_loop()
-        self._reports = LoadingInbox(self._settings.encoder_loading_socket)
+        self._reports = LoadingInbox(self.settings.encoder_loading_socket)
         loop.add_reader(self._reports.fileno(), self._read_reports, self._reports)
-        self._connection = Connection(self._settings.encoder_socket)
+        self._connection = Connection(self.settings.encoder_socket)
         for socket in self._connection.sockets:
             loop.add_reader(socket.fileno(), self._receive)
         self._receive_soon()
@@ -192,7 +192,7 @@ class EncoderClient:
 
     async def _wait_for(self, open_call: _OpenCall, since: float) -> ImageLayout | Rows:
         """Work may take any time. In an outage, each sign of progress starts --recovery-timeout anew."""
-        timeout = self._settings.recovery_timeout
+        timeout = self.settings.recovery_timeout
         while not open_call.answer.done():
             left = max(since, self._lost_at, self._reload.advanced_at) + timeout - time.monotonic()
             if self._outage and left <= 0:

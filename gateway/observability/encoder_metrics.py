@@ -1,5 +1,6 @@
 """Prometheus metrics of kt-encoder's work. A server that has no encoder has none of them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
@@ -26,7 +27,10 @@ class EncoderMetrics:
             "ktserve:encoder_call_seconds", "From a call to its answer.", task, registry=registry, buckets=_SECONDS
         )
         self.open_calls = gauge("ktserve:encoder_open_calls", "Calls that wait or run.", model)
+        meaning = "Prompt tokens, cached ones included, by the name of the API key."  # as for a chat model
+        self._key_tokens = counter("ktserve:key_prompt_tokens", meaning, ["model_name", "engine", "key_name"])
         self._names = list(models)
+        self._text_encoders = [name for name, kind in models.items() if kind != "tower"]
         for name, kind in models.items():  # every series exists from the start, or Prometheus misses its first increase
             healthy.labels(name).set_function(is_healthy)
             for family in (self._restarts, self._rows, self.open_calls):
@@ -45,6 +49,13 @@ class EncoderMetrics:
         if outcome == "done":
             self._seconds.labels(model, task).observe(seconds)
             self._rows.labels(model).inc(num_tokens)
+
+    def record_usage(self, model: str, key_name: str, num_tokens: int) -> None:
+        self._key_tokens.labels(model, "0", key_name).inc(num_tokens)
+
+    def expect_keys(self, names: Iterable[str]) -> None:
+        for key_name, model in itertools.product(names, self._text_encoders):
+            self.record_usage(model, key_name, 0)
 
     def collect(self) -> Iterable[Metric]:
         return self._registry.collect()

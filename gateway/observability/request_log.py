@@ -36,6 +36,11 @@ def log_generation(
     _log(caller, counts | _timings(choices, caller.arrived), ending, prompts)
 
 
+def log_encoding(caller: Caller, num_inputs: int, num_tokens: int, texts: Sequence[str] = ()) -> None:
+    """For embeddings or a ranking."""
+    _log(caller, {"inputs": num_inputs, "prompt_tokens": num_tokens}, "done", texts)
+
+
 def log_refusal(caller: Caller, ending: str | ApiError) -> None:
     """For a request that ended before it reached the scheduler."""
     _log(caller, {}, ending, ())

@@ -9,8 +9,9 @@ import json
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from ktcore.encoder_messages import TextEncoderKind
 from ktcore.errors import UserError
 from ktcore.files import hub, hub_cache, naming
 from ktcore.files.hub import HubName
@@ -19,8 +20,6 @@ from ktcore.files.locate import ModelFiles
 from ktcore.files.naming import CONFIG_FILE, INDEX_FILE
 from ktcore.files.reading import mapped, read_json_object
 from ktcore.settings import Settings, absolute_path
-
-TextEncoderKind = Literal["embedder", "reranker"]
 
 MODULES_FILE = "modules.json"
 MODEL_SETTINGS_FILE = "config_sentence_transformers.json"
