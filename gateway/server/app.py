@@ -38,6 +38,7 @@ from gateway.server.openapi import describe
 from gateway.store.database import Store
 from gateway.threads import off_loop
 from gateway.web.chats import add_chat_routes
+from gateway.web.renderer import markdown_routes
 from gateway.web.status import status_routes
 from ktcore.messages import Serving
 
@@ -75,6 +76,7 @@ def create_app_for(models: ModelTable, store: Store) -> FastAPI:
     app.include_router(_probe_routes(models))
     if models.first.scheduler.settings.web:
         app.include_router(status_routes(models))
+        app.include_router(markdown_routes())
     app.include_router(openai_catalogue(models))
     app.include_router(ollama_catalogue(models))
     stored = _stored_routes(store, models)

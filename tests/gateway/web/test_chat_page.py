@@ -105,6 +105,7 @@ def test_hostile_text_stays_text(visit, gateway, scheduler):
     page = visit(gateway.port)
     send(page, literal[1])
     expect(page.locator(".figures")).to_be_visible()
+    expect(page.locator(".unrendered")).to_have_count(0)
     assert page.locator(".markdown p").all_inner_texts() == [*literal, "Image: secret fine"]
     assert page.locator("#thread, #chats").locator("script, img, style, iframe, [onclick]").count() == 0
     found = page.locator("#thread a").evaluate_all("links => links.map(a => [a.href, a.rel, a.target])")

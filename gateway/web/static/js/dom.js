@@ -1,5 +1,7 @@
 // The only way in which the page makes elements. A string child is always text.
 
+const FOLLOW_PIXELS = 60;
+
 export const byId = (id) => document.getElementById(id);
 
 /** `attributes` may hold listeners, as in `onclick`. Children that are null or false are left out. */
@@ -19,6 +21,13 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** Keeps the end of `scroller`, if there is one, in sight through a change, unless the reader has scrolled up. */
+export function following(scroller, change) {
+  const wasAtEnd = scroller && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
+  change();
+  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+}
+
 function icon(name) {
   const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
   svg.setAttribute("class", "icon");
@@ -32,9 +41,10 @@ export function iconButton(name, label, onclick) {
   return element("button", { class: "icon-button", type: "button", "aria-label": label, title: label, onclick }, icon(name));
 }
 
+/** `text` may be a function, for a text that grows. */
 export function copyButton(label, text) {
   const button = iconButton("copy", label, async () => {
-    await copy(text);
+    await copy(typeof text === "function" ? text() : text);
     button.replaceChildren(icon("done"));
     setTimeout(() => button.replaceChildren(icon("copy")), 1500);
   });

@@ -1,12 +1,11 @@
 // The open conversation and its composer.
 
-import { byId, element } from "../dom.js";
+import { byId, element, following } from "../dom.js";
 import { viewOf } from "./message.js";
 
 const LEAST_PAUSE_MS = 40;
 // After a drawing, rest this many times as long as it took, so a huge block cannot take over the page.
 const REST_FACTOR = 8;
-const FOLLOW_PIXELS = 60;
 
 const hasKeyboard = () => matchMedia("(hover: hover)").matches;
 
@@ -49,7 +48,7 @@ export class ChatView {
     const { chat } = this;
     if (!chat) return;
     const focused = document.activeElement;
-    this.#following(() => {
+    following(this.#scroller, () => {
       this.#showMessages();
       this.#showProblem();
     });
@@ -114,18 +113,11 @@ export class ChatView {
   #drawSoon() {
     this.#timer ??= setTimeout(() => {
       const started = performance.now();
-      this.#following(() => this.#views.at(-1)?.draw?.());
+      following(this.#scroller, () => this.#views.at(-1)?.draw?.());
       const now = performance.now();
       this.#restUntil = now + Math.max(LEAST_PAUSE_MS, REST_FACTOR * (now - started));
       this.#timer = null;
     }, this.#restUntil - performance.now());
-  }
-
-  /** Keeps the end in sight through a change, unless the reader has scrolled up. */
-  #following(change) {
-    const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
-    change();
-    if (scrollHeight - scrollTop - clientHeight < FOLLOW_PIXELS) this.#scrollToEnd();
   }
 
   #scrollToEnd() {
