@@ -150,7 +150,6 @@ class Serving:
     vocab_size: int
     model_id: str = ""  # the engine's `ktcore.files.identity.model_id`
     layout: PlacementReport | None = None
-    max_span_tokens: int | None = None  # set if an image's span must fit in one chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -351,7 +350,7 @@ class EngineReady:
     # From this many tokens on a step streams the experts through the GPU, which may take seconds whatever its length.
     min_streamed_tokens: int | None = None
     image_row_bytes: int = 0  # of the input of one image token; 0 if the model takes none
-    needs_whole_spans: bool = False  # an image's tokens attend to later ones, so a span is computed in one chunk
+    needs_whole_spans: bool = False  # an image's tokens attend to later ones, so no chunk may end inside a span
 
 
 @dataclass(slots=True)

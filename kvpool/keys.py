@@ -6,6 +6,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ktcore.messages import ImageSpan
+
 
 class Content(NamedTuple):
     """Input that its placeholder tokens do not identify, such as an image."""
@@ -13,6 +15,11 @@ class Content(NamedTuple):
     start: int  # the position of its first token
     length: int
     digest: bytes
+
+
+def image_content(span: ImageSpan) -> Content:
+    """Two spans of one image differ in their rows, and the grid decides the RoPE positions of all that follows."""
+    return Content(span.start, span.length, span.digest + f" {span.first_row} {span.grid[0]} {span.grid[1]}".encode())
 
 
 def root_key(salt: str) -> bytes:

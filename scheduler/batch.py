@@ -94,15 +94,36 @@ class Batch:
                     self.has_changed = True
                     return False
                 self._preempt(move.victim)
-            self.start(move.request, step)
-            self._caches.reuse_pages(move.request.cache, move.request.max_hit_length)
+            self._start_from_cache(move.request, step)
         self.has_changed, self._next_look = False, step + _STEPS_BETWEEN_LOOKS
         return True
+
+    def hand_over_idle_place(self, step: int) -> bool:
+        """Starts a new request that has no images, because every running one waits for rows. Nothing may be in flight.
+
+        The other rules count steps, and none is run meanwhile. Returns whether there was such a request.
+        """
+        room = Room(self._caches.pool, self.running)
+        for request in (*self._tree.first_in_line(_NUM_CANDIDATES), *self._tree.shortest(_NUM_CANDIDATES)):
+            holders = [
+                each for each in self.running if each is not self._promoted and each.priority >= request.priority
+            ]
+            if request.rows is None and request.started_at is None and holders:
+                victim = claims.choose_victim(dict.fromkeys(holders, 1))
+                if room.fits(request) or self._may_take_pages(request, room, step, victim):
+                    self._preempt(victim)
+                    self._start_from_cache(request, step)
+                    return True
+        return False
 
     def free_pages(self) -> None:
         """Preempts one request, because a step lacks pages. Nothing may be in flight."""
         self._evicted.append(self._choose_page_victim(Room(self._caches.pool, self.running).pages))
         self._preempt(self._evicted[-1])
+
+    def _start_from_cache(self, request: Request, step: int) -> None:
+        self.start(request, step)
+        self._caches.reuse_pages(request.cache, request.max_hit_length)
 
     def _forget_eviction(self, request: Request) -> None:
         if request in self._evicted:

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import zmq
 
@@ -14,6 +15,7 @@ from ktcore.messages import (
     Cancel,
     EngineReady,
     Fetched,
+    ImageRows,
     Message,
     NotServing,
     Profile,
@@ -93,6 +95,9 @@ class _Daemon:
                     self._gateways.open_request(peer, event.request_id)
             case Cancel():
                 self._gateways.cancel_request(peer, event.request_id)
+            case ImageRows():
+                if self._requests.scheduler and self._gateways.owns(peer, event.request_id):
+                    self._gateways.queue_updates(self._requests.scheduler.receive_rows(event))
             case PeerJoined():
                 if self._requests.scheduler:
                     self._gateways.greet(peer, self._requests.scheduler.limits)
@@ -125,7 +130,11 @@ class _Daemon:
             return
         # A send fails only when the engine is gone, and the PeerLost that follows deals with that.
         while step := scheduler.next_step(time.monotonic()):
-            self._engine.send(step)
+            for rows in step.rows:  # together they could exceed the largest frame of a TCP link
+                self._engine.send(rows)
+            self._engine.send(replace(step, rows=[]) if step.rows else step)
+        for wanted in scheduler.ask_for_rows():
+            self._gateways.ask_for_rows(wanted)
         if scheduler.num_preemptions:
             self._gateways.queue_preemptions(scheduler.num_preemptions)
             scheduler.num_preemptions = 0

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ktcore.link import Listener
-from ktcore.messages import Message, Progress, RequestUpdate
+from ktcore.messages import Message, Progress, RequestUpdate, RowsWanted
 
 Counts = tuple[int, int, float]  # running requests, waiting requests and KV usage, as in `Progress`
 
@@ -37,9 +37,18 @@ class Gateways:
 
     def cancel_request(self, peer: bytes, request_id: str) -> None:
         """Ignored unless the request is open and this gateway's own."""
-        if self._owners.get(request_id) == peer:
+        if self.owns(peer, request_id):
             del self._owners[request_id]
             self._cancel(request_id)
+
+    def owns(self, peer: bytes, request_id: str) -> bool:
+        return self._owners.get(request_id) == peer
+
+    def ask_for_rows(self, wanted: RowsWanted) -> None:
+        """A failed send is left to the next `flush`, which must then send something to find the gateway gone."""
+        peer = self._owners.get(wanted.request_id)
+        if peer is not None and not self._listener.send(peer, wanted):
+            self._outboxes[peer].counts_sent = None
 
     def queue_refusal(self, peer: bytes, refusal: RequestUpdate) -> None:
         self._outboxes[peer].updates.append(refusal)

@@ -2,14 +2,26 @@
 
 from collections import deque
 
-from ktcore.messages import EngineReady, Fetched, ProtocolError, RequestUpdate, Serving, Step, StepResult
+from ktcore.messages import (
+    EngineReady,
+    Fetched,
+    ImageRows,
+    ProtocolError,
+    RequestUpdate,
+    RowsWanted,
+    Serving,
+    Step,
+    StepResult,
+)
 from kvpool.manager import CacheManager
 from scheduler.batch import Batch
 from scheduler.budget import divide_budget
+from scheduler.image_rows import RowSupply
 from scheduler.pacing import Pacer
 from scheduler.prefixes import find_prefixes
 from scheduler.request import Request, error_update
-from scheduler.validation import find_fault
+from scheduler.validation import find_fault, find_image_fault
+from scheduler.whole_spans import WholeSpans
 
 MAX_STEPS_IN_FLIGHT = 2  # one runs, and the next waits at the engine
 CRASHES_TO_SUSPECT = 2  # a request that was in this many crashes is run alone, and fails if it is in another
@@ -30,6 +42,8 @@ class Scheduler:
         self._caches = CacheManager(engine)
         self._pool = self._caches.pool
         self._pacer = Pacer(stream_gap_seconds, engine.min_streamed_tokens) if stream_gap_seconds else None
+        self._rows = RowSupply(engine)
+        self._whole_spans = WholeSpans(engine.chunk_size) if engine.needs_whole_spans else None
         self._open: dict[str, Request] = {}  # in order of arrival
         self._batch = Batch(engine, self._caches, self._preempt)
         self._running = self._batch.running
@@ -55,7 +69,7 @@ class Scheduler:
         """Queue a request, new or from a lost engine, or return the update that refuses it."""
         if request.id in self._open:
             return error_update(request.id, "the request id is already in use")
-        if fault := find_fault(request, self.limits):
+        if fault := find_fault(request, self.limits) or find_image_fault(request.submit, self._engine):
             return error_update(request.id, fault)
         request.bind(self._caches)
         self._open[request.id] = request
@@ -82,6 +96,8 @@ class Scheduler:
             counts = self._choose_counts() if self._suspects[0].num_crashes else {}
         else:
             counts = self._choose_counts() if self._batch.fill(self._next_step_id, self._open.values()) else {}
+            while not counts and self._awaits_only_rows and self._batch.hand_over_idle_place(self._next_step_id):
+                counts = self._choose_counts()
         has_news = self._released or self._caches.has_transfers
         return self._build_step(counts, now) if counts or has_news else None
 
@@ -116,14 +132,33 @@ class Scheduler:
         if not request.is_open:
             request.release_cache()
 
+    def ask_for_rows(self) -> list[RowsWanted]:
+        """What to send to the requests' gateways. Call it once `next_step` has no more steps."""
+        return self._rows.flush()
+
+    def receive_rows(self, rows: ImageRows) -> list[RequestUpdate]:
+        """Returns the request's end, if they are unfit."""
+        request = self._open.get(rows.request_id)
+        if request and request.rows and (fault := self._rows.receive(request.rows, rows)):
+            self._close(request)
+            return [error_update(request.id, fault)]
+        return []
+
     def audit(self) -> None:
         """Raise unless the pages held in every pool are exactly those of the requests running or in flight."""
         stepping = (request for _, counts in self._in_flight for request in counts)
         self._caches.audit({request.cache for request in (*self._running, *stepping, *self._fetching)})
+        if not self._rows.buffers.keys() <= {request.rows for request in self._running}:
+            raise RuntimeError("a request that is not running holds image rows")
 
     @property
     def _is_engine_busy(self) -> bool:
         return bool(self._in_flight or self._fetching)
+
+    @property
+    def _awaits_only_rows(self) -> bool:
+        """Whether that is why no request has anything to compute."""
+        return not self._is_engine_busy and bool(self._rows.buffers)
 
     @property
     def _is_in_long_step(self) -> bool:
@@ -154,6 +189,7 @@ class Scheduler:
         for request in self._running:  # this runs at every step, and a plain loop takes half the time of `any`
             if not request.is_in_engine:
                 self._fetching += find_prefixes(self._caches, self._running)
+                self._start_fetching_rows()
                 break
         counts = self._divide_step()
         while not self._pages_suffice(counts, 0):
@@ -163,12 +199,18 @@ class Scheduler:
             counts = self._divide_step()
         return counts
 
+    def _start_fetching_rows(self) -> None:
+        """A blocked request's prefix hit is about to grow, so it asks for nothing yet."""
+        for request in self._running:
+            if request.rows and not request.is_in_engine and not request.is_blocked:
+                self._rows.start(request.rows, request.num_scheduled)
+
     def _divide_step(self) -> dict[Request, int]:
         chunk_size = self._engine.chunk_size
         counts = divide_budget(self._running, chunk_size)
         if self._pacer and sum(counts.values()) > len(counts):  # some request is reading its prompt
-            return divide_budget(self._running, self._pacer.budget(self._running, chunk_size))
-        return counts
+            counts = divide_budget(self._running, self._pacer.budget(self._running, chunk_size))
+        return self._whole_spans.align(counts) if self._whole_spans else counts
 
     def _pages_suffice(self, counts: dict[Request, int], num_slots: int) -> bool:
         num_available = self._pool.num_available
@@ -201,6 +243,10 @@ class Scheduler:
                 step.admitted.append(request.admit(now))
             request.served_at = step.step_id
             step.chunks.append(request.schedule(count, num_slots))
+            if request.rows:
+                step.rows.extend(self._rows.take(request.rows, request.num_scheduled))
+        if self._whole_spans and counts:
+            self._whole_spans.commit(counts)
         step = self._caches.finish_step(step)
         self._next_step_id += 1
         self._released = []
@@ -224,6 +270,8 @@ class Scheduler:
 
     def _withdraw(self, request: Request) -> None:
         """Have the engine forget a request. While the engine still has its pages, they are freed on their return."""
+        if request.rows:
+            self._rows.stop(request.rows)
         if request.is_in_engine:
             request.is_in_engine = False
             self._caches.release_windows_and_states(request.cache)

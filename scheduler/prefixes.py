@@ -46,4 +46,4 @@ def _frees_slot_soon(older: Request, request: Request) -> bool:
     """Whether `older` holds a snapshot slot that it will free before `request` could compute its whole prompt."""
     if older.is_in_engine:
         return bool(older.cache.pending_snapshots) and older.num_computed < older.cache.prompt_length
-    return bool(older.cache.start_slots) and older.num_pending <= len(request.tokens)
+    return bool(older.cache.start_slots) and not older.lacks_rows and older.num_pending <= len(request.tokens)

@@ -11,7 +11,9 @@ from ktcore.messages import (
     Submit,
     TokenScore,
 )
+from kvpool.keys import image_content
 from kvpool.manager import CacheManager
+from scheduler.image_rows import RowBuffer
 from scheduler.shares import Share
 
 
@@ -48,7 +50,10 @@ class Request:
 
     def bind(self, caches: CacheManager) -> None:
         self._caches = caches
-        self.cache = caches.open(self.id, self.tokens, len(self.submit.prompt), self.submit.cache_salt)
+        contents = [image_content(span) for span in self.submit.images]
+        self.cache = caches.open(self.id, self.tokens, len(self.submit.prompt), self.submit.cache_salt, contents)
+        self.rows = RowBuffer(self.id, self.submit.images) if contents else None
+        self.num_saved_tokens = 0  # towards a span that must be computed in one chunk
         self.num_scheduled = self.num_computed = 0
         self.num_in_flight = 0  # steps and fetches that name its pages and have not returned
         self.is_in_engine = False  # the engine knows it
@@ -84,7 +89,14 @@ class Request:
             return 0
         # Past the tokens known here lies the one that the engine is sampling now.
         num_known = len(self.tokens) - self.num_scheduled
-        return num_known if num_known > 0 else 1
+        if num_known <= 0:
+            return 1
+        return num_known if self.rows is None else max(min(num_known, self.rows.ready_until - self.num_scheduled), 0)
+
+    @property
+    def lacks_rows(self) -> bool:
+        """Whether its next position is an image's, whose rows have yet to come."""
+        return self.rows is not None and self.rows.ready_until <= self.num_scheduled
 
     @property
     def has_only_drafts_left(self) -> bool:
@@ -123,9 +135,8 @@ class Request:
         num_scored_tokens = num_prompt_tokens if self._lacks_prompt_scores else 0
         num_output_tokens = len(self.tokens) - num_prompt_tokens
         snapshot = self._caches.admit(self.cache, self._stop_tokens)
-        return Admission(
-            self.id, list(self.tokens), self.submit.sampling, num_scored_tokens, num_output_tokens, snapshot
-        )
+        sampling, images = self.submit.sampling, self.submit.images
+        return Admission(self.id, list(self.tokens), sampling, num_scored_tokens, num_output_tokens, snapshot, images)
 
     def schedule(self, count: int, num_lookahead_slots: int) -> ScheduledChunk:
         """Claim the next `count` positions, and up to this many more. The pool must have the pages for them."""

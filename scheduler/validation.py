@@ -2,7 +2,7 @@
 
 import math
 
-from ktcore.messages import Sampling, Serving
+from ktcore.messages import EngineReady, Sampling, Serving, Submit
 from scheduler.request import Request
 
 _LARGEST_OFFSET = 1e6  # far beyond any use, and far below what could overflow a logit
@@ -26,6 +26,19 @@ def find_fault(request: Request, limits: Serving) -> str | None:
         if not 0 <= token < limits.vocab_size:
             return f"token id {token} is outside the vocabulary of {limits.vocab_size}"
     return _find_sampling_fault(sampling)
+
+
+def find_image_fault(submit: Submit, engine: EngineReady) -> str | None:
+    if submit.images and not engine.image_row_bytes:
+        return "this model takes no images"
+    end = 0
+    for span in submit.images:
+        if not end <= span.start < span.end <= len(submit.prompt) or span.first_row < 0 or min(span.grid) < 1:
+            return f"the image at position {span.start} is malformed, out of order or outside the prompt"
+        if engine.needs_whole_spans and span.length > engine.chunk_size:
+            return f"an image of {span.length} tokens must fit in a step of {engine.chunk_size} (--chunk-size)"
+        end = span.end
+    return None
 
 
 def _find_sampling_fault(sampling: Sampling) -> str | None:

@@ -126,7 +126,9 @@ class Dispatcher:
         inbox = submission.inbox
         if submission.num_queued_tokens:
             submission.count_as_queued(0)
-        submission.stop_feeding()  # its prompt has been read
+        # Its prompt has been read. But if it has been preempted since, its new requests for rows came before this news.
+        if submission.feed and (submission.feed.is_idle or update.finish_reason):
+            submission.stop_feeding()
         if update.finish_reason is not None:
             del self._sent[update.request_id]
             submission.wire_id, submission.is_over = None, True

@@ -60,9 +60,13 @@ class RowFeed:
         self._held: bytes | None = None  # a digest
         self._task: asyncio.Task[None] | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return self._task is None or self._task.done()
+
     def ask(self, wanted: RowsWanted) -> None:
         self._wanted.append(wanted)
-        if self._task is None or self._task.done():
+        if self.is_idle:
             self._task = asyncio.create_task(self._run())
 
     def close(self) -> None:

@@ -116,7 +116,6 @@ class SchedulerClient:
         if self.is_draining or not self._has_served:
             raise self._unavailable()
         self._require_room(len(submits), self._queue_limit.limit_for(submits))
-        self._require_spans_fit(submits)
         inbox = Inbox(submits, arrived, row_sources)
         self._queue_limit.add(submits)
         try:
@@ -150,13 +149,6 @@ class SchedulerClient:
             self._metrics.rejections.inc()
             message = f"The queue is full: {self.num_open} of {limit} generations are open (--max-queue)"
             raise ApiError(429, message, code="queue_full", retry_after=_RETRY_AFTER_SECONDS)
-
-    def _require_spans_fit(self, submits: Sequence[Submit]) -> None:
-        if self.serving and (limit := self.serving.max_span_tokens):
-            longest = max((span.length for submit in submits for span in submit.images), default=0)
-            if longest > limit:
-                message = f"An image of {longest} tokens must fit in one step on this model, and a step has {limit}"
-                raise ApiError(400, f"{message} (--chunk-size)", code="image_too_large")
 
     def _stalled(self) -> ApiError:
         return self._unavailable(f", and {self._reload.explain_stall(self.settings.recovery_timeout)}")

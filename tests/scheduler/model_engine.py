@@ -16,6 +16,7 @@ from ktcore.messages import (
     ChunkResult,
     EngineReady,
     Fetched,
+    ImageSpan,
     Sampling,
     StepResult,
     Submit,
@@ -25,6 +26,7 @@ from kvpool.table import count_window_pages
 
 VOCAB_SIZE = 50
 GARBAGE = -1
+ROW_BYTES = 4
 
 
 def engine_ready(
@@ -45,16 +47,43 @@ def engine_ready(
         groups.append(CacheGroup("window", count, page_size, window))
     if states:
         groups.append(CacheGroup("state", max_batch_size + states, page_size))
-    features = {"num_snapshots": 100, "groups": groups, "has_disk": features.get("has_tiers", False)} | features
+    features = {
+        "num_snapshots": 100,
+        "groups": groups,
+        "image_row_bytes": ROW_BYTES,
+        "has_disk": features.get("has_tiers", False),
+    } | features
     return EngineReady(num_pages, page_size, context_length, VOCAB_SIZE, chunk_size, max_batch_size, **features)
 
 
 def submission(
-    request_id, prompt, max_tokens, stop_tokens=(), score_prompt=False, salt="", client="", priority=0, **sampling
+    request_id,
+    prompt,
+    max_tokens,
+    stop_tokens=(),
+    score_prompt=False,
+    salt="",
+    client="",
+    priority=0,
+    images=(),
+    **sampling,
 ):
     """`client` is the client's path, such as "key/user/call"."""
     submit = Submit(request_id, list(prompt), Sampling(**sampling), max_tokens, list(stop_tokens), score_prompt, salt)
-    return replace(submit, client_path=client.split("/") if client else [], priority=priority)
+    return replace(submit, client_path=client.split("/") if client else [], priority=priority, images=list(images))
+
+
+def image(start, length, name="cat", first_row=0):
+    return ImageSpan(start, length, name.encode(), first_row, (1, length))
+
+
+def image_rows(spans):
+    """By position. Each row of each image is unlike any other."""
+    return {
+        span.start + index: digest([span.digest, span.first_row + index]).to_bytes(ROW_BYTES)
+        for span in spans
+        for index in range(span.length)
+    }
 
 
 def digest(values):
@@ -122,12 +151,13 @@ class Reply:
 
 def solo_reply(submit):
     """The right answer, worked out with no pages and no scheduler."""
-    prompt = submit.prompt
+    prompt, rows = submit.prompt, image_rows(submit.images)
+    inputs = [rows.get(position, token) for position, token in enumerate(prompt)]
     reply = Reply(finish_reason="length")
     if submit.score_prompt:
-        reply.prompt_scores = [score(prompt[:index], prompt[index]) for index in range(1, len(prompt))]
+        reply.prompt_scores = [score(inputs[:index], prompt[index]) for index in range(1, len(prompt))]
     while len(reply.tokens) < submit.max_tokens and reply.finish_reason != "stop":
-        context = prompt + reply.tokens
+        context = inputs + reply.tokens
         reply.tokens.append(sample(context, submit.sampling))
         if submit.sampling.num_logprobs is not None:
             reply.scores.append(score(context, reply.tokens[-1]))
@@ -144,6 +174,15 @@ class Sequence:
     checkpoints: dict[int, int] = field(default_factory=dict)
     num_computed: int | None = None
     has_failed: bool = False
+    rows: dict[int, bytes] = field(default_factory=dict)  # by position, all that it has been sent
+
+    def input_at(self, position):
+        is_image = any(span.start <= position < span.end for span in self.admission.images)
+        return self.rows[position] if is_image else self.tokens[position]
+
+    def history(self, length):
+        """What a window, state or snapshot holds after this many tokens."""
+        return self.tokens[:length], [span for span in self.admission.images if span.start < length]
 
     @property
     def pages(self):
@@ -175,6 +214,11 @@ class ModelEngine:
             assert admission.request_id not in self.sequences
             tables = [[] for _ in self.ready.groups]
             self.sequences[admission.request_id] = Sequence(admission, list(admission.tokens), tables)
+        for rows in step.rows:
+            held = self.sequences[rows.request_id].rows
+            for index in range(rows.count):
+                assert rows.start + index not in held, "a row came twice"
+                held[rows.start + index] = rows.values[index * ROW_BYTES : (index + 1) * ROW_BYTES]
         self.start_transfers(step)
         self.fetches += step.fetches
         assert sum(chunk.count + chunk.num_lookahead_slots for chunk in step.chunks) <= self.ready.chunk_size
@@ -236,9 +280,9 @@ class ModelEngine:
         for table, pages in zip(sequence.tables, chunk.new_pages, strict=bool(chunk.new_pages)):
             table += pages
         if sequence.num_computed is None and chunk.start and self.ready.groups[1:]:
-            assert self.snapshots[sequence.admission.snapshot] == sequence.tokens[: chunk.start]
+            assert self.snapshots[sequence.admission.snapshot] == sequence.history(chunk.start)
             for place, length in self._needs(sequence, chunk.start):
-                self._private[place] = sequence.tokens[:length]
+                self._private[place] = sequence.history(length)
 
     def _places(self, sequence, position):
         """Where each window and state keeps the token at this position."""
@@ -258,15 +302,15 @@ class ModelEngine:
 
     def _advance_private(self, sequence, position, end):
         assert all(
-            self._private[place] == sequence.tokens[:length] for place, length in self._needs(sequence, position)
+            self._private[place] == sequence.history(length) for place, length in self._needs(sequence, position)
         )
         written = [place for _, place in self._places(sequence, position)]
         assert len(written) == len(self.ready.groups) - 1
-        self._private |= dict.fromkeys(written, sequence.tokens[: position + 1])
+        self._private |= dict.fromkeys(written, sequence.history(position + 1))
         if position + 1 in sequence.checkpoints:
             if self.ready.groups[-1].kind == "state" and position + 1 < end:
                 self._spare_states.pop()
-            self.snapshots[sequence.checkpoints.pop(position + 1)] = sequence.tokens[: position + 1]
+            self.snapshots[sequence.checkpoints.pop(position + 1)] = sequence.history(position + 1)
 
     def fetch_pages(self, transfer):
         count = 0
@@ -291,9 +335,11 @@ class ModelEngine:
         for position in range(start, start + chunk.count + chunk.num_lookahead_slots):
             self._private |= {place: GARBAGE for group, place in self._places(sequence, position) if group.window}
         result, admission = ChunkResult(chunk.request_id, [], [], []), sequence.admission
+        if self.ready.needs_whole_spans:
+            assert not any(span.start < start + chunk.count < span.end for span in admission.images), "a span is split"
         end = start + chunk.count + self._random.randint(0, chunk.num_lookahead_slots)
         for position in range(start, end):
-            self._slots[slots[position]] = sequence.tokens[position]
+            self._slots[slots[position]] = sequence.input_at(position)
             context = [self._slots[slot] for slot in slots[: position + 1]]
             if position + 1 < admission.num_scored_tokens:
                 result.prompt_scores.append(score(context, sequence.tokens[position + 1]))

@@ -4,9 +4,10 @@ from collections import deque
 from contextlib import ExitStack
 from unittest import mock
 
+from ktcore.messages import ImageRows
 from scheduler.failover import EngineFailover
 from scheduler.request import Request
-from tests.scheduler.model_engine import ModelEngine, Reply, engine_ready, solo_reply, submission
+from tests.scheduler.model_engine import ModelEngine, Reply, engine_ready, image_rows, solo_reply, submission
 
 
 def impatient():
@@ -25,6 +26,8 @@ class Rig:
         self.steps = []
         self.submits = {}
         self.replies = {}
+        self.asked = []  # all that the gateway has been asked for
+        self.unanswered = deque()
         self._late_masks = late_masks
         self._limits = limits
         self.restart_engine()
@@ -65,6 +68,22 @@ class Rig:
             self.steps.append(step)
             self.in_flight.append(step)
             assert len(self.in_flight) <= 2
+        for wanted in self.scheduler.ask_for_rows():
+            self.asked.append(wanted)
+            if wanted.count:  # answers to what is taken back may be on their way already
+                self.unanswered.append(wanted)
+
+    def answer(self, request_id=None):
+        """The oldest of the open requests for rows, or of one request's."""
+        wanted = next(each for each in self.unanswered if request_id in (None, each.request_id))
+        self.unanswered.remove(wanted)
+        rows = image_rows(self.submits[wanted.request_id].images)
+        values = b"".join(rows[wanted.start + index] for index in range(wanted.count))
+        self._deliver(self.scheduler.receive_rows(ImageRows(wanted.request_id, wanted.start, wanted.count, values)))
+
+    def positions_asked_by(self, request_id):
+        asked = [each for each in self.asked if each.request_id == request_id]
+        return [each.start + index for each in asked for index in range(each.count)]
 
     def complete(self):
         """The next step, or with none a fetch."""
@@ -88,6 +107,9 @@ class Rig:
         """Run until idle, and check that nothing is left behind and that every reply is its solo run's."""
         self.send()
         for _ in range(5000):
+            while self.unanswered:
+                self.answer()
+                self.send()
             if not self.is_busy:
                 break
             self.advance(1)

@@ -6,10 +6,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.scheduler.model_engine import solo_reply
+from tests.scheduler.model_engine import ROW_BYTES, image, solo_reply
 from tests.scheduler.rig import Rig, impatient
 
 POOL_TOKENS = 24
+BUFFERED_ROWS, SLICE_ROWS, LONGEST_SPAN = 6, 2, 7
 LONGEST_WAIT = 80  # steps: another's turn, the patience after it, and a prompt read a token at a time
 
 # Few stems, so that prompts often share a prefix.
@@ -29,6 +30,10 @@ requests = st.fixed_dictionaries(
         "client": st.sampled_from(["", "a/1", "a/2", "a/ann/3", "a/ann/4", "b/5"]),
         "priority": st.sampled_from([0, 0, 0, -1, 1]),
     }
+)
+# For each image: the tokens before it, its length, and its name. Few of each, so that prompts differ in an image alone.
+layouts = st.lists(
+    st.tuples(st.sampled_from([0, 3]), st.sampled_from([LONGEST_SPAN, 2]), st.sampled_from(["cat", "dog"])), max_size=3
 )
 
 
@@ -52,6 +57,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 "num_snapshots": st.sampled_from([0, 1, 5]),
                 "num_reserved_pages": st.sampled_from([0, 2, 5]),
                 "min_streamed_tokens": st.just(5),
+                "needs_whole_spans": st.just(True),
             },
         ),
     )
@@ -118,7 +124,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         num_sent = len(self.rig.steps)
         self.rig.send()
         open_requests = self.open_requests()
-        assert self.rig.is_busy or not open_requests, "the engine is idle while a request waits"
+        assert self.rig.is_busy or self.rig.unanswered or not open_requests, "the engine is idle while a request waits"
         for step in self.rig.steps[num_sent:]:
             served = [chunk.request_id for chunk in step.chunks]
             assert set(served) <= set(open_requests), "work was scheduled for nobody"
@@ -167,7 +173,57 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert reply.tokens == solo_reply(self.rig.submits[request_id]).tokens[: len(reply.tokens)]
 
 
+class ImageMachine(SchedulerMachine):
+    """Rows come late, in small slices, and also for requests that have since been preempted or have ended."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = {"MAX_BUFFERED_BYTES": BUFFERED_ROWS * ROW_BYTES, "SLICE_BYTES": SLICE_ROWS * ROW_BYTES}
+        self.small_buffers = mock.patch.multiple("scheduler.image_rows", **sizes)
+        self.small_buffers.start()
+
+    @rule(batch=st.lists(st.tuples(requests, layouts), min_size=1, max_size=3))
+    def submit(self, batch):
+        ready = self.rig.engine.ready
+        for request, layout in batch:
+            spans, end, prompt_length = [], 0, len(request["prompt"])
+            for gap, length, name in layout:
+                length = min(length, prompt_length - end - gap, ready.chunk_size if ready.needs_whole_spans else length)
+                if length > 0:
+                    spans.append(image(end + gap, length, name))
+                    end = spans[-1].end
+            super().submit([request | {"images": spans}])
+
+    @precondition(lambda self: self.rig.unanswered)
+    @rule(choice=st.integers(0, 5), count=st.integers(1, 8))
+    def answer(self, choice, count):
+        for _ in range(min(count, len(self.rig.unanswered))):
+            self.rig.answer(self.rig.unanswered[choice % len(self.rig.unanswered)].request_id)
+            self.send()
+
+    def check_the_oldest_advances(self, oldest):
+        if self.rig.unanswered:
+            self.oldest = None  # the wait may be the gateway's
+        super().check_the_oldest_advances(oldest)
+
+    @invariant()
+    def the_rows_are_bounded(self):
+        ready, supply = self.rig.engine.ready, self.rig.scheduler._rows
+        num_rows = sum(each.count for buffer in supply.buffers for each in (*buffer.held, *buffer.asked))
+        assert num_rows == supply._num_rows
+        assert num_rows <= BUFFERED_ROWS + ready.max_batch_size * (
+            LONGEST_SPAN if ready.needs_whole_spans else SLICE_ROWS
+        )
+
+    def teardown(self):
+        try:
+            super().teardown()
+        finally:
+            self.small_buffers.stop()
+
+
+SEEDED = settings(stateful_step_count=25, derandomize=True, deadline=None, database=None)
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(
-    max_examples=300, stateful_step_count=25, derandomize=True, deadline=None, database=None
-)
+TestScheduler.settings = settings(SEEDED, max_examples=300)
+TestSchedulerWithImages = ImageMachine.TestCase
+TestSchedulerWithImages.settings = settings(SEEDED, max_examples=100)
