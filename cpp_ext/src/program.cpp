@@ -93,6 +93,16 @@ void Program::rope_angles(std::vector<float> frequencies, float magnitude, int l
                   }});
 }
 
+void Program::mrope_angles(Rows positions, std::vector<int32_t> axes, std::vector<float> frequencies, float magnitude,
+                           Rows out) {
+  require(!selection_ && out.width == 2 * int(frequencies.size()) && axes.size() == frequencies.size() &&
+              all_below(axes, positions.width),
+          "mrope_angles: widths do not fit");
+  schedule().add({.uses = {reads(positions.data), writes(out.data)}, .run = [=](Step& step, Part) {
+                    kt::mrope_angles(step.device, positions, step.rows, axes, frequencies, magnitude, out);
+                  }});
+}
+
 void Program::rope(Rows x, Rows angles, int head_size, int offset, bool interleaved, Rows out) {
   require(offset >= 0 && angles.width > 0 && offset + angles.width <= head_size && x.width % head_size == 0 &&
               out.width == x.width,
@@ -132,13 +142,14 @@ void Program::write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values
 }
 
 void Program::attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out,
-                     int longest_chunk) {
+                     int longest_chunk, std::optional<Rows> ends) {
   const int heads = queries.width / cache->key_size;
   require(queries.width % (cache->heads * cache->key_size) == 0 && out.width == heads * cache->value_size,
           "attend: widths do not fit the cache");
   require(sinks.empty() || int(sinks.size()) == heads, "attend: sinks do not fit the heads");
+  require(has_width(ends, 1), "attend: a token has one end");
   use(*cache, cache->window, kPageSize);
-  record_attention(schedule(), cache, queries, scale, sinks, out, longest_chunk);
+  record_attention(schedule(), cache, queries, scale, sinks, out, longest_chunk, ends);
 }
 
 void Program::attend_expanded(std::shared_ptr<KvCache> cache, LatentExpansion weights, int longest_absorbed,

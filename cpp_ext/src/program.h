@@ -38,10 +38,12 @@ class Program {
   void layer_norm(Rows x, std::vector<float> weight, std::vector<float> bias, float epsilon, Rows out);
   void linear(Rows x, std::vector<Projection> projections);
   void rope_angles(std::vector<float> frequencies, float magnitude, int lag, Rows out);
+  void mrope_angles(Rows positions, std::vector<int32_t> axes, std::vector<float> frequencies, float magnitude,
+                    Rows out);
   void rope(Rows x, Rows angles, int head_size, int offset, bool interleaved, Rows out);
   void write_cache(std::shared_ptr<KvCache> cache, Rows keys, Rows values);
   void attend(std::shared_ptr<KvCache> cache, Rows queries, float scale, std::vector<float> sinks, Rows out,
-              int longest_chunk = INT32_MAX);
+              int longest_chunk = INT32_MAX, std::optional<Rows> ends = std::nullopt);
   // Overwrites the rows of `out` that belong to longer chunks, which `attend` may then skip.
   void attend_expanded(std::shared_ptr<KvCache> cache, LatentExpansion weights, int longest_absorbed, Rows queries,
                        float scale, Rows out);

@@ -1,6 +1,7 @@
 """What the engine asks of a backend. What the decoder asks of it is in `engine/model/operations.py`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -10,8 +11,9 @@ from engine.model import operations
 from engine.placement import capacity
 from engine.placement.capacity import Capacity
 from engine.sampling.sampler import RowQuery, Sampled, Sampler
+from engine.weights.formats import Floats
 from ktcore.description import CacheSpec
-from ktcore.messages import Profile
+from ktcore.messages import ImageSpan, Profile
 
 # Release 0.1 had these here.
 Operations, Projection, DeltaWeights = operations.Operations, operations.Projection, operations.DeltaWeights
@@ -33,6 +35,9 @@ class Chunk(NamedTuple):
     # and one of them may be the chunk's own. Nothing else is written.
     kept_states: Sequence[tuple[int, int]] = ()
     preceding: Sequence[int] = ()  # the tokens before the first, up to `MAX_PRECEDING` of them, for n-gram lookups
+    images: Sequence[ImageSpan] = ()  # all of the request's, in order, since earlier ones move M-RoPE's positions
+    # Runs of image rows, by the position of their first. They cover the chunk's image tokens, and may reach beyond it.
+    image_rows: Mapping[int, Floats] = MappingProxyType({})
 
 
 class Pages(Protocol):

@@ -12,7 +12,7 @@ from engine.families.glm5_next import GLM5_NEXT
 from engine.families.gpt_oss import GPT_OSS
 from engine.families.granite import GRANITE_MOE
 from engine.families.internlm import INTERNLM2
-from engine.families.llama import LLAMA, MIXTRAL
+from engine.families.llama import LLAMA, MIXTRAL, SMOLVLM
 from engine.families.minimax import MINIMAX_M2
 from engine.families.minimax_m3 import MINIMAX_M3
 from engine.families.mistral import MISTRAL4, MISTRAL_LARGE_3
@@ -20,6 +20,7 @@ from engine.families.parts import Family
 from engine.families.qwen import QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE
 from engine.families.qwen4 import QWEN4_EXP
 from engine.families.qwen_hybrid import QWEN3_NEXT, QWEN35, QWEN35_MOE
+from engine.families.qwen_vl import QWEN3_VL, QWEN3_VL_MOE
 
 FAMILIES = (
     DEEPSEEK_V2,
@@ -45,9 +46,12 @@ FAMILIES = (
     QWEN3,
     QWEN3_MOE,
     QWEN3_NEXT,
+    QWEN3_VL,
+    QWEN3_VL_MOE,
     QWEN35,
     QWEN35_MOE,
     QWEN4_EXP,
+    SMOLVLM,
 )
 
 

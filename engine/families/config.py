@@ -49,6 +49,7 @@ _GGUF_KEYS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
     "rope.dimension_count": "qk_rope_head_dim",
+    "rope.dimension_sections": "mrope_section",
     "rope.freq_base": "rope_theta",
     "rope.scale_linear": "legacy_linear_factor",
     "rope.scaling.type": "rope_type",
@@ -87,6 +88,7 @@ class Config:
     stated: Mapping[str, Any] = field(default_factory=dict)  # by the file's names: all GGUF keys, or RoPE's settings
     asked: set[str] = field(default_factory=set, compare=False)
     spellings: Mapping[str, str] = field(default_factory=dict)  # from the file's names to ours, beyond the common ones
+    has_tower: bool = False  # the model is served with its vision tower, so the settings for images count
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None

@@ -50,7 +50,13 @@ def _attention(layer: LayerSource) -> GroupedQueryAttention:
         has_qk_norm=True,
         has_value_norm=True,
         keys_are_values=not slides and config.flag("attention_k_eq_v", "attn_v" not in layer),
+        sees_whole_images=slides and _sees_whole_images(config),
     )
+
+
+def _sees_whole_images(config: Config) -> bool:
+    """A GGUF does not record the setting. Of the releases, only the small E2B and E4B lack it."""
+    return config.has_tower and (config.is_gguf or config.get("use_bidirectional_attention") == "vision")
 
 
 def _slides(layer: LayerSource) -> bool:

@@ -1,4 +1,6 @@
-"""Llama, and Mixtral, which is Llama with experts and shares its GGUF architecture."""
+"""Llama, and two that share its GGUF architecture: SmolVLM's text model, and Mixtral, which has experts."""
+
+from dataclasses import replace
 
 from engine.families.parts import (
     Family,
@@ -18,6 +20,19 @@ def describe_layer(layer: LayerSource) -> Layer:
 
 
 LLAMA = Family("llama", ("llama", "mistral"), ModuleNames("Llama"), describe_layer)
+
+# Their text_config leaves out whatever is transformers' default for Llama.
+SMOLVLM = replace(
+    LLAMA,
+    model_types=("idefics3", "smolvlm"),
+    defaults={
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+    },
+)
 
 MIXTRAL = Family(
     "llama",

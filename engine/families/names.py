@@ -63,9 +63,10 @@ _LAYER_NAMES = {
 # The vision and audio towers, and what joins them to the text model.
 _NOT_TEXT = re.compile(
     r"(?:model\.)?(?:visual\.|vision[._]|audio_|embed_vision\.|embed_audio\.|aligner\.|image_|patch_merge"
-    r"|(?:pre_mm|mm|multi_modal)_projector)"
+    r"|connector\.|(?:pre_mm|mm|multi_modal)_projector)"
 )
-_IN_LAYER = re.compile(r"(?:model\.layers|layers|blk)\.(\d+)\.(.+)")
+# transformers saves Kimi-K2.5's layers as "blocks".
+_IN_LAYER = re.compile(r"(?:model\.layers|model\.blocks|layers|blk)\.(\d+)\.(.+)")
 _EXPERT_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d+)")
 
@@ -84,15 +85,15 @@ def name_tensors(
         if not config.is_gguf and name.rpartition(".")[2] in family.zero_centred_norms:
             tensors[name] = tensors[name].map_floats(lambda weights: weights + 1)
     _stack_experts(tensors, config)
-    _split_gate_and_up(tensors)
     family.arrange(tensors, config)
+    _split_gate_and_up(tensors)
     return tensors
 
 
 def _translate(stored: str, layers: int, has_mtp: bool, layer_names: Mapping[str, str]) -> str | None:
     if _NOT_TEXT.match(stored) or stored.endswith("rotary_emb.inv_freq"):
         return None
-    stored = stored.replace("language_model.", "")
+    stored = stored.replace("language_model.", "").replace("text_model.", "")
     stem, suffix = (stored.removesuffix(".bias"), ".bias") if stored.endswith(".bias") else (stored, "")
     stem = mtp.among_layers(stem.removesuffix(".weight"), layers)
     in_layer = _IN_LAYER.fullmatch(stem)

@@ -126,6 +126,10 @@ def _as_named(tensors: dict[str, Tensor], config: Config) -> None:
     pass
 
 
+def _no_deepstack(config: Config) -> int:
+    return 0
+
+
 @dataclass(frozen=True)
 class Family:
     gguf_architecture: str
@@ -140,8 +144,9 @@ class Family:
     gguf_keys: Mapping[str, str] = field(default_factory=dict)
     folder_keys: Mapping[str, str] = field(default_factory=dict)
     settle: Callable[[Config, Checkpoint], Config] = _as_stated  # adds the settings that only the tensors tell
-    arrange: Callable[[dict[str, Tensor], Config], None] = _as_named  # the tensors that are in no layer
+    arrange: Callable[[dict[str, Tensor], Config], None] = _as_named  # what must change before layers are described
     activations: tuple[str, ...] = ("silu", "swish")  # what hidden_act may say
+    count_deepstack_layers: Callable[[Config], int] = _no_deepstack  # called only when there is a vision tower
 
 
 def head_size(config: Config) -> int:

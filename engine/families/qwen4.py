@@ -179,7 +179,7 @@ QWEN4_EXP = Family(
         **{f"ple.{part}": f"ple_{part}" for part in ("conv1d", "norm_key", "norm_query", "norm_conv")},
     },
     _finish,
-    defaults={"hc_lowrank": 320},
+    defaults={"hc_lowrank": 320, "mrope_section": qwen_hybrid.MROPE_SECTION},
     zero_centred_norms=(
         *("attn_q_norm", "attn_k_norm", "indexer_q_norm", "indexer_k_norm", "hc_attn_norm", "hc_ffn_norm"),
         *("output_hc_norm", "ple_norm_key", "ple_norm_query", "ple_norm_conv", *mtp.NORMS),

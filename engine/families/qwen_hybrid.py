@@ -13,8 +13,11 @@ from engine.families.parts import (
     grouped_query_attention,
     head_size,
 )
+from engine.families.rope import with_mrope
 from engine.weights.tensor import concatenate
 from ktcore.description import GatedDeltaNet, GroupedQueryAttention, Layer, RoutingRule
+
+MROPE_SECTION = [11, 11, 10]
 
 
 def describe_layer(layer: LayerSource) -> Layer:
@@ -33,7 +36,8 @@ def _gated_attention(layer: LayerSource) -> GroupedQueryAttention:
         keys = config.count("num_key_value_heads") * size
         layer.unfuse("attn_qkv", {"attn_q": 2 * heads * size, "attn_k": keys, "attn_v": keys})
     layer.unfuse("attn_q", {"attn_q": size, "attn_gate": size}, repeats=heads)
-    return replace(grouped_query_attention(layer), is_gated=True)
+    attention = grouped_query_attention(layer)
+    return replace(attention, rope=with_mrope(attention.rope, config), is_gated=True)
 
 
 def _delta_net(layer: LayerSource) -> GatedDeltaNet:
@@ -99,7 +103,7 @@ def _family(gguf_architecture: str, model_types: tuple[str, ...], prefix: str, *
         ),
         describe_layer,
         _TENSOR_NAMES,
-        defaults={"partial_rotary_factor": 0.25},
+        defaults={"partial_rotary_factor": 0.25, "mrope_section": MROPE_SECTION},
         zero_centred_norms=("attn_norm", "attn_q_norm", "attn_k_norm", "ffn_norm", "output_norm", *mtp.NORMS),
     )
 

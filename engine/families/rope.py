@@ -1,6 +1,7 @@
 """Turns each kind of context scaling into plain frequencies."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,6 +42,18 @@ def build_rope(config: Config, size: int, *, interleaved: bool, divisors: Floats
     if config.is_gguf or config.text("rope_type", "default") == "yarn":  # llama.cpp applies it to any type
         magnitude *= config.number("attn_factor", 1.0)
     return Rope(tuple(frequencies.tolist()), magnitude, interleaved)
+
+
+def with_mrope(rope: Rope, config: Config) -> Rope:
+    """Qwen's interleaved M-RoPE. Pairs go to the time, the row and the column in turn, and those left to the time."""
+    if not config.has_tower:
+        return rope
+    config.choice("mrope_interleaved", True)
+    counts = config.whole_numbers("mrope_section")  # a GGUF has a fourth, for an axis that these models do not use
+    if len(counts) < 3 or any(counts[3:]):
+        raise config.complaint(f"mrope_section (rope.dimension_sections) must have three counts, not {counts!r:.40}")
+    axes = (pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(len(rope.frequencies)))
+    return replace(rope, axes=tuple(axes))
 
 
 def yarn_gain(config: Config, strength: float) -> float:

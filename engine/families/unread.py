@@ -26,16 +26,23 @@ _HARMLESS_GGUF = (
     *("attention.head_count_kv", "attention.key_length", "attention.value_length", "attention.q_lora_rank"),
     *("attention.key_length_mla", "attention.value_length_mla", "attention.recurrent_layers"),
     *("full_attention_interval", "ssm.inner_size", "attention.value_length_swa", "attention.output_lora_rank"),
-    # They act only on images or on embeddings. For text, multimodal RoPE is plain RoPE.
-    *("rope.dimension_sections", "rope.section_order", "rope.mrope_section", "rope.mrope_interleaved"),
-    *("n_deepstack_layers", "pooling_type", "embedding_length_out", "ple.image_token_id"),
+    # They act only on embeddings.
+    *("pooling_type", "embedding_length_out"),
+    # It is what n-grams see at an image's positions, and a prompt has that very placeholder there.
+    "ple.image_token_id",
     # They act only together with a key that is read or judged.
     *("attention.temperature_length", "expert_group_used_count", "attention.layer_norm_epsilon"),
     *("rope.scaling.original_context_length", "rope.scaling.finetuned"),
     # A family that does not read this has its context cut to one window, in which all layers see everything.
     "attention.sliding_window_pattern",
 )
-_HARMLESS_ROPE = ("mrope_section", "mrope_interleaved", "finetuned", "original_max_position_embeddings")
+_HARMLESS_ROPE = ("finetuned", "original_max_position_embeddings")
+# These are harmless without a vision tower, since for text M-RoPE is plain RoPE. With one, a family must read them.
+_FOR_IMAGES: Mapping[str, Sequence[Any]] = {
+    **dict.fromkeys(("mrope_section", "mrope_interleaved", "rope.mrope_section", "rope.section_order"), ()),
+    **dict.fromkeys(("rope.dimension_sections", "n_deepstack_layers"), (0,)),
+    "rope.mrope_interleaved": (True,),
+}
 # Training tools leave these behind, turned off.
 _HARMLESS_VALUES = (("rope_interleaved", False), ("rope_traditional", False), ("rotary_pct", 1))
 
@@ -64,8 +71,12 @@ _UNSUPPORTED_ROPE: Mapping[str, Sequence[Any]] = {
 
 def check_unread_settings(config: Config, description: ModelDescription) -> None:
     """Call it once the family has described the model, since reading a setting is what honours it."""
-    harmless = _HARMLESS_GGUF if config.is_gguf else _HARMLESS_ROPE
+    harmless: Sequence[str] = _HARMLESS_GGUF if config.is_gguf else _HARMLESS_ROPE
     usable = {**_UNSUPPORTED_GGUF, **_as_computed(config, description)} if config.is_gguf else _UNSUPPORTED_ROPE
+    if config.has_tower:
+        usable = {**usable, **_FOR_IMAGES}
+    else:
+        harmless = (*harmless, *_FOR_IMAGES)
     unknown = []
     for name, value in config.unread().items():
         key = name.removeprefix(f"{config.architecture}.") if config.is_gguf else name.rpartition(".")[2]

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Generic
 
 from engine.model.block import Block
+from engine.model.inputs import Inputs
 from engine.model.loader import Model
 from engine.model.lookups import HashRoutingLookup, Lookup
 from engine.model.mixers import Mixers
@@ -29,6 +30,7 @@ class Decoder(Generic[Rows]):
         self._ops = operations
         self._model = Block(model, operations, "")
         self._blocks = [Block(model, operations, f"blk.{index}.") for index in layers]
+        self._inputs = Inputs(self._model)
         self._mixers = Mixers(self._blocks)
         self._residual: Residual[Rows] = residual_for(description.residual)
         self._has_input_norms = not isinstance(description.residual, GatedStreams)
@@ -55,7 +57,7 @@ class Decoder(Generic[Rows]):
     def lookups(self) -> list[Lookup]:
         """All that a pass gives to `Operations.look_up`."""
         ngrams = (each.lookup for each in self._ngrams.values())
-        return [*ngrams, *self._hash_routes.values(), *self._mixers.temperatures.values()]
+        return [*self._inputs.lookups, *ngrams, *self._hash_routes.values(), *self._mixers.lookups]
 
     def logits(self) -> Rows:
         return self.head(self.hidden())
@@ -67,11 +69,12 @@ class Decoder(Generic[Rows]):
     def hidden(self) -> Rows:
         """What `head` turns into logits, for the rows that are selected."""
         description, last = self._description, len(self._description.layers) - 1
-        # The MTP layer needs every row's result, and hash routing has a lookup for every row.
-        selects_early = description.prediction_layer is None and last not in self._hash_routes
-        x = self._residual.start(self._model, self._embed())
+        # The MTP layer needs every row's result, and hash routing and deepstack have a lookup for every row.
+        selects_early = description.prediction_layer is None and last not in self._hash_routes | self._inputs.deepstack
+        x = self._residual.start(self._model, self._inputs.embed())
         for index in range(last + 1):
             x = self._layer(x, index, selecting=selects_early and index == last)
+            x = self._inputs.add_deepstack(x, index)
         streams, x = x, self._residual.finish(self._model, x)
         if self._output_norm:
             x = self._ops.rms_norm(x, self._output_norm, description.norm_epsilon)
@@ -88,7 +91,7 @@ class Decoder(Generic[Rows]):
         assert self.final_rows is not None
         index = len(self._description.layers)
         block, rule = self._blocks[index], self._description.residual_of(index)
-        embedded = block.project_through(block.norm(self._embed(), "nextn_enorm"), "nextn_embedding_proj")
+        embedded = block.project_through(block.norm(self._inputs.embed(lead=1), "nextn_enorm"), "nextn_embedding_proj")
         # DeepSeek-V4 normalises each stream by itself. Qwen3.8 normalises them as one, so its weight is as wide as all.
         hidden = block.norm(self.final_rows, "nextn_hnorm", block.tensor("nextn_hnorm").columns)
         hidden = block.project_through(hidden, "nextn_hidden_proj")
@@ -100,9 +103,6 @@ class Decoder(Generic[Rows]):
             x = block.norm(x, "nextn_shared_head_norm")
         self.draft_rows = streams if rule else x  # one stream goes on after its norm, as in vLLM and llama.cpp
         return x
-
-    def _embed(self) -> Rows:
-        return self._ops.embed(self._model.tensor("token_embd"), self._description.embedding_scale)
 
     def _layer(self, x: Rows, index: int, *, selecting: bool) -> Rows:
         block = self._blocks[index]

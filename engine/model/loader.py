@@ -16,16 +16,18 @@ from engine.weights.layout import expected_shapes
 from engine.weights.quantization_config import unsupported_quantization
 from engine.weights.quantize import QuantizeCache
 from engine.weights.tensor import Tensor
-from ktcore.description import Experts, LatentAttention, ModelDescription
+from ktcore.description import Experts, ImageInput, LatentAttention, ModelDescription
 from ktcore.errors import UserError
 from ktcore.files import mtp_file
 from ktcore.files.checkpoint import Checkpoint, open_checkpoint
 from ktcore.files.locate import ModelFiles, locate_model
+from ktcore.files.vision import VisionFiles, find_vision
 from ktcore.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _SHAPE_KEYS = ("hidden_size", "num_attention_heads", "num_experts", "kv_lora_rank")
+_GEMMA_IMAGE_TOKENS = 280  # its processor's default
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
         folder = folder_config(checkpoint)
         _check_same_model(folder, config, family)
         _warn_of_other_scaling(folder, config)
+    vision = find_vision(files, check_sizes=check_sizes)
+    config = replace(config, has_tower=vision is not None)
     config = config.with_spellings(family.gguf_keys if config.is_gguf else family.folder_keys)
     config = family.settle(config, checkpoint).with_defaults(family.defaults)
     if (activation := config.text("hidden_act", "silu")) not in family.activations:
@@ -82,6 +86,8 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     layers = count_layers(config)
     tensors = name_tensors(checkpoint, config, family, layers, settings.uses_mtp and not files.mtp_shards)
     description = family.finish(_describe(family, config, tensors), config)
+    if vision:
+        description = replace(description, images=_describe_images(family, config, description, vision))
     if settings.uses_mtp:
         source = LayerSource(config, tensors, layers)
         if files.mtp_shards:
@@ -135,6 +141,17 @@ def _describe(family: Family, config: Config, tensors: dict[str, Tensor]) -> Mod
         # This family's windows are not described. Within one, sliding attention is full attention.
         return replace(description, context_length=min(description.context_length, config.count("sliding_window")))
     return description
+
+
+def _describe_images(family: Family, config: Config, description: ModelDescription, vision: VisionFiles) -> ImageInput:
+    layers, marks = family.count_deepstack_layers(config), vision.metadata.get("clip.vision.is_deepstack_layers")
+    fed = sum(map(bool, marks)) if isinstance(marks, list) else 0
+    if vision.metadata and fed != layers:
+        raise config.complaint(f"the model has {layers} deepstack layers, and {vision.source} feeds {fed}")
+    if not description.needs_whole_spans:
+        return ImageInput(layers)
+    processor = Config(str(vision.source), config.architecture, False, vision.processor)
+    return ImageInput(layers, processor.count("max_soft_tokens", _GEMMA_IMAGE_TOKENS))
 
 
 def _check_selections(config: Config, description: ModelDescription) -> None:

@@ -1,10 +1,10 @@
-"""Inputs of a step that depend only on token ids and positions, so that the host can work them out for any backend.
+"""Inputs of a step that depend on no layer's result, so that the host can work them out for any backend.
 
 Their tables are never loaded. They stay in their files, and a step reads only the rows that it needs.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from engine.weights.scattered_rows import ScatteredRows
 from engine.weights.tensor import Tensor
 from ktcore.description import MAX_NGRAM_SIZE, NgramEmbedding, Temperature
 from ktcore.errors import PermanentError
+from ktcore.messages import ImageSpan
 
 MAX_PRECEDING = MAX_NGRAM_SIZE - 1
 _TABLES = (".ple_table", ".ffn_gate_tid2eid")
@@ -35,6 +36,12 @@ class Span(Protocol):
 
     @property
     def preceding(self) -> Sequence[int]: ...
+
+    @property
+    def images(self) -> Sequence[ImageSpan]: ...
+
+    @property
+    def image_rows(self) -> Mapping[int, Floats]: ...
 
 
 class Lookup(Protocol):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Generic
 
 from engine.model.block import Block, ones
+from engine.model.image_lookups import ImageEndsLookup, MropePositionsLookup
 from engine.model.lookups import Lookup, TemperatureLookup
 from engine.model.operations import DeltaWeights, LatentWeights, RopeInput, Rows, Source
 from ktcore.description import (
@@ -27,6 +28,17 @@ class Mixers(Generic[Rows]):
         mixers = (layer.mixer for layer in blocks[0].model.description.all_layers)
         temperatures = {mixer.temperature for mixer in mixers if isinstance(mixer, LatentAttention)}
         self.temperatures: dict[Temperature, Lookup] = {each: TemperatureLookup(each) for each in temperatures if each}
+
+    @property
+    def lookups(self) -> list[Lookup]:
+        """Those that the mixers ask for, and those that a backend's `rope` does."""
+        description, ropes = self._blocks[0].model.description, []
+        for attention in description.attention_layers.values():
+            ropes.append(attention.rope)
+            if (indexer := attention.indexer) and indexer.rope:
+                ropes += [indexer.rope, _of_group(indexer.rope, indexer.compressor)]
+        positions = dict.fromkeys(MropePositionsLookup(rope.lag) for rope in ropes if rope.axes)
+        return [*self.temperatures.values(), *positions, *[ImageEndsLookup()] * description.needs_whole_spans]
 
     def run(self, layer: int, x: Rows) -> Rows:
         block = self._blocks[layer]
@@ -86,7 +98,9 @@ class Mixers(Generic[Rows]):
         block, spec = self._blocks[layer], attention.cache
         if spec.is_sparse:
             return block.ops.attend_sparse(layer, [Source(spec, self._selection)], queries, attention.scale)
-        return block.ops.attend(layer, spec, queries, attention.scale, block.optional("attn_sinks"))
+        looks_ahead = isinstance(attention, GroupedQueryAttention) and attention.sees_whole_images
+        ends = block.ops.look_up(ImageEndsLookup()) if looks_ahead else None
+        return block.ops.attend(layer, spec, queries, attention.scale, block.optional("attn_sinks"), ends)
 
     def _compressed(self, layer: int, x: Rows, attention: CompressedAttention) -> Rows:
         block, size, rope = self._blocks[layer], attention.head_size, attention.rope

@@ -83,7 +83,10 @@ class Operations(Protocol[Rows]):
         """
 
     def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
-        """Rotates each head's values from `offset` on by its token's position."""
+        """Rotates each head's values from `offset` on by its token's position.
+
+        If the RoPE has `axes`, the positions are the rows of `MropePositionsLookup(rope.lag)`.
+        """
 
     def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
         """Stores each token's key and value in the layer's KV cache.
@@ -115,8 +118,20 @@ class Operations(Protocol[Rows]):
         self.write_cache(layer, spec, stored, stored if values is None else values)
         return rotated
 
-    def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
-        """Causal attention over what has been written to the layer's pages, in this step too."""
+    def attend(
+        self,
+        layer: int,
+        spec: KvSpec,
+        queries: Rows,
+        scale: float,
+        sinks: Tensor | None = None,
+        ends: Rows | None = None,
+    ) -> Rows:
+        """Causal attention over what has been written to the layer's pages, in this step too.
+
+        With `ends`, the rows of `ImageEndsLookup`, a token also attends to the later positions before its end. A
+        sliding window still counts back from the token itself.
+        """
 
     def attend_latent(self, layer: int, spec: KvSpec, queries: Rows, scale: float, weights: LatentWeights) -> Rows:
         """`attend` for multi-head latent attention (MLA), from queries as the model makes them to each head's value.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from engine.speculation.drafters import MAX_DRAFT
-from ktcore.description import CacheSpec, KvSpec, StateSpec
+from ktcore.description import CacheSpec, KvSpec, ModelDescription, StateSpec
 from kvpool.table import count_window_pages
 
 PAGE_SIZE = 16
@@ -32,6 +32,11 @@ class Capacity:
         if spec.window:
             return count_window_pages(spec.window, PAGE_SIZE, self.requests, self.tokens, MAX_DRAFT)
         return self.pages
+
+
+def usable_chunk_size(description: ModelDescription, wanted: int) -> int:
+    """Where an image's tokens attend to each other, a step must have room for all of them."""
+    return max(wanted, description.images.least_chunk_size) if description.images else wanted
 
 
 def page_size_for(specs: Iterable[CacheSpec]) -> int:

@@ -16,6 +16,7 @@ from engine.placement.capacity import (
     entries_per_page,
     page_size_for,
     round_up_to_pages,
+    usable_chunk_size,
 )
 from engine.placement.devices import CPU, Placement, place, stays_on_disk
 from engine.placement.modules import Role, owner_of
@@ -138,7 +139,8 @@ def make_plan(model: Model, settings: Settings, machine: Machine, rules: Rules |
     if settings.backend not in (None, "cuda"):
         machine = replace(machine, gpus=())
     planner = _Planner(model, settings, machine, place_on_cards(model, settings, machine.gpus, rules))
-    chunk_size = settings.chunk_size or max(DEFAULT_CHUNK_SIZE, settings.max_batch_size or 0)
+    wanted = settings.chunk_size or max(DEFAULT_CHUNK_SIZE, settings.max_batch_size or 0)
+    chunk_size = usable_chunk_size(model.description, wanted)
     choices: Sequence[Mmap] = [settings.mmap] if settings.mmap else ["none", "experts", "all"]
     plans = [planner.plan(mmap, chunk_size) for mmap in choices]
     least_pool = min(plans[0].pool_tokens, SMALLEST_DEFAULT_POOL)

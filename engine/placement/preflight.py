@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from engine.model import Model, open_model
-from engine.placement.capacity import round_up_to_pages
+from engine.placement.capacity import round_up_to_pages, usable_chunk_size
 from engine.placement.memory_claims import held_by_daemons
 from engine.placement.mtp import add_mtp_layer, resolve_speculation
 from engine.placement.mtp_agreement import MtpAgreement
@@ -96,9 +96,12 @@ def _choose_backend(settings: Settings, model: Model) -> Settings:
 def _reconcile_sizes(settings: Settings, model: Model) -> dict[str, int | None]:
     """What a plan would have made of sizes that were all given by hand."""
     assert settings.chunk_size and settings.max_batch_size
+    chunk_size = usable_chunk_size(model.description, settings.chunk_size)
+    _report_chunk_size(settings, chunk_size)
     return {
+        "chunk_size": chunk_size,
         "cache_lens": settings.cache_lens and round_up_to_pages(settings.cache_lens, model.description.cache_groups),
-        "max_batch_size": min(settings.max_batch_size, settings.chunk_size),
+        "max_batch_size": min(settings.max_batch_size, chunk_size),
     }
 
 
@@ -129,7 +132,14 @@ def _required_cards(kind: Literal["free", "total"]) -> list[int]:
     return cards
 
 
+def _report_chunk_size(settings: Settings, chunk_size: int) -> None:
+    if settings.chunk_size and settings.chunk_size < chunk_size:
+        reason = "this model computes each image in one step"
+        logger.warning("using --chunk-size %d in place of %d, since %s", chunk_size, settings.chunk_size, reason)
+
+
 def _report(plan: Plan, model: Model, settings: Settings) -> None:
+    _report_chunk_size(settings, plan.chunk_size)
     if plan.bytes_in_files and settings.mmap is None:
         logger.warning(
             "the model is larger than the free RAM, so %s of it runs from the file mapping, at the speed of the disk",

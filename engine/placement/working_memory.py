@@ -31,6 +31,7 @@ def on_cpu(description: ModelDescription, tokens: int, requests: int) -> int:
     """With no card: a few copies of the widest values that a token has, and the logits."""
     streams = description.residual.streams if description.residual else 0
     width = (8 + 6 * streams) * description.hidden_size + max(map(_cpu_width, description.all_layers))
+    width += 3 * description.image_row_size  # as the engine holds them, as a lookup gives them, and in its buffers
     return PROCESS_BYTES + 4 * (tokens * width + requests * description.vocab_size)
 
 
@@ -63,7 +64,7 @@ def card_activation_bytes(description: ModelDescription, tokens: int) -> int:
     for layer in description.all_layers:
         widths += [_mixer_width(layer.mixer), _feed_forward_width(layer, hidden)]
         widths += [6 * layer.ngrams.channels] if layer.ngrams else []
-    return int(4 * tokens * ((3 + streams) * hidden + max(widths))) + _WORKSPACE_BYTES
+    return int(4 * tokens * ((3 + streams) * hidden + description.image_row_size + max(widths))) + _WORKSPACE_BYTES
 
 
 def bucket_sizes(settings: Settings, chunk_size: int) -> list[int]:

@@ -14,7 +14,7 @@ from ktcore.description.mixers import (
     Rope,
     Temperature,
 )
-from ktcore.description.model import Layer, ModelDescription
+from ktcore.description.model import ImageInput, Layer, ModelDescription
 from ktcore.description.residuals import GatedStreams, HyperConnections, NgramEmbedding, ResidualRule
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "GatedStreams",
     "GroupedQueryAttention",
     "HyperConnections",
+    "ImageInput",
     "Indexer",
     "KvSpec",
     "LatentAttention",

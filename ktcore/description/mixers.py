@@ -14,6 +14,9 @@ class Rope:
     magnitude: float  # multiplies the cosines and sines
     interleaved: bool  # a pair is two neighbours; otherwise its values are half the size apart
     lag: int = 0  # a row is rotated as if it stood this many positions earlier
+    # With multimodal RoPE (M-RoPE), which of a token's time, row and column (0, 1 or 2) turns each pair. It is empty
+    # when the model is served without a vision tower, since for text the three are the token's place in the cache.
+    axes: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
@@ -105,6 +108,7 @@ class GroupedQueryAttention:
     has_value_norm: bool = False  # an RMSNorm of each head, with no weight
     keys_are_values: bool = False  # one projection gives both, before their norms and RoPE
     indexer: Indexer | None = None  # its queries are a projection of the input
+    sees_whole_images: bool = False  # an image's tokens also attend to the later ones of that image
 
     @property
     def cache(self) -> KvSpec:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ktcore.description.caches import CacheSpec
 from ktcore.description.feed_forward import Experts, FeedForward
-from ktcore.description.mixers import Attention, GatedDeltaNet, Mixer
+from ktcore.description.mixers import Attention, GatedDeltaNet, GroupedQueryAttention, Mixer
 from ktcore.description.residuals import HyperConnections, NgramEmbedding, ResidualRule
 
 
@@ -27,6 +27,14 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class ImageInput:
+    """A vision tower's rows take the place of the placeholder tokens' embeddings, after the embedding scale."""
+
+    deepstack_layers: int = 0  # a row has a further part for each of the first layers, which is added to its result
+    least_chunk_size: int = 1  # if images must be computed whole, the tokens of the largest
+
+
+@dataclass(frozen=True)
 class ModelDescription:
     vocab_size: int
     hidden_size: int
@@ -39,6 +47,18 @@ class ModelDescription:
     prediction_layer: Layer | None = None  # for multi-token prediction (MTP); None unless --speculate uses it
     residual: ResidualRule = None
     logit_cap: float | None = None  # the logits become cap * tanh(logits / cap)
+    images: ImageInput | None = None  # None unless the model is served with a vision tower
+
+    @property
+    def image_row_size(self) -> int:
+        """The values that an image's token brings, which are none without a tower."""
+        return self.hidden_size * (1 + self.images.deepstack_layers) if self.images else 0
+
+    @property
+    def needs_whole_spans(self) -> bool:
+        """Whether a chunk must not end inside an image. It may always start inside one."""
+        mixers = self.attention_layers.values()
+        return any(isinstance(mixer, GroupedQueryAttention) and mixer.sees_whole_images for mixer in mixers)
 
     @property
     def all_layers(self) -> tuple[Layer, ...]:

@@ -145,6 +145,10 @@ void bind_program(nb::module_& module) {
             p.rope_angles(frequencies, magnitude, lag, rows(p, out));
           },
           "frequencies"_a, "magnitude"_a, "out"_a, "lag"_a = 0)
+      .def("mrope_angles",
+           [](Program& p, Buffer positions, Indices axes, Floats frequencies, float magnitude, Buffer out) {
+             p.mrope_angles(rows(p, positions), axes, frequencies, magnitude, rows(p, out));
+           })
       .def("rope",
            [](Program& p, Buffer x, Buffer angles, int head_size, int offset, bool interleaved, Buffer out) {
              p.rope(rows(p, x), rows(p, angles), head_size, offset, interleaved, rows(p, out));
@@ -154,8 +158,10 @@ void bind_program(nb::module_& module) {
       .def(
           "attend",
           [](Program& p, std::shared_ptr<KvCache> cache, Buffer queries, float scale, Floats sinks, Buffer out,
-             int longest_chunk) { p.attend(cache, rows(p, queries), scale, sinks, rows(p, out), longest_chunk); },
-          "cache"_a, "queries"_a, "scale"_a, "sinks"_a, "out"_a, "longest_chunk"_a = INT32_MAX)
+             int longest_chunk, Buffer ends) {
+            p.attend(cache, rows(p, queries), scale, sinks, rows(p, out), longest_chunk, optional_rows(p, ends));
+          },
+          "cache"_a, "queries"_a, "scale"_a, "sinks"_a, "out"_a, "longest_chunk"_a = INT32_MAX, "ends"_a = nb::none())
       .def("attend_expanded",
            [](Program& p, std::shared_ptr<KvCache> cache, std::shared_ptr<Matrices> keys,
               std::shared_ptr<Matrices> values, int longest_absorbed, Buffer queries, float scale, Buffer out) {

@@ -1,5 +1,7 @@
 #include "ops/attention.h"
 
+#include <algorithm>
+
 #include "ops/split_attention.h"
 
 namespace kt {
@@ -8,15 +10,20 @@ namespace {
 // Numbers the keys by position, so a segment is whole pages of the cache.
 class PagedReader final : public KvReader {
  public:
-  PagedReader(const Kernels& kernels, const KvCache& cache, const Batch& batch, int longest_chunk)
+  PagedReader(const Kernels& kernels, const KvCache& cache, const Batch& batch, int longest_chunk,
+              std::optional<Rows> ends)
       : KvReader(KvLayout{cache, cache.heads, /*tokens_share_keys=*/true, kMaxQueryBlock, longest_chunk,
                           /*least_query_block=*/1}),
         kernels_(kernels),
         cache_(cache),
-        batch_(batch) {}
+        batch_(batch),
+        ends_(ends) {}
 
   Range range(int row, int) const override {
-    return {window_start(batch_.positions[row], cache_.window), batch_.positions[row] + 1};
+    const int position = batch_.positions[row], begin = window_start(position, cache_.window);
+    if (!ends_) return {begin, position + 1};
+    const Chunk& chunk = batch_.chunk_at(row);
+    return {begin, std::clamp(int((*ends_)[row][0]), position + 1, chunk.start + chunk.count)};
   }
 
   Segment gather(int row, int head, int start, Range within) const override {
@@ -30,15 +37,18 @@ class PagedReader final : public KvReader {
   const Kernels& kernels_;
   const KvCache& cache_;
   const Batch& batch_;
+  const std::optional<Rows> ends_;
 };
 
 }  // namespace
 
 void record_attention(Schedule& schedule, std::shared_ptr<KvCache> cache, Rows queries, float scale,
-                      std::vector<float> sinks, Rows out, int longest_chunk) {
+                      std::vector<float> sinks, Rows out, int longest_chunk, std::optional<Rows> ends) {
   const int heads = queries.width / cache->key_size;
-  record_split_attention(schedule, {reads(queries.data), reads(cache.get())}, heads, out, [=](Step& step) {
-    const PagedReader reader(step.device.kernels, *cache, *step.batch, longest_chunk);
+  std::vector<Use> inputs{reads(queries.data), reads(cache.get())};
+  if (ends) inputs.push_back(reads(ends->data));
+  record_split_attention(schedule, inputs, heads, out, [=](Step& step) {
+    const PagedReader reader(step.device.kernels, *cache, *step.batch, longest_chunk, ends);
     return start_split_attention(step.device, reader, *step.batch, queries, scale, sinks, out);
   });
 }

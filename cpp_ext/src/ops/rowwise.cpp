@@ -15,6 +15,16 @@ void rotate(const float* __restrict x, const float* __restrict angles, int pairs
   }
 }
 
+// Both kinds of RoPE go through this, so that for text they give the same bits.
+template <class PositionOfPair>
+void fill_angles(PositionOfPair position_of, std::span<const float> frequencies, float magnitude, float* out) {
+  for (size_t pair = 0; pair < frequencies.size(); ++pair) {
+    const float angle = position_of(pair) * frequencies[pair];  // in float32, as the models were trained
+    out[pair] = std::cos(angle) * magnitude;
+    out[frequencies.size() + pair] = std::sin(angle) * magnitude;
+  }
+}
+
 }  // namespace
 
 void embed(Device& device, const Matrices& table, std::span<const int32_t> tokens, float scale, Rows out) {
@@ -50,11 +60,14 @@ void layer_norm(Device& device, Rows x, int tokens, std::span<const float> weigh
 void rope_angles(Device& device, std::span<const int32_t> positions, std::span<const float> frequencies,
                  float magnitude, int lag, Rows out) {
   for_each_row(device, positions.size(), [&](int token) {
-    for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-      const float angle = float(positions[token] - lag) * frequencies[pair];  // in float32, as the models were trained
-      out[token][pair] = std::cos(angle) * magnitude;
-      out[token][frequencies.size() + pair] = std::sin(angle) * magnitude;
-    }
+    fill_angles([&](size_t) { return float(positions[token] - lag); }, frequencies, magnitude, out[token]);
+  });
+}
+
+void mrope_angles(Device& device, Rows positions, int tokens, std::span<const int32_t> axes,
+                  std::span<const float> frequencies, float magnitude, Rows out) {
+  for_each_row(device, tokens, [&](int token) {
+    fill_angles([&](size_t pair) { return positions[token][axes[pair]]; }, frequencies, magnitude, out[token]);
   });
 }
 

@@ -22,6 +22,10 @@ void layer_norm(Device& device, Rows x, int tokens, std::span<const float> weigh
 void rope_angles(Device& device, std::span<const int32_t> positions, std::span<const float> frequencies,
                  float magnitude, int lag, Rows out);
 
+// The same for multimodal RoPE (M-RoPE). A token has a row of positions, and `axes` says which each frequency takes.
+void mrope_angles(Device& device, Rows positions, int tokens, std::span<const int32_t> axes,
+                  std::span<const float> frequencies, float magnitude, Rows out);
+
 // Rotates angles.width values of each head from `offset` on. A pair is adjacent if `interleaved`, else half apart.
 void rope(Device& device, Rows x, int tokens, Rows angles, int head_size, int offset, bool interleaved, Rows out);
 

@@ -11,6 +11,7 @@ import cpp_ext
 from engine.backends.cpu.buffers import Buffer, BufferPool, allocate
 from engine.backends.cpu.split_k import column_slices
 from engine.experts.client import ExpertWorkers
+from engine.model.image_lookups import MropePositionsLookup
 from engine.model.lookups import Lookup
 from engine.model.operations import DeltaWeights, Function, LatentWeights, Operations, Projection, Source
 from engine.placement.capacity import Capacity, entries_per_page
@@ -109,8 +110,12 @@ class Recorder(Operations[Buffer]):
 
     def rope(self, x: Buffer, rope: Rope, head_size: int, offset: int) -> Buffer:
         if rope not in self._angles:  # computed once per step, for all layers
-            self._angles[rope] = self.new_buffer(rope.size)
-            self.program.rope_angles(rope.frequencies, rope.magnitude, self._angles[rope].array, rope.lag)
+            self._angles[rope] = angles = self.new_buffer(rope.size)
+            if rope.axes:
+                positions = self.look_up(MropePositionsLookup(rope.lag))
+                self.program.mrope_angles(positions.array, rope.axes, rope.frequencies, rope.magnitude, angles.array)
+            else:
+                self.program.rope_angles(rope.frequencies, rope.magnitude, angles.array, rope.lag)
         out = self.new_buffer(x.width)
         self.program.rope(x.array, self._angles[rope].array, head_size, offset, rope.interleaved, out.array)
         return out
@@ -129,10 +134,18 @@ class Recorder(Operations[Buffer]):
             )
             self.program.write_cache(cache, keys.array, values.array)
 
-    def attend(self, layer: int, spec: KvSpec, queries: Buffer, scale: float, sinks: Tensor | None = None) -> Buffer:
+    def attend(
+        self,
+        layer: int,
+        spec: KvSpec,
+        queries: Buffer,
+        scale: float,
+        sinks: Tensor | None = None,
+        ends: Buffer | None = None,
+    ) -> Buffer:
         cache, out = self.caches[spec][layer], self.new_buffer(queries.width // spec.key_size * spec.value_size)
         assert isinstance(cache, cpp_ext.KvCache)
-        self.program.attend(cache, queries.array, scale, _listed(sinks), out.array)
+        self.program.attend(cache, queries.array, scale, _listed(sinks), out.array, ends=_array(ends))
         return out
 
     def attend_latent(self, layer: int, spec: KvSpec, queries: Buffer, scale: float, weights: LatentWeights) -> Buffer:

@@ -142,7 +142,15 @@ class CudaOperations(Operations[Rows]):
             self._timed_layer = layer
             self._timer.start(layer)
 
-    def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
+    def attend(
+        self,
+        layer: int,
+        spec: KvSpec,
+        queries: Rows,
+        scale: float,
+        sinks: Tensor | None = None,
+        ends: Rows | None = None,
+    ) -> Rows:
         card = self._weights.cache_cards[layer]
         inputs = self._cards.to_card(queries, card), self._weights.optional(sinks, card)
         heads = Heads(spec, queries.values.shape[1] // spec.key_size, scale, sinks is not None)

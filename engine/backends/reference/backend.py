@@ -17,6 +17,7 @@ from engine.backends.reference.delta_net import advance_state, convolve_token, d
 from engine.backends.tensor_pages import TensorPages
 from engine.model import Model
 from engine.model.decoder import Decoder
+from engine.model.image_lookups import MropePositionsLookup
 from engine.model.lookups import Lookup
 from engine.model.operations import DeltaWeights, Function, Operations, Projection, Source
 from engine.placement.capacity import Capacity, entries_per_page
@@ -184,7 +185,10 @@ class ReferenceOperations(Operations[Rows]):
         return x @ self._load(weight)[matrix].T
 
     def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
-        angles = ((self._positions[:, None] - rope.lag) * torch.tensor(rope.frequencies))[:, None]
+        positions = self._positions[:, None] - rope.lag
+        if rope.axes:
+            positions = self.look_up(MropePositionsLookup(rope.lag))[:, list(rope.axes)]
+        angles = (positions * torch.tensor(rope.frequencies))[:, None]
         cosines, sines = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         heads = torch.unflatten(x, 1, (-1, head_size)).clone()
         turned = heads[..., offset : offset + rope.size]
@@ -204,7 +208,16 @@ class ReferenceOperations(Operations[Rows]):
                 self.finite_chunks[index] &= bool(heads.isfinite().all())
         self.costs.attention_seconds += time.perf_counter() - began
 
-    def attend(self, layer: int, spec: KvSpec, queries: Rows, scale: float, sinks: Tensor | None = None) -> Rows:
+    def attend(
+        self,
+        layer: int,
+        spec: KvSpec,
+        queries: Rows,
+        scale: float,
+        sinks: Tensor | None = None,
+        ends: Rows | None = None,
+    ) -> Rows:
+        ends = self._positions[:, None] + 1 if ends is None else ends
         began, (keys, values), results = time.perf_counter(), self._keys_and_values(layer, spec), []
         for chunk, rows in zip(self._chunks, self._rows, strict=True):
             end = chunk.start + len(chunk.tokens)
@@ -213,8 +226,8 @@ class ReferenceOperations(Operations[Rows]):
             places = self._places(spec, chunk, positions)
             grouped = torch.unflatten(queries[rows], 1, (spec.heads, -1, spec.key_size))
             scores = torch.einsum("thgd,shd->hgts", grouped, keys[places]) * scale
-            ages = self._positions[rows, None] - positions
-            weights = self._softmax(scores.masked_fill((ages < 0) | (ages >= window), -torch.inf), sinks)
+            is_hidden = (positions >= ends[rows]) | (self._positions[rows, None] - positions >= window)
+            weights = self._softmax(scores.masked_fill(is_hidden, -torch.inf), sinks)
             results.append(torch.einsum("hgts,shd->thgd", weights, values[places]).flatten(1))
         self.costs.attention_seconds += time.perf_counter() - began
         return torch.cat(results)

@@ -134,7 +134,9 @@ class Tracer(Operations[int]):
         self.shapes.fused.append(RopeAndCache(spec, of_queries, of_keys, norm_sizes))
         return super().rope_and_cache(layer, spec, rope, epsilon, queries, keys, values)
 
-    def attend(self, layer: int, spec: KvSpec, queries: int, scale: float, sinks: Tensor | None = None) -> int:
+    def attend(
+        self, layer: int, spec: KvSpec, queries: int, scale: float, sinks: Tensor | None = None, ends: int | None = None
+    ) -> int:
         self.shapes.attention.append(Heads(spec, queries // spec.key_size, scale, sinks is not None))
         return queries // spec.key_size * spec.value_size
 
