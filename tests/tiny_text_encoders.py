@@ -47,7 +47,7 @@ def write_modules(folder, modules, transformer, settings):
         if weights := _random_weights(kind, config):
             save_file(weights, folder / f"{number}_{kind}/model.safetensors")
     entries = [
-        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        {"idx": number, "name": str(number), "path": path, "type": _import_path(kind)}
         for number, (kind, path) in enumerate(listed)
     ]
     write_json(folder / "modules.json", entries)
@@ -58,6 +58,10 @@ def write_modules(folder, modules, transformer, settings):
 def write_json(file, value):
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(value))
+
+
+def _import_path(kind):
+    return f"sentence_transformers.{'cross_encoder.modules' if kind == 'LogitScore' else 'models'}.{kind}"
 
 
 def _random_weights(kind, config):

@@ -1,0 +1,1 @@
+"""Embedders and rerankers: transformers' own models, run as their files declare."""
