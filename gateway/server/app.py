@@ -23,6 +23,7 @@ from gateway.dialects.openai.chat import ChatExchange
 from gateway.dialects.openai.completions import CompletionExchange
 from gateway.dialects.responses.reply import ResponsesExchange
 from gateway.dialects.responses.stored import StoredResponsesExchange, add_response_routes
+from gateway.dialects.retrieval.routes import ENCODER_DIALECTS, encoder_routes
 from gateway.errors import ApiError, internal_failure
 from gateway.generation.model import ServedModel
 from gateway.generation.model_table import ModelEntry, ModelTable
@@ -73,6 +74,7 @@ def create_app_for(models: ModelTable, store: Store) -> FastAPI:
         app.add_api_route(path, _generation_endpoint(opener, models), methods=["POST"])
     for path, (query, _) in _QUERIES.items():
         app.add_api_route(path, _query_endpoint(query, models), methods=["POST"])
+    app.include_router(encoder_routes(models))
     app.include_router(_probe_routes(models))
     if models.first.scheduler.settings.web:
         app.include_router(status_routes(models))
@@ -146,7 +148,7 @@ def _probe_routes(models: ModelTable) -> APIRouter:
 
 
 def _add_description(app: FastAPI, stored: Routes) -> None:
-    bodies = {path: [dialect.schema] for path, dialect in _DIALECTS.items()}
+    bodies = {path: [dialect.schema] for path, dialect in (_DIALECTS | ENCODER_DIALECTS).items()}
     bodies |= {path: forms for path, (_, forms) in _QUERIES.items()} | stored.bodies
     document = functools.cache(lambda: to_json(describe(app, bodies)))
 

@@ -160,7 +160,7 @@ def test_oversized_body(refusal):
 
 
 def test_unknown_route_and_method(refusal):
-    assert "/v1/embeddings" in refusal("/v1/embeddings", {}, status=404)["message"]
+    assert "/v1/moderations" in refusal("/v1/moderations", {}, status=404)["message"]
     assert "POST" in refusal("/v1/models", {}, status=405)["message"]
 
 
