@@ -1,10 +1,12 @@
 """Brings the files that a hub name stands for into the Hugging Face cache, and no others.
 
 A complete model in the cache is used with no network call. Completeness is judged from the files alone,
-so they are fetched in an order that makes this sound: the tokenizer, config.json, a separate MTP file, the weights.
+so they are fetched in an order that makes this sound: the tokenizer, config.json, the MTP and mmproj files,
+the weights.
 """
 
 import contextlib
+import itertools
 import logging
 import re
 import tempfile
@@ -13,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ktcore.errors import PermanentError, UserError
-from ktcore.files import hub_cache, mtp_file, naming
+from ktcore.files import hub_cache, mmproj_file, mtp_file, naming
 from ktcore.files.disk import explaining_full_disk
 from ktcore.files.hub_headers import copy_headers
 from ktcore.files.hub_repository import HubError, Repository
@@ -23,7 +25,8 @@ logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(rf"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>{naming.QUANT_PATTERN}))?", re.ASCII)
 _WHOLE_FOLDER = "."  # the path of a safetensors model within its repository
-_WITHOUT_MTP = "carrying on without %s: %s"
+_WITHOUT = "carrying on without %s: %s"
+_VISION_FILES = "ktserve-vision-files"  # no file of the hub: it is noted as absent once they have been looked for
 
 
 @dataclass(frozen=True)
@@ -60,29 +63,36 @@ def in_each_snapshot(name: HubName, model: Path) -> list[Path]:
 
 
 def download_model(
-    name: HubName, *, prefer_gguf: bool, with_mtp: bool = False, check: Callable[[Path], object] | None = None
+    name: HubName,
+    *,
+    prefer_gguf: bool,
+    with_mtp: bool = False,
+    with_mmproj: bool = False,
+    check: Callable[[Path], object] | None = None,
 ) -> Path:
     """The safetensors folder or first GGUF shard. Files that an earlier attempt finished are kept.
 
-    `check` is first given the same, as files that hold only their headers, and may refuse the model. `with_mtp`
-    also fetches a GGUF's separate MTP file, if the model needs one. A failure to fetch that is only a warning.
+    `check` is first given the same, as files that hold only their headers, and may refuse the model. `with_mtp` and
+    `with_mmproj` also fetch those files of a GGUF that needs them. A failure to fetch one is only a warning.
     """
     repository = Repository(name.repo)
     model, weights = _choose_weights(name, repository, prefer_gguf)
     mtp = _choose_mtp(repository, model) if with_mtp else []
-    if check or mtp:
+    mmproj = _offered_mmproj(repository, model) if with_mmproj else []
+    if check or mtp or mmproj:
         try:
-            with _headers(repository, weights, mtp) as folder:
+            with _headers(repository, weights, mtp, mmproj) as folder:
                 if check:
                     check(folder / model)
                 mtp = mtp if mtp and mtp_file.is_needed(folder / model) else []
+                mmproj = _choose_mmproj(folder / model, folder, mmproj)
         except HubError:
             raise
         except UserError as error:
             if check:
                 raise PermanentError(f"{error} (the weights were not downloaded)") from error
-            mtp = []  # only `check` may refuse a model
-    _download_weights(repository, weights, mtp)
+            mtp, mmproj = [], []  # only `check` may refuse a model
+    _download_weights(repository, weights, [mtp, mmproj])
     repository.record_as_main()
     if naming.is_ud_variant(model, name.quant):
         hub_cache.note_absent(repository.snapshot, naming.without_ud(model))
@@ -95,12 +105,40 @@ def download_mtp(name: HubName) -> None:
     repository.download(_choose_mtp(repository, _choose_gguf(name, repository.files)))
 
 
+def download_vision_files(name: HubName, model: Path) -> None:
+    """For a cached model that came without its mmproj file or its processor's settings. The hub is asked once."""
+    snapshots = hub_cache.cached_snapshots(name.repo)
+    snapshot = next((snapshot for snapshot in snapshots if model.is_relative_to(snapshot)), None)
+    if snapshot is None or hub_cache.is_noted_absent(name.repo, snapshot, _VISION_FILES):
+        return
+    try:
+        if model.is_dir():
+            repository = Repository(name.repo, commit=snapshot.name)
+            files = [file for file in naming.PROCESSOR_FILES if file in repository.files]
+        else:
+            repository = Repository(name.repo)
+            offered = _offered_mmproj(repository, model.relative_to(snapshot).as_posix())
+            with _headers(repository, [], [], offered) as folder:
+                files = _choose_mmproj(model, folder, offered)
+                if not (files or all((folder / file).is_file() for file in offered)):
+                    return  # a header could not be read, so the next start asks again
+        repository.download(files)
+    except UserError as error:
+        logger.warning(_WITHOUT, "images", error)
+    else:
+        if not files:
+            hub_cache.note_absent(snapshot, _VISION_FILES)
+
+
 @contextlib.contextmanager
-def remote_headers(name: HubName, *, prefer_gguf: bool, with_mtp: bool = False) -> Iterator[Path]:
+def remote_headers(
+    name: HubName, *, prefer_gguf: bool, with_mtp: bool = False, with_mmproj: bool = False
+) -> Iterator[Path]:
     """What `download_model` would return, as temporary files that hold only their headers."""
     repository = Repository(name.repo)
     model, weights = _choose_weights(name, repository, prefer_gguf)
-    with _headers(repository, weights, _choose_mtp(repository, model) if with_mtp else []) as folder:
+    mtp = _choose_mtp(repository, model) if with_mtp else []
+    with _headers(repository, weights, mtp, _offered_mmproj(repository, model) if with_mmproj else []) as folder:
         yield folder / model
 
 
@@ -161,35 +199,50 @@ def _choose_mtp(repository: Repository, model: str) -> list[str]:
     return [] if model == _WHOLE_FOLDER else naming.mtp_shards(repository.files, model)
 
 
-def _download_weights(repository: Repository, weights: Sequence[str], mtp: Sequence[str]) -> None:
+def _offered_mmproj(repository: Repository, model: str) -> list[str]:
+    return [] if model == _WHOLE_FOLDER else naming.mmproj_files(repository.files, model)
+
+
+def _choose_mmproj(model: Path, headers: Path, offered: Sequence[str]) -> list[str]:
+    match = mmproj_file.first_match(model, (headers / file for file in offered))
+    return [match.relative_to(headers).as_posix()] if match else []
+
+
+def _download_weights(repository: Repository, weights: Sequence[str], extras: list[list[str]]) -> None:
+    """Each of `extras` is a group of files that the model can do without."""
     try:
-        repository.download([*mtp, *weights])
+        repository.download([*itertools.chain(*extras), *weights])
     except UserError as error:
-        if all((repository.snapshot / file).is_file() for file in mtp):
+        missing = [files for files in extras if not all((repository.snapshot / file).is_file() for file in files)]
+        if not missing:
             raise
-        logger.warning(_WITHOUT_MTP, mtp[0], error)
-        repository.download(weights)
+        logger.warning(_WITHOUT, missing[0][0], error)
+        _download_weights(repository, weights, missing[1:])
 
 
-def _copy_mtp_headers(repository: Repository, mtp: Sequence[str], folder: Path) -> None:
+def _copy_extra_headers(repository: Repository, files: Sequence[str], folder: Path) -> None:
     try:
-        copy_headers(repository, mtp, folder)
+        copy_headers(repository, files, folder)
     except UserError as error:
-        logger.warning(_WITHOUT_MTP, mtp[0], str(error).replace(str(folder), repository.repo))
-        for file in mtp:
+        logger.warning(_WITHOUT, files[0], str(error).replace(str(folder), repository.repo))
+        for file in files:
             (folder / file).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def _headers(repository: Repository, weights: Sequence[str], mtp: Sequence[str]) -> Iterator[Path]:
+def _headers(
+    repository: Repository, weights: Sequence[str], mtp: Sequence[str], mmproj: Sequence[str]
+) -> Iterator[Path]:
     """A complaint about the copies names the repository, and not their temporary folder."""
     config = naming.config_file(repository.snapshot)
-    small_files = [file for file in (config, INDEX_FILE) if (repository.snapshot / file).is_file()]
+    wanted = (config, INDEX_FILE, *naming.PROCESSOR_FILES)
+    small_files = [file for file in wanted if (repository.snapshot / file).is_file()]
     with tempfile.TemporaryDirectory(prefix="ktserve-headers-") as folder:
         try:
             with explaining_full_disk(Path(folder).parent, "set TMPDIR to a folder on another disk"):
                 copy_headers(repository, [*small_files, *weights], Path(folder))
-                _copy_mtp_headers(repository, mtp, Path(folder))
+                for files in (mtp, *([file] for file in mmproj)):
+                    _copy_extra_headers(repository, files, Path(folder))
             yield Path(folder)
         except UserError as error:
             raise type(error)(str(error).replace(folder, repository.repo)) from error

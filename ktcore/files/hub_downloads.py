@@ -53,9 +53,9 @@ class CachedRepo:
         return [download for download in self.downloads if download.gguf in models]
 
     def companions(self, leaving: Collection[Download]) -> set["CachedFileInfo"]:
-        """What came with these and no other model here needs: MTP files, or the config and tokenizer."""
+        """What came with these and no other model here needs: MTP and mmproj files, or the config and tokenizer."""
         staying = [download for download in self.downloads if download not in leaving]
-        names = self._mtp_files(leaving) - self._mtp_files(staying)
+        names = self._extra_files(leaving) - self._extra_files(staying)
         if not staying and any(download.gguf is None for download in leaving):
             names |= set(naming.CONFIG_AND_TOKENIZER_FILES)
         return self._files(names)
@@ -69,8 +69,10 @@ class CachedRepo:
         is_stand_in = any(hub_cache.is_noted_absent(self.repo, snapshot, plain) for snapshot in self.snapshots)
         return is_stand_in or not naming.is_ud_variant(model, name.quant)
 
-    def _mtp_files(self, downloads: Iterable[Download]) -> set[str]:
-        return {name for each in downloads if each.gguf for name in naming.mtp_shards(self._names, each.gguf)}
+    def _extra_files(self, downloads: Iterable[Download]) -> set[str]:
+        models = [each.gguf for each in downloads if each.gguf]
+        finders = (naming.mtp_shards, naming.mmproj_files)
+        return {name for model in models for find in finders for name in find(self._names, model)}
 
     def _files(self, names: Collection[str]) -> set["CachedFileInfo"]:
         return {files[name] for files in self.snapshots.values() for name in names if name in files}

@@ -23,13 +23,14 @@ class HubError(UserError):
 class Repository:
     """A repository at its newest commit. All files come from that commit, however long they take."""
 
-    def __init__(self, repo: str) -> None:
+    def __init__(self, repo: str, commit: str | None = None) -> None:
+        """With `commit`, files of the newest listing are fetched as they were at that one."""
         from huggingface_hub import HfApi
 
         with _explaining_failures(repo):
             listing = HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS, files_metadata=True)
         self.repo = repo
-        self._commit = str(listing.sha)
+        self._commit = commit or str(listing.sha)
         self._entries = {sibling.rfilename: sibling for sibling in listing.siblings or []}
         self._folder = hub_cache.cache_folder(repo)
         self.files = list(self._entries)

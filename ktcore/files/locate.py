@@ -13,6 +13,8 @@ from ktcore.errors import UserError
 from ktcore.files import hub, mmproj_file, mtp_file, naming
 from ktcore.files.hub import HubName
 from ktcore.files.naming import CONFIG_FILE
+from ktcore.files.reading import read_json_object
+from ktcore.files.vision_families import family_of_config
 from ktcore.settings import Settings, absolute_path
 
 logger = logging.getLogger(__name__)
@@ -44,10 +46,16 @@ def locate_model(
         raise UserError(f"{source.hub_name} is not on this machine, and a plan needs local files or their headers")
     check_path = (lambda path: check(source.files_at(path))) if check else None
     found = found or hub.download_model(
-        source.hub_name, prefer_gguf=source.prefers_gguf, with_mtp=source.seeks_mtp, check=check_path
+        source.hub_name,
+        prefer_gguf=source.prefers_gguf,
+        with_mtp=source.seeks_mtp,
+        with_mmproj=source.seeks_mmproj,
+        check=check_path,
     )
     if weights and source.must_fetch_mtp(found):
         hub.download_mtp(source.hub_name)
+    if weights and source.lacks_vision_files(found):
+        hub.download_vision_files(source.hub_name, found)
     return source.files_at(found)
 
 
@@ -58,7 +66,8 @@ def locate_headers(settings: Settings) -> Iterator[ModelFiles]:
     if (found := source.find_local()) and not source.must_fetch_mtp(found):
         yield source.files_at(found)
     else:
-        with hub.remote_headers(source.hub_name, prefer_gguf=source.prefers_gguf, with_mtp=source.seeks_mtp) as path:
+        wanted = {"with_mtp": source.seeks_mtp, "with_mmproj": source.seeks_mmproj}
+        with hub.remote_headers(source.hub_name, prefer_gguf=source.prefers_gguf, **wanted) as path:
             yield source.files_at(path)
 
 
@@ -96,6 +105,7 @@ def with_local_paths(settings: Settings, files: ModelFiles) -> Settings:
             "model_path": str(files.folder) if files.folder else None,
             "model_name": files.name,
             "mtp_path": files.mtp_shards[0] if files.mtp_shards else None,
+            "mmproj": files.mmproj,
         }
     )
 
@@ -114,6 +124,7 @@ class _Source:
         may_use_mtp = mtp and (settings.uses_mtp or settings.speculate == "auto")
         self._mtp_path = settings.mtp_path if may_use_mtp else None
         self.seeks_mtp = may_use_mtp and settings.mtp_path is None
+        self.seeks_mmproj = settings.vision and settings.mmproj is None
         with _explaining_os_errors():
             self._is_path = self._path.exists()
             _refuse_raw_parts(self._path)
@@ -136,7 +147,7 @@ class _Source:
             if files.gguf_shards and settings.model_path and (settings.gguf_path or settings.model):
                 files = replace(files, folder=_locate_config(settings.model_path))
             files = replace(files, mtp_shards=self._locate_mtp(files.gguf_shards))
-            files = replace(files, mmproj=self._locate_mmproj(files.gguf_shards))
+            files = replace(files, mmproj=self._locate_mmproj(files.gguf_shards), allows_images=settings.vision)
         return replace(files, name=settings.model_name or (files.name if self._is_path else str(self.hub_name)))
 
     def must_fetch_mtp(self, path: Path) -> bool:
@@ -145,6 +156,14 @@ class _Source:
             return False
         shards = self.weights_at(path).gguf_shards
         return bool(shards) and not self._find_mtp(shards[0]) and not mtp_file.has_layer(shards)
+
+    def lacks_vision_files(self, path: Path) -> bool:
+        """Whether a model in the cache would read images with its mmproj file, or with its processor's settings."""
+        if self._is_path or not self.seeks_mmproj:
+            return False
+        if path.is_dir():
+            return _has_known_tower(path) and not any((path / file).exists() for file in naming.PROCESSOR_FILES)
+        return mmproj_file.may_have_one(path) and self._locate_mmproj((path,)) is None
 
     def _locate_mtp(self, shards: tuple[Path, ...]) -> tuple[Path, ...]:
         """--mtp-path comes first, then the model's own layer, and then a file that is found."""
@@ -166,7 +185,9 @@ class _Source:
         return next(filter(None, map(mtp_file.find_beside, self._places(model))), ())
 
     def _locate_mmproj(self, shards: tuple[Path, ...]) -> Path | None:
-        if not shards:
+        if self._settings.vision and self._settings.mmproj:
+            return _named_mmproj(self._settings.mmproj, shards)
+        if not (shards and self.seeks_mmproj):
             return None
         found = (mmproj for place in self._places(shards[0]) for mmproj in mmproj_file.find_beside(place))
         return mmproj_file.first_match(shards[0], found)
@@ -183,6 +204,22 @@ def _named_mtp(path: Path, model_shards: tuple[Path, ...]) -> tuple[Path, ...]:
     shards = _from_gguf(path).gguf_shards
     mtp_file.check_match(model_shards, shards)
     return shards
+
+
+def _named_mmproj(path: Path, model_shards: tuple[Path, ...]) -> Path:
+    if not model_shards:
+        raise UserError("--mmproj goes with GGUF weights, and the model is safetensors; leave it out")
+    if not path.is_file():
+        raise UserError(f"--mmproj {path} is not a file; name an mmproj GGUF on this machine")
+    mmproj_file.check_match(model_shards[0], path)
+    return path
+
+
+def _has_known_tower(folder: Path) -> bool:
+    try:
+        return family_of_config(read_json_object(folder / CONFIG_FILE)) is not None
+    except UserError:  # the engine explains a broken config
+        return False
 
 
 @contextlib.contextmanager

@@ -31,7 +31,10 @@ def first_match(model: Path, candidates: Iterable[Path]) -> Path | None:
 
 def may_have_one(model: Path) -> bool:
     """Whether this GGUF is of an architecture that has a vision tower, and has a token for images."""
-    metadata = _metadata(model)
+    try:
+        metadata = _metadata(model)
+    except UserError:  # the engine explains a broken file
+        return False
     return any(
         metadata.get("general.architecture") in family.architectures
         and family.placeholder in metadata.get("tokenizer.ggml.tokens", ())

@@ -13,10 +13,13 @@ from ktcore.files.gguf_header import read_gguf_header
 from ktcore.files.locate import ModelFiles
 from ktcore.files.reading import read_json_object
 from ktcore.files.tensor_entry import TensorEntry
-from ktcore.files.vision_families import VISION_FAMILIES, VisionFamily
+from ktcore.files.vision_families import VisionFamily, family_of_config
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _AUDIO_TENSORS = ("a.", "mm.a.")  # Gemma-4's mmproj also holds its audio tower
+
+_GEMMA_BUDGETS = (70, 140, 280, 560, 1120)  # the only ones that the model was trained with
+_GEMMA_DEFAULT_BUDGET = 280
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,13 @@ def text_only_notice(files: ModelFiles) -> str | None:
     return None
 
 
+def gemma_token_budget(vision: VisionFiles, max_tokens: int) -> int:
+    """The most tokens that Gemma-4 gives an image. They attend to each other, so one chunk must hold them all."""
+    own = vision.processor.get("max_soft_tokens")
+    most = min(own if isinstance(own, int) else _GEMMA_DEFAULT_BUDGET, max_tokens)
+    return max((budget for budget in _GEMMA_BUDGETS if budget <= most), default=_GEMMA_BUDGETS[0])
+
+
 def _open(files: ModelFiles, check_sizes: bool) -> VisionFiles | None:
     if files.mmproj:
         return _open_mmproj(files.mmproj, files.folder, check_sizes)
@@ -75,8 +85,7 @@ def _open_folder(files: ModelFiles, folder: Path, check_sizes: bool) -> VisionFi
     config = read_json_object(folder / naming.config_file(folder))
     if not (config.get("vision_config") or config.get("vision_encoder")):
         return None
-    family = next((family for family in VISION_FAMILIES if config.get("model_type") in family.model_types), None)
-    if family is None:
+    if (family := family_of_config(config)) is None:
         raise _TextOnly(f"the vision tower of {files.name} is of a kind that is not supported")
     stored = open_checkpoint(files, check_sizes=check_sizes).tensors
     named = {name.removeprefix("model."): entry for name, entry in stored.items()}

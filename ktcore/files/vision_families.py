@@ -1,6 +1,8 @@
 """The vision towers that kt-encoder can run, and the language models that each one goes with."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,7 @@ KIMI = VisionFamily(
 SMOLVLM = VisionFamily("idefics3", ("idefics3",), ("llama",), ("vision_model.", "connector."), "<image>", "<image>")
 
 VISION_FAMILIES = (QWEN, GLM, GEMMA, KIMI, SMOLVLM)
+
+
+def family_of_config(config: Mapping[str, Any]) -> VisionFamily | None:
+    return next((family for family in VISION_FAMILIES if config.get("model_type") in family.model_types), None)

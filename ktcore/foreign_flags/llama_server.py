@@ -39,7 +39,7 @@ _MODEL = (
     Row("--no-mmproj/--no-mmproj-auto", Becomes("vision", "false")),
     Row("--no-mmproj-offload", Becomes("encoder_device", "cpu")),
     Row("--mmproj-auto, --mmproj-offload", shared.ALREADY_SO),
-    Row("--image-min-tokens N, --image-max-tokens N", Harmless("the model's own image processor sizes each image")),
+    Row("--image-min-tokens N", Harmless("the model's own image processor enlarges a small image")),
     Row("--embedding/--embeddings, --rerank/--reranking", shared.KIND_FROM_FILES),
     Row("--pooling NAME", Refused("an embedder is pooled as its own files declare; leave it out")),
     Row(

@@ -15,6 +15,9 @@ class EncoderSettings(Group):
     mmproj: UserPath | None = Field(
         None, description="a GGUF model's vision tower (default: the mmproj file beside the model or on the hub)"
     )
+    image_max_tokens: int = Field(
+        4096, ge=16, description="shrink an image to about this many tokens, if the model's own limit is higher"
+    )
     encoder_device: Annotated[Literal["auto", "cpu", "cuda"], IGNORE_CASE] = Field(
         "auto", description="where a vision tower, embedder or reranker runs; auto is the first card if it has room"
     )
