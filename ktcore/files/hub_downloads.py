@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ktcore.errors import UserError
-from ktcore.files import hub, hub_cache, naming
+from ktcore.files import hub, hub_cache, naming, text_encoders
 from ktcore.files.hub import HubName
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class CachedRepo:
         staying = [download for download in self.downloads if download not in leaving]
         names = self._extra_files(leaving) - self._extra_files(staying)
         if not staying and any(download.gguf is None for download in leaving):
-            names |= set(naming.CONFIG_AND_TOKENIZER_FILES)
+            names |= {*naming.CONFIG_AND_TOKENIZER_FILES, *text_encoders.companion_files(self._names)}
         return self._files(names)
 
     def all_files(self) -> set["CachedFileInfo"]:

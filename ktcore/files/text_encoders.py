@@ -106,6 +106,14 @@ def read_modules(folder: Path) -> list[Module]:
     return modules
 
 
+def companion_files(names: Collection[str]) -> set[str]:
+    """Those of a repository's files that `locate_text_encoder` fetches beside the transformer's weights."""
+    fetched = {*_TELLING_FILES, *_TRANSFORMER_FILES}
+    if MODULES_FILE not in names:
+        return fetched.intersection(names)
+    return {name for name in names if PurePosixPath(name).name in {*fetched, MODULE_WEIGHTS_FILE}}
+
+
 def _short_type(path: str) -> str:
     """The classes have moved within the package from release to release."""
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path

@@ -5,6 +5,7 @@ import pytest
 from ktcore.errors import UserError
 from ktcore.files.text_encoders import locate_text_encoder, text_encoder_kind
 from ktcore.settings import Settings
+from ktserve.models.commands import run_rm
 from tests.mock_hub import mock_hub
 
 
@@ -74,6 +75,13 @@ def test_only_what_is_needed_is_downloaded_and_only_once(files, hub):
     hub.requests.clear()
     assert text_encoder_kind(settings) and locate_text_encoder(settings) == found
     assert not hub.requests
+
+
+def test_removing_an_embedder_leaves_none_of_its_files(hub, tmp_path):
+    hub.repos["org/model"] = EMBEDDER
+    folder = locate_text_encoder(Settings(model="org/model")).folder
+    run_rm(["org/model", "--cache-dir", str(tmp_path / "conversions")])
+    assert not folder.exists()
 
 
 def test_an_embedder_that_transformers_cached_without_its_modules_is_completed(hub):
