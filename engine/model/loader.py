@@ -144,10 +144,7 @@ def _describe(family: Family, config: Config, tensors: dict[str, Tensor]) -> Mod
 
 
 def _describe_images(family: Family, config: Config, description: ModelDescription, vision: VisionFiles) -> ImageInput:
-    layers, marks = family.count_deepstack_layers(config), vision.metadata.get("clip.vision.is_deepstack_layers")
-    fed = sum(map(bool, marks)) if isinstance(marks, list) else 0
-    if vision.metadata and fed != layers:
-        raise config.complaint(f"the model has {layers} deepstack layers, and {vision.source} feeds {fed}")
+    layers = family.count_deepstack_layers(config)
     if not description.needs_whole_spans:
         return ImageInput(layers)
     processor = Config(str(vision.source), config.architecture, False, vision.processor)

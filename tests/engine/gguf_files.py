@@ -26,6 +26,7 @@ _ARCHITECTURES = {
     "glm_moe_dsa": "glm-dsa",
     "glm5_next_text": "glm5-next",
     "gemma4_text": "gemma4",
+    "qwen3_vl_moe_text": "qwen3vlmoe",
     "minimax_m3_vl_text": "minimax-m3",
 }
 # The gguf package does not know these architectures, but most of their tensors are named as in a relative.
@@ -137,7 +138,7 @@ def convert(folder, *, split_kv_b=True, stack_experts=True, split_qkvz=True):
     rope = config.get("rope_parameters", {})
     config |= {"rope_type": "default"} | rope.get("compress", rope)
     architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"].replace("_", ""))
-    stored = load_file(folder / "model.safetensors")
+    stored = _text_part(load_file(folder / "model.safetensors"))
     if architecture in _HYBRIDS:
         stored = arrange_hybrid(stored, config, split_qkvz)
     if architecture == "gpt-oss":
@@ -153,6 +154,13 @@ def convert(folder, *, split_kv_b=True, stack_experts=True, split_qkvz=True):
     return Gguf(architecture, _metadata(config, tensors) | own_keys, tensors)
 
 
+def _text_part(stored):
+    """Without any vision tower, and with the names that the text model has by itself."""
+    text = {name: values for name, values in stored.items() if not re.search("vision|visual|connector|mm_proj", name)}
+    names = (re.sub(r"(language|text)_model\.", "", name).replace("model.blocks", "model.layers") for name in text)
+    return dict(zip(names, text.values(), strict=True))
+
+
 def _metadata(config, tensors):
     keys = _KEYS | (_YARN_KEYS if config["rope_type"] == "yarn" else {})
     metadata = {theirs: config[ours] for ours, theirs in keys.items() if config.get(ours) is not None}
@@ -164,6 +172,8 @@ def _metadata(config, tensors):
         metadata |= {"expert_gating_func": 2, "expert_weights_norm": config["norm_topk_prob"]}
     if "partial_rotary_factor" in config:
         metadata["rope.dimension_count"] = int(config["head_dim"] * config["partial_rotary_factor"])
+    if "mrope_section" in config:
+        metadata["rope.dimension_sections"] = [*config["mrope_section"], 0]
     if config["model_type"] == "gpt_oss":
         metadata["attention.sliding_window"] = config["sliding_window"]
     return metadata

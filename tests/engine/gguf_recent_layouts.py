@@ -1,4 +1,4 @@
-"""What llama.cpp's converter does for the families with an indexer, for Gemma-4 and for Mistral 4.
+"""What llama.cpp's converter does for the families with an indexer, and for Gemma-4, Qwen3-VL and Mistral 4.
 
 Each layout takes the stored tensors and the config, and returns the tensors and the architecture's own keys.
 """
@@ -135,8 +135,7 @@ def _deepseek4(stored, config):
 
 def _glm5_next(stored, config):
     stored = _renamed(
-        {name: values for name, values in stored.items() if ".visual." not in name},
-        (r"language_model\.", ""),
+        stored,
         _in_layer(r"(hc_\w+)", r"\2.weight"),
         _in_layer(r"self_attn\.([qkv])_conv1d", r"ssm_conv1d_\2.weight"),
         _in_layer(r"self_attn\.([fg]_[ab])_proj", r"ssm_\2.weight"),
@@ -188,6 +187,14 @@ def _gemma4(stored, config):
     return stored | {"rope_freqs.weight": np.where(is_turned, 1, 1e30).astype(np.float32)}, keys
 
 
+def _qwen3_vl_moe(stored, config):
+    for name in [name for name in stored if "gate_up_proj" in name]:
+        halves = zip(("gate", "up"), np.split(stored.pop(name), 2, axis=1), strict=True)
+        stored |= {name.replace("gate_up", part): half for part, half in halves}
+    stored = _renamed(stored, _in_layer(r"mlp\.experts\.(\w+)_proj", r"ffn_\2_exps.weight"))
+    return stored, {"n_deepstack_layers": len(config["vision_config"]["deepstack_visual_indexes"])}
+
+
 def _minimax_m3(stored, config):
     stored = {name: values + 1 if name.endswith("norm.weight") else values for name, values in stored.items()}
     for name in [name for name in stored if "gate_up_proj" in name or "experts.down_proj" in name]:
@@ -226,6 +233,7 @@ LAYOUTS = {
     "glm-dsa": lambda stored, config: (stored, _dsa_keys(config)),
     "glm5-next": _glm5_next,
     "gemma4": _gemma4,
+    "qwen3vlmoe": _qwen3_vl_moe,
     "minimax-m3": _minimax_m3,
     "mistral4": _mistral4,
 }

@@ -1,21 +1,51 @@
 """Rows in place of ids: every family that reads images against transformers, given the rows of its own tower."""
 
+import json
+import shutil
+from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from engine.backends.reference.backend import ReferenceOperations
+from engine.model.decoder import Decoder
+from engine.placement.preflight import resolve_settings
 from ktcore.messages import ImageSpan
-from tests.engine.rig import BACKENDS, FLOAT_ERRORS, assert_close, chunk_of, load, step_logits
+from ktcore.settings import Settings
+from tests.engine.gguf_files import convert
+from tests.engine.rig import (
+    BACKENDS,
+    FLOAT_ERRORS,
+    PROMPT,
+    assert_close,
+    assert_refused,
+    chunk_of,
+    edit_config,
+    fitted,
+    load,
+    logits_in_chunks,
+    open_path,
+    read_weights,
+    step_logits,
+    warnings_in,
+    write_weights,
+)
+from tests.tiny_models import save_tiny_predicting_model
 from tests.tiny_vision import TINY_VISION, picture, reference_inputs, save_tiny_vision_model
 
 PAGES = 16
+GEMMA = pytest.mark.parametrize("seen", ["gemma4"], indirect=True)
+QWEN = pytest.mark.parametrize("seen", ["qwen3_vl_moe"], indirect=True)
 CONTENT = ["Compare", picture(56, 24), "with", picture(24, 40, 1), "please."]
 
 
 class Seen(NamedTuple):
-    folder: object
+    folder: Path
     tokens: list
     images: list
     rows: dict  # by the position of the first
@@ -41,9 +71,21 @@ def see(family, folder):
     return Seen(folder, tokens.tolist(), images, rows, expected)
 
 
-@pytest.fixture(scope="module", params=TINY_VISION)
-def seen(request, tmp_path_factory):
-    return see(request.param, tmp_path_factory.mktemp(request.param))
+@pytest.fixture(scope="module")
+def _families_seen():
+    return {}
+
+
+@pytest.fixture(params=TINY_VISION)
+def seen(request, _families_seen, tmp_path_factory):
+    if request.param not in _families_seen:
+        _families_seen[request.param] = see(request.param, tmp_path_factory.mktemp(request.param))
+    return _families_seen[request.param]
+
+
+def with_any_tower():
+    """For files that have none, since the engine never reads the tower."""
+    return mock.patch("engine.model.loader.find_vision", return_value=SimpleNamespace(source="mmproj", processor={}))
 
 
 def start(path, backend="cpu", **flags):
@@ -56,10 +98,161 @@ def chunk_between(seen, first, end):
 
 
 def logits_of(backend, seen, starts):
-    edges = zip(starts, [*starts[1:], len(seen.tokens)], strict=True)
+    edges = pairwise([*starts, len(seen.tokens)])
     return np.concatenate([step_logits(backend, [chunk_between(seen, *each)])[0] for each in edges])
 
 
+def usable_starts(seen, starts):
+    """Without those inside an image, if the model must compute each image whole."""
+    whole = seen.images if open_path(seen.folder).description.needs_whole_spans else []
+    return [first for first in starts if not any(image.start < first < image.end for image in whole)]
+
+
+def assert_runs_like_transformers(path, seen):
+    """In chunks of 13 tokens, and then with three steps of decode."""
+    starts = usable_starts(seen, [*range(0, len(seen.tokens) - 3, 13), *range(len(seen.tokens) - 3, len(seen.tokens))])
+    for backend in BACKENDS:
+        assert_close(logits_of(start(path, backend), seen, starts), seen.expected, FLOAT_ERRORS[backend])
+
+
+def test_safetensors_match_transformers(seen, caplog):
+    assert len(seen.images) >= 2
+    assert_runs_like_transformers(seen.folder, seen)
+    assert not warnings_in(caplog)
+
+
+def test_gguf_matches_transformers(seen, tmp_path, caplog):
+    with with_any_tower():
+        assert_runs_like_transformers(convert(seen.folder).write(tmp_path / "model.gguf"), seen)
+    assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("kv_dtype", ["int16", "f16"])
+def test_no_bit_depends_on_the_chunks_or_the_threads(seen, kv_dtype):
+    whole = logits_of(start(seen.folder, kv_dtype=kv_dtype), seen, [0])
+    backend = start(seen.folder, kv_dtype=kv_dtype, threads=2)
+    for size in (1, 7):
+        starts = usable_starts(seen, range(0, len(seen.tokens), size))
+        np.testing.assert_array_equal(logits_of(backend, seen, starts), whole)
+
+
+def test_no_bit_depends_on_the_other_requests_in_a_step(seen):
+    backend = start(seen.folder)
+    chunks = [chunk_of(PROMPT[:9], 0, [PAGES], state=1), chunk_between(seen, 0, len(seen.tokens))]
+    for together, chunk in zip(step_logits(backend, chunks), chunks, strict=True):
+        np.testing.assert_array_equal(together, step_logits(backend, [chunk])[0])
+
+
+def test_a_tower_changes_no_bit_of_text_and_costs_nothing_when_it_is_off(seen):
+    backend = start(seen.folder)
+    logits_of(backend, seen, [0])  # which leaves image rows in the buffers
+    with mock.patch("engine.model.loader.find_vision", return_value=None):
+        plain, model = start(seen.folder), open_path(seen.folder)
+    np.testing.assert_array_equal(*(logits_in_chunks(each, PROMPT, [0, 21, 55]) for each in (backend, plain)))
+    lookups = Decoder(model, ReferenceOperations()).lookups
+    assert not [lookup for lookup in lookups if "image" in type(lookup).__module__]
+
+
+def test_the_decoder_lists_every_lookup_that_a_step_asks_for(seen):
+    """The cuda backend allocates for those alone."""
+    look_up = ReferenceOperations.look_up
+    with mock.patch.object(ReferenceOperations, "look_up", autospec=True, side_effect=look_up) as spy:
+        backend = start(seen.folder, "reference")
+        step_logits(backend, [chunk_between(seen, 0, 2)])
+    assert {call.args[1] for call in spy.call_args_list} == set(backend._decoder.lookups)
+
+
+@GEMMA
+def test_a_chunk_may_start_inside_an_image_that_is_computed_whole(seen):
+    """As it does after a prefix hit there."""
+    backend, (image, _) = start(seen.folder), seen.images
+    whole = logits_of(backend, seen, [0])
+    np.testing.assert_array_equal(logits_of(backend, seen, [image.start + 30]), whole[image.start + 30 :])
+    with pytest.raises(ValueError, match="ends inside an image"):
+        step_logits(backend, [chunk_between(seen, 0, image.end - 1)])
+
+
+@GEMMA
+@pytest.mark.parametrize("sizes", [{}, {"cache_lens": 256, "max_batch_size": 2, "cpu_infer": 1, "mmap": "none"}])
+def test_a_chunk_size_below_the_largest_whole_image_is_raised(seen, sizes, caplog):
+    settings = Settings(model=str(seen.folder), backend="cpu", chunk_size=16, **sizes)
+    assert resolve_settings(settings, open_path(seen.folder)).chunk_size == 70
+    assert any("--chunk-size 70 in place of 16" in warning for warning in warnings_in(caplog))
+
+
+@QWEN
+def test_rows_may_come_in_any_pieces_but_none_may_be_missing(seen):
+    backend, chunk = start(seen.folder), chunk_between(seen, 0, len(seen.tokens))
+    pieces = {first + at: rows[at : at + 4] for first, rows in seen.rows.items() for at in range(0, len(rows), 4)}
+    np.testing.assert_array_equal(
+        step_logits(backend, [chunk._replace(image_rows=pieces)]), step_logits(backend, [chunk])
+    )
+    del pieces[seen.images[1].start + 4]
+    with pytest.raises(ValueError, match="rows it was not given"):
+        step_logits(backend, [chunk._replace(image_rows=pieces)])
+
+
+@QWEN
+def test_qwen_stores_its_experts_transposed(seen, tmp_path):
+    """The experts are cut to an inner size of 48, so that no matrix is square."""
+    weights, logits = read_weights(seen.folder), []
+    for name in [name for name in weights if "experts" in name]:
+        weights[name] = weights[name][..., :48] if "down" in name else weights[name][:, :96]
+    for is_turned in (False, True):
+        folder = shutil.copytree(seen.folder, tmp_path / str(is_turned))
+        turned = {name: values.swapaxes(1, 2) for name, values in weights.items() if is_turned and "experts" in name}
+        write_weights(folder, weights | turned)
+        logits.append(logits_of(start(folder), seen, [0]))
+    np.testing.assert_array_equal(*logits)
+
+
+@QWEN
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ({"mrope_section": [8, 8]}, "must have three counts"),
+        ({"mrope_section": "6, 5, 5"}, "must be a list of whole numbers"),
+        ({"mrope_interleaved": False}, "mrope_interleaved is False"),
+    ],
+)
+def test_other_mrope_is_refused_only_with_a_tower(seen, tmp_path, setting, cause):
+    folder = shutil.copytree(seen.folder, tmp_path / "model")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_config(folder, text_config=text | {"rope_parameters": text["rope_parameters"] | setting})
+    assert_refused(folder, cause)
+    (folder / "preprocessor_config.json").unlink()
+    assert open_path(folder).description.images is None
+
+
+@pytest.mark.parametrize(("key", "value"), [("rope.dimension_sections", [4, 2, 2, 0]), ("n_deepstack_layers", 1)])
+def test_a_setting_for_images_that_the_family_lacks_is_refused_with_a_tower(tiny, tmp_path, key, value):
+    contents = convert(tiny("llama").folder)
+    contents.metadata[key] = value
+    open_path(path := contents.write(tmp_path / "model.gguf"))
+    with with_any_tower():
+        assert_refused(path, key)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_folder_matches_transformers(seen, backend):
-    assert_close(logits_of(start(seen.folder, backend), seen, [0]), seen.expected, FLOAT_ERRORS[backend])
+def test_the_mtp_layer_reads_the_row_of_the_next_position(tmp_path, backend):
+    """Rows that are the prompt's own embeddings must give the drafts that its ids do."""
+    model, _ = save_tiny_predicting_model("deepseek_v3", tmp_path)
+    with with_any_tower():
+        drafting = start(tmp_path, backend, speculate="mtp")
+
+    def drafts(tokens, **images):
+        results = []
+        for first, end in pairwise([0, 10, 25, 55]):
+            rows = list(range(end - first))
+            list(
+                drafting.run(
+                    fitted(drafting, [chunk_of(tokens[first:end], first, [0, 1, 2, 3])._replace(**images)]), rows
+                )
+            )
+            results += drafting.predictor.predict(tokens[first + 1 : end + 1], rows)
+        return results
+
+    rows = model.get_input_embeddings().weight[PROMPT[10:40]].numpy()
+    hidden = [*PROMPT[:10], *[0] * 30, *PROMPT[40:]]
+    assert drafts(hidden, images=[ImageSpan(10, 30, b"", 0, (5, 6))], image_rows={10: rows}) == drafts(PROMPT)
+    assert drafts(hidden) != drafts(PROMPT)
