@@ -40,6 +40,10 @@ class Dispatcher:
         self._is_resting = False  # from sending, until the event loop has gone round
         self.num_open = 0
 
+    @property
+    def num_held(self) -> int:
+        return sum(map(len, self._held.values()))
+
     def start_sending(self) -> None:
         self._may_send = True
         self._send_held()

@@ -48,6 +48,7 @@ class SchedulerClient:
         self.has_refused_engine = False  # since the server last looked
         metrics.healthy.set_function(lambda: self.serving is not None and not self.is_draining)
         metrics.open_generations.set_function(lambda: self.num_open)
+        metrics.waiting.set_function(lambda: self.num_waiting)
 
     def connect(self) -> None:
         self._connection = Connection(self.settings.scheduler_address)
@@ -83,6 +84,11 @@ class SchedulerClient:
     def num_open(self) -> int:
         """The choices of the requests that are not yet answered in full, and the requests that wait out an outage."""
         return self.dispatcher.num_open + self._num_at_the_door
+
+    @property
+    def num_waiting(self) -> int:
+        """In the scheduler's queue, or here, as all are that arrive during an outage."""
+        return self._metrics.activity.num_waiting + self.dispatcher.num_held + self._num_at_the_door
 
     @property
     def outage(self) -> str | None:

@@ -50,7 +50,7 @@ class Metrics:
 
     def _add_state(self) -> None:
         self._running = self._gauge("vllm:num_requests_running", "Requests in the batch.")
-        self._waiting = self._gauge("vllm:num_requests_waiting", "Requests queued for the batch.")
+        self.waiting = self._gauge("vllm:num_requests_waiting", "Requests queued for the batch.")
         self._kv_usage = self._gauge("vllm:kv_cache_usage_perc", "Share of the KV pool that requests hold, 0 to 1.")
         self._preemptions = self._counter("vllm:num_preemptions", "Requests that gave up their pages for a while.")
         self._outcomes = self._counters("vllm:request_success", "Choices ended.", "finished_reason", get_args(Outcome))
@@ -115,7 +115,6 @@ class Metrics:
     def record_load(self, progress: Progress) -> None:
         self.activity.record_load(progress)
         self._running.set(progress.num_running)
-        self._waiting.set(progress.num_waiting)
         self._kv_usage.set(progress.kv_usage)
         if progress.num_preemptions:
             self._preemptions.inc(progress.num_preemptions)

@@ -37,7 +37,7 @@ def _state(scheduler: SchedulerClient, activity: Activity) -> Json:
         "context_length": scheduler.serving.context_length if scheduler.serving else None,
         "layout": asdict(layout) if layout else None,
         "running": activity.num_running,
-        "waiting": activity.num_waiting,
+        "waiting": scheduler.num_waiting,
         "kv_usage": activity.kv_usage,
         "tiers": _tiers(activity, layout) if layout else [],
     }

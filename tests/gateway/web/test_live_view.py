@@ -1,12 +1,13 @@
 """The live view, in Chromium."""
 
+import json
 import re
 import signal
 
 import pytest
 
-from ktcore.messages import PlacementReport, Profile, Progress, Serving
-from tests.gateway.harness import VOCAB_SIZE
+from ktcore.messages import NotServing, PlacementReport, Profile, Progress, Serving
+from tests.gateway.harness import VOCAB_SIZE, chat_body
 from tests.server.harness import unstarted_server, wait_until
 from tests.tiny_models import save_tiny_model
 
@@ -20,8 +21,11 @@ def test_a_model_of_deepseeks_size(visit, gateway, scheduler):
     scheduler.send(Progress([], 3, 4, 0.25))
     load = [(layer, [0, 4 if layer == 4 else 1, 0, 0 if layer == 4 else 3, *[1] * 252]) for layer in range(3, 64)]
     scheduler.send(Profile(0.01, 0.03, expert_load=load, num_steps=1, step_seconds=0.05))
+    scheduler.send(Profile(expert_cache_hits=3, expert_cache_lookups=4))
     page = visit(gateway.port, "/web/#live")
     expect(page.get_by_role("meter", name="Routed experts")).to_have_attribute("aria-valuetext", "30 ms · 60%")
+    expect(page.locator("#step dl > div")).to_have_text(["a whole step50 ms"])
+    expect(page.get_by_role("meter", name="Expert cache hit rate")).to_have_attribute("aria-valuenow", "75")
     expect(page.get_by_text("requests hold 250 of 1,000 tokens")).to_be_visible()
     expect(page.get_by_role("row", name="routed experts").get_by_role("cell")).to_have_text(["370 GB", "–"])
     heat_map = page.get_by_role("img", name="256 experts in each of 61 layers")
@@ -30,6 +34,43 @@ def test_a_model_of_deepseeks_size(visit, gateway, scheduler):
     for key in ("ArrowDown", "ArrowDown", "ArrowRight"):
         heat_map.press(key)
     expect(page.get_by_text("Layer 4, expert 1: 4× an even share")).to_be_visible()
+
+
+def test_the_speed_chart_has_a_scale(visit, gateway, scheduler):
+    page = visit(gateway.port, "/web/#live")
+    expect(page.locator(".chart span")).to_have_text(["2", "0", "2 min ago", "now"])
+    drawn = page.evaluate("""async () => {
+        const { Throughput } = await import("./js/live/throughput.js");
+        const [svg, label] = ["throughput", "throughput-top"].map((id) => document.getElementById(id));
+        const chart = new Throughput(svg, label);
+        for (const [clock, total] of [[0, 0], [1, 25], [2, 35]]) chart.add(clock, total);
+        return [label.textContent, svg.querySelector("polyline").getAttribute("points")];
+    }""")
+    assert drawn == ["50", "119,20 120,32"]  # 25 tokens a second is halfway up
+
+
+def test_a_frozen_server_is_offline_and_its_figures_are_marked_old(visit, gateway, scheduler):
+    page = visit(gateway.port, "/web/#live")
+    expect(page.get_by_text("tokens made")).to_be_visible()
+    with gateway.frozen():
+        expect(page.locator("#state")).to_have_text("Offline")
+        expect(page.get_by_text("The server does not answer.")).to_be_visible()
+        expect(page.get_by_text("These figures are not live.")).to_be_visible()
+        expect(page.locator(".cards")).to_have_css("filter", "grayscale(1)")
+    expect(page.locator("#state")).to_have_text("Serving")
+    expect(page.get_by_text("These figures are not live.")).to_be_hidden()
+
+
+def test_a_request_during_a_restart_is_shown_waiting(visit, gateway, scheduler):
+    page = visit(gateway.port, "/web/#live")
+    waiting = page.locator("#queue dl > div", has_text="waiting").locator("dd")
+    scheduler.send(Progress([], 0, 0, 0.0))
+    scheduler.send(NotServing("the engine stopped"))
+    expect(page.get_by_text("the engine stopped")).to_be_visible()
+    page.evaluate("body => void fetch('../v1/chat/completions', { method: 'POST', body })", json.dumps(chat_body()))
+    expect(waiting).to_have_text("1")
+    scheduler.send(Serving(1000, VOCAB_SIZE))
+    expect(waiting).to_have_text("0")
 
 
 def test_separate_daemons_from_loading_to_a_reply(visit, tmp_path):

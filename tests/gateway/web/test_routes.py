@@ -1,13 +1,15 @@
 """The page's files and /status, without a browser."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import gateway.web
 from ktcore.messages import Loading, NotServing, PlacementReport, Profile, Progress, Serving, TierFill
-from tests.gateway.harness import VOCAB_SIZE, chat_body, running_gateway, wait_until
+from tests.gateway.accounts import metric
+from tests.gateway.harness import VOCAB_SIZE, chat_body, running_gateway, stays_silent, wait_until
 
 FILES = [path for path in (Path(gateway.web.__file__).parent / "static").rglob("*") if path.is_file()]
 
@@ -72,3 +74,27 @@ def test_status_follows_the_scheduler(http, scheduler):
     assert seen["expert_cache_hit_rate"] is None
     scheduler.send(Profile(expert_cache_hits=3, expert_cache_lookups=4))
     wait_until(lambda: status()["expert_cache_hit_rate"] == 0.75)
+
+
+def test_requests_that_wait_out_a_restart_are_counted(thinking_model):
+    def is_counted(number):
+        return metric(gateway, "vllm:num_requests_waiting") == gateway.http.get("/status").json()["waiting"] == number
+
+    def ask():
+        return pool.submit(gateway.http.post, "/v1/chat/completions", json=chat_body())
+
+    with ThreadPoolExecutor() as pool, running_gateway(thinking_model, web=True, store=False) as gateway:
+        with gateway.scheduled() as scheduler:
+            scheduler.script = stays_silent
+            stranded = ask()
+            scheduler.next_submit()
+            scheduler.send(NotServing("the engine stopped"))
+            scheduler.send(Progress([], 0, 1, 0.0))
+            gateway.await_health(503)
+            late = ask()
+            wait_until(lambda: is_counted(2))
+        wait_until(lambda: "the scheduler has stopped" in gateway.http.get("/health").text)
+        assert is_counted(2)
+        with gateway.scheduled():
+            assert [reply.result().status_code for reply in (stranded, late)] == [200, 200]
+            assert is_counted(0)

@@ -31,8 +31,8 @@ export function noteOwner(listing) {
 function request(path, options) {
   const authorization = apiKey && { Authorization: `Bearer ${asHeader(apiKey)}` };
   const headers = { "Content-Type": "application/json", ...authorization };
-  return fetch(`../${path}`, { ...options, headers }).catch(() => {
-    throw new ApiError("The server cannot be reached.");
+  return fetch(`../${path}`, { ...options, headers }).catch(({ name }) => {
+    throw new ApiError(name === "TimeoutError" ? "The server does not answer." : "The server cannot be reached.");
   });
 }
 
@@ -50,13 +50,14 @@ async function changeKey() {
   await new Promise(() => {}); // the requests that wait are never sent
 }
 
-async function send(method, path, body, signal) {
+async function send(method, path, body, signal, timeoutMs) {
   const content = body && JSON.stringify(body);
   const keepalive = Boolean(content) && !signal && content.length < KEEPALIVE_CHARACTERS;
   for (;;) {
     if (changingKey) await changingKey;
     const key = apiKey;
-    const response = await request(path, { method, body: content, signal, keepalive });
+    const ending = timeoutMs ? AbortSignal.timeout(timeoutMs) : signal;
+    const response = await request(path, { method, body: content, signal: ending, keepalive });
     if (response.ok) return response;
     if (response.status !== 401) {
       const failure = (await response.json().catch(() => null))?.error;
@@ -68,6 +69,11 @@ async function send(method, path, body, signal) {
 
 export async function call(method, path, body, signal) {
   return (await send(method, path, body, signal)).json();
+}
+
+/** The time in which the user is asked for a key does not count. */
+export async function getWithin(timeoutMs, path) {
+  return (await send("GET", path, undefined, undefined, timeoutMs)).json();
 }
 
 /** Yields each chunk of a reply. One that does not end properly is an error. */

@@ -31,7 +31,7 @@ function speeds({ last_reply: last }, tokensPerSecond) {
   return [figureRow(figures), note("In tokens per second: of all requests now, then of the last reply.")];
 }
 
-function queue({ running, waiting, totals, kv_usage: usage, layout, tiers, context_length: context }) {
+function queue({ running, waiting, totals, kv_usage: usage, layout, tiers, context_length: context, expert_cache_hit_rate: hitRate }) {
   const figures = {
     running: count(running),
     waiting: count(waiting),
@@ -45,19 +45,20 @@ function queue({ running, waiting, totals, kv_usage: usage, layout, tiers, conte
       ? gauge(TIERS[name], `${bytes(capacity)}, measured at the next request`)
       : gauge(TIERS[name], `${bytes(used)} of ${bytes(capacity)}`, capacity ? used / capacity : 0),
   );
+  const experts = hitRate != null && gauge("Expert cache hit rate", `${percent(hitRate)} of the chosen experts were on a GPU`, hitRate);
   const remark = `A request may have ${count(context)} tokens.${tiers.length ? "" : " There is no host or disk cache."}`;
-  return [figureRow(figures), pool, ...lower, note(remark)];
+  return [figureRow(figures), pool, ...lower, experts, note(remark)];
 }
 
-function step({ step_seconds: parts, expert_bytes_per_second: bandwidth, expert_cache_hit_rate: hitRate }) {
+function step({ step_seconds: parts, expert_bytes_per_second: bandwidth }) {
   if (!parts) return [note("No step has run yet.")];
-  const total = Object.values(parts).reduce((sum, part) => sum + part) || Infinity;
+  const total = Object.values(parts).reduce((sum, part) => sum + part);
+  const shareOf = (part) => (total ? part / total : 0);
   const bars = Object.entries(parts).map(([name, part]) =>
-    gauge(PARTS[name], `${seconds(part)} · ${percent(part / total)}`, part / total),
+    gauge(PARTS[name], `${seconds(part)} · ${percent(shareOf(part))}`, shareOf(part)),
   );
-  const reading = bandwidth ? ` The experts are read at ${bytes(bandwidth)}/s.` : "";
-  const hits = hitRate == null ? "" : ` The GPU held ${percent(hitRate)} of those chosen.`;
-  return [...bars, note(`The mean of the last few seconds of work.${reading}${hits}`)];
+  const figures = { "a whole step": seconds(total), ...(bandwidth && { "reading the experts": `${bytes(bandwidth)}/s` }) };
+  return [figureRow(figures), ...bars, note("The mean of the last few seconds of work.")];
 }
 
 function placement({ weights, backend, threads, expert_workers: workers, mmap }) {

@@ -1,8 +1,8 @@
 // Asks the server how it is doing while the page is in sight, and shows what every view has: its state and its loading.
 
-import { call } from "../api.js";
+import { getWithin } from "../api.js";
 import { byId, element, setText } from "../dom.js";
-import { preferences, savePreferences } from "../preferences.js";
+import { models } from "../models.js";
 import { showCards } from "./cards.js";
 import { HeatMap } from "./heat-map.js";
 import { Throughput } from "./throughput.js";
@@ -10,58 +10,61 @@ import { gauge } from "./widgets.js";
 
 const BUSY_MS = 1000;
 const CALM_MS = 4000;
+const TIMEOUT_MS = 5000; // a frozen server still takes connections
 
 export class StatusWatcher {
   #onConnected;
   #isConnected = false;
   #timer = null;
   #asking = null;
-  #throughput = new Throughput(byId("throughput"));
+  #model = null; // whose speeds are drawn
+  #throughput = null;
   #heatMap = new HeatMap(byId("heat-map"), byId("heat-reading"), byId("heat-scale"));
+  #shownAt = null; // when the live view's figures were last true
 
   constructor(onConnected) {
     this.#onConnected = onConnected;
-    byId("model-choice").onchange = ({ target }) => this.#choose(target.value);
-  }
-
-  #choose(model) {
-    savePreferences({ model });
-    this.#throughput = new Throughput(byId("throughput"));
-    return this.poll();
   }
 
   async poll() {
     clearTimeout(this.#timer);
     const isLive = !byId("live-view").hidden;
-    const query = [isLive && "experts", preferences.model && `model=${encodeURIComponent(preferences.model)}`];
-    const asking = (this.#asking = call("GET", ["status", query.filter(Boolean).join("&")].filter(Boolean).join("?")));
+    const query = [isLive && "experts", models.shown && `model=${encodeURIComponent(models.shown)}`];
+    const path = ["status", query.filter(Boolean).join("&")].filter(Boolean).join("?");
+    const asking = (this.#asking = getWithin(TIMEOUT_MS, path));
     const status = await asking.catch((error) => ({ failure: error.message, code: error.code }));
     if (asking !== this.#asking) return; // a later poll has taken over
-    if (status.code === "model_not_found") return this.#choose(""); // the server no longer has the one last chosen
-    if (!document.hidden) this.#timer = setTimeout(() => this.poll(), isLive || status.outage ? BUSY_MS : CALM_MS);
-    if (!status.failure && !this.#isConnected) this.#onConnected();
-    this.#isConnected = !status.failure;
-    showState(status);
-    if (status.failure) return;
-    showModels(status);
-    const tokensPerSecond = this.#throughput.add(status.clock, status.totals.generated);
-    if (isLive) {
-      showCards(status, tokensPerSecond);
-      this.#heatMap.show(status.experts, status.layout);
+    if (status.code === "model_not_found") {
+      models.forget();
+      return this.poll();
     }
+    if (!document.hidden) this.#timer = setTimeout(() => this.poll(), isLive || status.outage ? BUSY_MS : CALM_MS);
+    // While `ktserve run` downloads or converts, there is no gateway yet, and the status names no model.
+    const isConnected = Boolean(status.model);
+    if (isConnected && !this.#isConnected) this.#onConnected();
+    this.#isConnected = isConnected;
+    showState(status);
+    if (isConnected) this.#showFigures(status, isLive);
+    this.#showAge();
   }
-}
 
-function showModels({ model, models }) {
-  const choice = byId("model-choice");
-  setText(byId("model"), model);
-  byId("model").hidden = models.length > 1;
-  choice.hidden = models.length === 1;
-  // Replacing the options would close the list under the user's hand.
-  if (JSON.stringify([...choice.options].map(({ value }) => value)) !== JSON.stringify(models)) {
-    choice.replaceChildren(...models.map((name) => new Option(name, name)));
+  #showFigures(status, isLive) {
+    models.learn(status);
+    if (status.model !== this.#model) this.#throughput = new Throughput(byId("throughput"), byId("throughput-top"));
+    this.#model = status.model;
+    const tokensPerSecond = this.#throughput.add(status.clock, status.totals.generated);
+    if (!isLive) return;
+    showCards(status, tokensPerSecond);
+    this.#heatMap.show(status.experts, status.layout);
+    this.#shownAt = new Date();
   }
-  if (choice.value !== model) choice.value = model;
+
+  #showAge() {
+    byId("live-view").classList.toggle("stale", !this.#isConnected);
+    byId("figures-age").hidden = this.#isConnected;
+    const time = this.#shownAt?.toLocaleTimeString();
+    setText(byId("figures-age"), time ? `These figures are not live. They are from ${time}.` : "There are no figures yet.");
+  }
 }
 
 function showState({ failure, outage, loading = [] }) {

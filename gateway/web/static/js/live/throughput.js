@@ -1,16 +1,27 @@
 // Tokens per second, from the server's running total, and their line over the last two minutes.
 
+import { setText } from "../dom.js";
+import { count } from "../format.js";
+
 const SECONDS = 120; // the drawing is one unit wide for each
 const HEIGHT = 40;
 const SHORTEST_INTERVAL = 0.5;
 
+/** The next of 2, 5, 10, 20, 50 and so on. */
+function roundAbove(value) {
+  const unit = 10 ** Math.floor(Math.log10(value));
+  return unit * [2, 5, 10].find((step) => unit * step > value);
+}
+
 export class Throughput {
   #svg;
+  #topLabel;
   #last = null;
   #points = [];
 
-  constructor(svg) {
+  constructor(svg, topLabel) {
     this.#svg = svg;
+    this.#topLabel = topLabel;
   }
 
   /** Returns the present rate, once there is one. */
@@ -27,7 +38,8 @@ export class Throughput {
   }
 
   #draw(now) {
-    const top = 1.1 * Math.max(1, ...this.#points.map(({ rate }) => rate));
+    const top = roundAbove(Math.max(1, ...this.#points.map(({ rate }) => rate)));
+    setText(this.#topLabel, count(top));
     const line = this.#points.map(({ clock, rate }) => [SECONDS - (now - clock), HEIGHT * (1 - rate / top)]);
     const area = line.length ? [[line[0][0], HEIGHT], ...line, [SECONDS, HEIGHT]] : [];
     this.#svg.querySelector("polyline").setAttribute("points", line.join(" "));
