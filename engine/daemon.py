@@ -31,7 +31,7 @@ from ktcore.files.locate import ModelFiles
 from ktcore.files.watch import ModelWatch
 from ktcore.link import Listener, PeerJoined
 from ktcore.loading import report_to
-from ktcore.messages import EngineReady, Fetched, PlacementReport, Step, StepResult
+from ktcore.messages import EngineReady, Fetched, ImageRows, Message, PlacementReport, Step, StepResult
 from ktcore.settings import Settings
 from ktcore.vocabulary.load import load_vocabulary
 from ktcore.vocabulary.vocabulary import Vocabulary
@@ -40,6 +40,7 @@ from kvpool.snapshot_store import SnapshotStore
 from kvpool.tiers import Tiers
 
 _SECONDS_BETWEEN_PROFILES = 1.0
+_FLOAT32_BYTES = 4
 
 
 class _StepStats:
@@ -82,6 +83,7 @@ class _Daemon:
         backend = loaded.backend
         self._copies = PageCopies(PagedMemory(backend), backend.capacity.pages, backend.reserve_pages, tiers)
         self._inbox: deque[tuple[bytes, Step | PeerJoined]] = deque()
+        self._rows: list[ImageRows] = []  # for the scheduler's next step
         self._poller = zmq.Poller()
         self._workers = [peer.fileno() for peer in loaded.workers.sockets] if loaded.workers else []
         self._fetches: deque[Future[Fetched]] = deque()
@@ -112,11 +114,19 @@ class _Daemon:
             if source == self._fetch_finished:
                 os.eventfd_read(self._fetch_finished)
             else:
-                self._inbox += [
-                    (peer, each) for peer, each in listener.receive() if isinstance(each, Step | PeerJoined)
-                ]
+                for peer, message in listener.receive():
+                    self._enqueue(peer, message)
         while self._fetches and self._fetches[0].done():
             listener.send(self._scheduler, self._fetches.popleft().result())
+
+    def _enqueue(self, peer: bytes, message: Message | PeerJoined) -> None:
+        if isinstance(message, ImageRows) and peer == self._scheduler:
+            self._rows.append(message)
+        elif isinstance(message, Step) and peer == self._scheduler and self._rows:
+            self._inbox.append((peer, replace(message, rows=self._rows)))
+            self._rows = []
+        elif isinstance(message, Step | PeerJoined):
+            self._inbox.append((peer, message))
 
     def _run_steps(self, step: Step, listener: Listener, watch: ModelWatch) -> None:
         """Runs this step. On a device, it goes on with those that follow for as long as they only decode."""
@@ -177,6 +187,7 @@ class _Daemon:
         keys = self._snapshots.keys() if self._snapshots else []
         if listener.send(scheduler, replace(self._ready, snapshot_keys=keys)):  # it may have left already
             self._fetches.clear()
+            self._rows.clear()
             self._scheduler, self._runner = scheduler, self._new_runner()
 
     def _start_copies(self, step: Step) -> None:
@@ -218,6 +229,8 @@ def _ready_message(
         num_snapshots=snapshots.num_slots if snapshots else 0,
         num_reserved_pages=loaded.backend.capacity.reserved_pages,
         min_streamed_tokens=loaded.backend.capacity.min_streamed_tokens,
+        image_row_bytes=loaded.model.description.image_row_size * _FLOAT32_BYTES,
+        needs_whole_spans=loaded.model.description.needs_whole_spans,
     )
 
 

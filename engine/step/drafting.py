@@ -92,7 +92,8 @@ class Drafting:
             links = {}
             for index, sequence in enumerate(depths):
                 if depth < depths[sequence]:
-                    link = Chunk(_mtp(sequence).drafts[-1:], chunks[sequence].start + depth - 1, tables[sequence])
+                    start = chunks[sequence].start + depth - 1
+                    link = Chunk(_mtp(sequence).drafts[-1:], start, tables[sequence], images=sequence.images)
                     if self._rollback:
                         link = self._rollback.divert_state(link, index)
                         tables[sequence] = self._rollback.tables_at(link, link.start + 1)

@@ -75,7 +75,10 @@ class OverlappedRunner(StepRunner):
     def can_look_ahead(self, step: Step) -> bool:
         """Whether this step, which follows the one in flight, only decodes requests that are under way."""
         is_decoding = bool(step.chunks) and not step.admitted and all(each.count == 1 for each in step.chunks)
-        return is_decoding and bool(self._batch.chunks) and self._device.can_prepare(len(step.chunks))
+        # A chunk of one token may also be a prompt's, and one of an image is prepared from its row.
+        if not is_decoding or step.rows or any(self._sequences[each.request_id].image_rows for each in step.chunks):
+            return False
+        return bool(self._batch.chunks) and self._device.can_prepare(len(step.chunks))
 
     def look_ahead(self, step: Step) -> None:
         """Prepares the step that follows the one in flight.
@@ -90,9 +93,9 @@ class OverlappedRunner(StepRunner):
             running = self._batch.chunks.get(sequence)
             end = running.start + len(running.tokens) if running else sequence.num_computed
             num_drafts = sequence.count_drafts(running) if running else 0
-            chunk = Chunk([0], end - num_drafts, sequence.tables)
+            chunk = Chunk([0], end - num_drafts, sequence.tables, images=sequence.images)
             plain.append(self._rollback.keep_states(chunk, 0, ()) if self._rollback else chunk)
-            drafting.append(Chunk([0] * (1 + min(num_drafts, each.num_lookahead_slots)), end, sequence.tables))
+            drafting.append(chunk._replace(tokens=[0] * (1 + min(num_drafts, each.num_lookahead_slots)), start=end))
         # With a recurrent state, the slots of a step with drafts are known only once this one has ended.
         self._device.prepare([plain, drafting] if self._batch.num_drafted and not self._rollback else [plain])
 

@@ -95,6 +95,8 @@ class StepRunner:
             self._sequences.pop(request_id, None)
         for admission in step.admitted:
             self._sequences[admission.request_id] = self._admit(admission)
+        for rows in step.rows:
+            self._sequences[rows.request_id].add_rows(rows)
         for checkpoint in step.checkpoints:
             self._sequences[checkpoint.request_id].checkpoints[checkpoint.position] = checkpoint.slot
         if self._rollback:
@@ -119,7 +121,9 @@ class StepRunner:
         if self._rollback and is_to_sample and sequence.guide and not deadline.wait_for(sequence.guide.mask):
             tokens.pop()
         preceding = sequence.tokens[max(start - MAX_PRECEDING, 0) : start]
-        return Chunk(tokens, start, sequence.tables, (), preceding) if tokens and not sequence.error else None
+        if not tokens or sequence.error:
+            return None
+        return Chunk(tokens, start, sequence.tables, (), preceding, sequence.images, sequence.image_rows)
 
     def _start(self, sequence: Sequence, first: ScheduledChunk) -> None:
         sequence.tables, sequence.num_computed = [list(pages) for pages in first.new_pages], first.start
@@ -177,6 +181,8 @@ class StepRunner:
     def _advance(self, sequence: Sequence, chunk: Chunk) -> None:
         """Keeps the positions whose next token is now known, and takes the snapshots among them."""
         sequence.num_computed = min(chunk.start + len(chunk.tokens), len(sequence.tokens) - 1)
+        if sequence.image_rows:
+            sequence.drop_computed_rows()
         for position in sequence.checkpoints_reached(sequence.num_computed) if sequence.checkpoints else ():
             assert self._snapshots
             tables = self._rollback.tables_at(chunk, position) if self._rollback else chunk.tables

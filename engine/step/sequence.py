@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from engine.backends.interface import Chunk
 from engine.sampling.guide import GrammarError, Guide, Mask, MaskDeadline
 from engine.sampling.sampler import RowQuery, Sampler
 from engine.sampling.state import SamplingState
 from engine.speculation.drafters import Drafter
-from ktcore.messages import Admission, ChunkResult, ScheduledChunk, TokenScore
+from engine.weights.formats import Floats
+from ktcore.messages import Admission, ChunkResult, ImageRows, ScheduledChunk, TokenScore
 
 
 class Sequence:
@@ -21,6 +24,8 @@ class Sequence:
         self.tokens = list(admission.tokens)
         self.tables: list[list[int]] = []  # its first chunk sets this and `num_computed`
         self.num_computed = 0
+        self.images = admission.images
+        self.image_rows: dict[int, Floats] = {}  # slices by their first position, each until it has been computed
         self.snapshot = admission.snapshot
         self.checkpoints: dict[int, int] = {}  # by position, the slots for the snapshots that it has yet to take
         self.num_scored_tokens = admission.num_scored_tokens
@@ -39,6 +44,13 @@ class Sequence:
             self._last_to_add = scheduled
             for table, pages in zip(self.tables, scheduled.new_pages, strict=True):
                 table += pages
+
+    def add_rows(self, rows: ImageRows) -> None:
+        self.image_rows[rows.start] = np.frombuffer(rows.values, np.float32).reshape(rows.count, -1)
+
+    def drop_computed_rows(self) -> None:
+        slices = self.image_rows.items()
+        self.image_rows = {start: rows for start, rows in slices if start + len(rows) > self.num_computed}
 
     def has_accepted(self, chunk: Chunk, position: int) -> bool:
         """Whether the draft at this position, and so each one before it, turned out to be the reply's token."""
