@@ -1,6 +1,7 @@
 """Bounds on requests, far above real use."""
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 256 * 2**20  # for a model that reads them; all else in it has the limit above
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 5_000_000
 MAX_JSON_PARTS = 2**21  # objects, arrays and fields, which cost more than other values
@@ -24,3 +25,8 @@ MAX_TOOLS = 2048
 MAX_NAME_LENGTH = 1024  # of a tool, a call's id or a cache salt
 MAX_SCHEMA_BYTES = 2**20  # of each JSON schema
 MAX_LOGIT_BIASES = 4096
+MAX_IMAGES = 1024
+MAX_IMAGE_BYTES = 20 * 2**20  # of one file
+MAX_TOTAL_IMAGE_BYTES = MAX_BODY_BYTES_WITH_IMAGES * 3 // 4  # of a request's files, fetched and stored ones included
+MAX_FETCH_SECONDS = 30  # for all of a request's URLs
+MAX_REDIRECTS = 5

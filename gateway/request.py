@@ -1,6 +1,6 @@
 """The one request that every dialect is translated to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,6 +13,13 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Image:
+    source: str = field(repr=False)  # base64, a data URL or a URL, as the client sent it
+    param: str  # where the request has it, for error messages
+    position: int = 0  # it stands before this character of its message's content
+
+
+@dataclass(frozen=True)
 class Message:
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
@@ -20,6 +27,15 @@ class Message:
     reasoning: str = ""  # an assistant's
     tool_calls: Sequence[ToolCall] = ()  # an assistant's
     tool_call_id: str | None = None  # the call that a tool message answers
+    images: Sequence[Image] = ()  # in order
+
+    def pieces(self) -> Iterator[str | Image]:
+        """The images, and the text around them."""
+        done = 0
+        for image in self.images:
+            yield from filter(None, (self.content[done : image.position], image))
+            done = image.position
+        yield from filter(None, [self.content[done:]])
 
 
 @dataclass(frozen=True)
@@ -101,6 +117,11 @@ class GenerationRequest:
     cache_salt: str = ""
     user: str = ""  # the person behind the request, in the client's own words
     priority: int = 0  # lower is sooner
+
+
+def images_of(prompts: Sequence[Prompt]) -> list[Image]:
+    conversations = (prompt for prompt in prompts if isinstance(prompt, Conversation))
+    return [image for each in conversations for message in each.messages for image in message.images]
 
 
 @dataclass(frozen=True)

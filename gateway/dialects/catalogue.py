@@ -88,7 +88,7 @@ def ollama_catalogue(models: ModelTable) -> APIRouter:
                 "general.basename": model.name,
                 f"{model.architecture}.context_length": context_length,
             },
-            "capabilities": _capabilities(model),
+            "capabilities": _capabilities(model, generator.reads_images),
         }
 
     return router
@@ -108,8 +108,8 @@ def _ollama_entry(entry: ModelEntry) -> Json:
     return {"name": entry.name, "model": entry.name, "digest": digest, "size": size, "details": _details(entry.model)}
 
 
-def _capabilities(model: ServedModel) -> list[str]:
-    optional = {"insert": model.vocabulary.fim is not None, "thinking": model.can_think}
+def _capabilities(model: ServedModel, reads_images: bool) -> list[str]:
+    optional = {"insert": model.vocabulary.fim is not None, "thinking": model.can_think, "vision": reads_images}
     return ["completion", "tools", *(name for name, holds in optional.items() if holds)]
 
 

@@ -10,15 +10,17 @@ from dataclasses import dataclass, replace
 from gateway.errors import ApiError
 from gateway.events import Event, Finish, Usage
 from gateway.generation.cache_salt import salt_for
+from gateway.generation.images import RequestImages
 from gateway.generation.job import Job
 from gateway.generation.model import ServedModel
 from gateway.generation.sharing import allowed_priority, client_of
 from gateway.link.dispatcher import Dispatcher
+from gateway.link.encoder_client import EncoderClient
 from gateway.link.scheduler_client import SchedulerClient
 from gateway.link.submission import Inbox
 from gateway.observability.metrics import Metrics
 from gateway.observability.request_log import CLIENT_LEFT, log_generation, log_refusal
-from gateway.request import Caller, GenerationRequest
+from gateway.request import Caller, GenerationRequest, images_of
 from ktcore.messages import Submit
 
 # While a request has a backlog, nothing in its loop need wait. So it lets the others run after this long.
@@ -32,6 +34,23 @@ class Generator:
     model: ServedModel
     scheduler: SchedulerClient
     metrics: Metrics
+    encoder: EncoderClient | None = None  # set if the model reads images
+
+    @property
+    def reads_images(self) -> bool:
+        return self.encoder is not None
+
+    async def describe_images(
+        self, request: GenerationRequest, caller: Caller, context_length: int | None = None
+    ) -> RequestImages | None:
+        """None if the request has none. Without `context_length`, they need not fit the context."""
+        if not (found := images_of(request.prompts)):
+            return None
+        assert self.encoder is not None
+        client = [*client_of(request, caller), uuid.uuid4().hex]
+        images = RequestImages(self.encoder, self.model.name, client, found)
+        await images.describe(request.prompt_field, self.scheduler.settings.media_host_list, context_length)
+        return images
 
     @contextlib.contextmanager
     def generating(

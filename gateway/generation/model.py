@@ -16,7 +16,9 @@ from gateway.generation.defaults import Defaults, choose_defaults
 from ktcore.errors import UserError
 from ktcore.files.gguf_header import read_gguf_header
 from ktcore.files.identity import model_id, weight_files
-from ktcore.files.locate import locate_model
+from ktcore.files.locate import ModelFiles, locate_model
+from ktcore.files.vision import find_vision, text_only_notice
+from ktcore.files.vision_families import VisionFamily
 from ktcore.settings import Settings
 from ktcore.vocabulary.from_folder import read_config
 from ktcore.vocabulary.load import load_chat_template, load_vocabulary
@@ -34,6 +36,18 @@ class ServedModel:
     id: str  # of the weights, to compare with the engine's
     weight_bytes: int = 0
     architecture: str = ""
+    vision: VisionFamily | None = None
+
+    @property
+    def reads_images(self) -> bool:
+        """By its files. Whether kt-encoder could load the tower is for `ModelEntry.reads_images` to say."""
+        return self.vision is not None
+
+    @property
+    def placeholder(self) -> int:
+        """The token that stands for an image, until the image's layout replaces it."""
+        assert self.vision is not None
+        return self.vocabulary.added_tokens[self.vision.placeholder]
 
     @property
     def can_think(self) -> bool:
@@ -61,19 +75,36 @@ def load_model(settings: Settings) -> ServedModel:
         origin = f"{files.name} {first_shard or files.folder}"
         return load_chat_template(metadata, files.folder) or built_in_template(architecture, origin)
 
-    chat_template = _chat_template(settings, vocabulary, models_own)
+    if vision := _vision_family(files, vocabulary):
+        vocabulary.flag_as_control(name for name in vocabulary.added_tokens if name in vision.marker and name.strip())
+    chat_template = _chat_template(settings, vocabulary, models_own, vision)
     try:
         vocabulary.for_grammars()  # building it holds the GIL, which would stall every stream later
     except ValueError as error:
         logger.warning("schemas and tool_choice cannot be enforced with this tokenizer: %s", error)
     defaults = choose_defaults(settings, metadata, generation_config)
     weight_bytes = sum(path.stat().st_size for path in weight_files(files))
-    model = ServedModel(files.name, vocabulary, chat_template, defaults, model_id(files), weight_bytes, architecture)
+    model = ServedModel(
+        files.name, vocabulary, chat_template, defaults, model_id(files), weight_bytes, architecture, vision
+    )
     _ = model.control_patterns, vocabulary.plain_encoder  # building these holds the GIL too
     return model
 
 
-def _chat_template(settings: Settings, vocabulary: Vocabulary, models_own: Callable[[], str | None]) -> ChatTemplate:
+def _vision_family(files: ModelFiles, vocabulary: Vocabulary) -> VisionFamily | None:
+    if (vision := find_vision(files)) is None:
+        if notice := text_only_notice(files):
+            logger.warning("%s", notice)
+        return None
+    if vision.family.placeholder not in vocabulary.added_tokens:
+        logger.warning("serving text only: the tokenizer lacks the image token %s", vision.family.placeholder)
+        return None
+    return vision.family
+
+
+def _chat_template(
+    settings: Settings, vocabulary: Vocabulary, models_own: Callable[[], str | None], vision: VisionFamily | None
+) -> ChatTemplate:
     path, options = settings.chat_template_file, json.loads(settings.chat_template_kwargs or "{}")
     if reserved := sorted(RESERVED_OPTIONS & options.keys()):
         raise UserError(f"--chat-template-kwargs: {reserved[0]} is not an option of the template")
@@ -87,6 +118,7 @@ def _chat_template(settings: Settings, vocabulary: Vocabulary, models_own: Calla
         force_think=settings.force_think,
         default_options=options,
         default_thinking={"on": True, "off": False}.get(settings.reasoning),
+        vision=vision,
     )
     if path and template.defect:
         raise UserError(f"--chat-template-file {path}: {template.defect}")

@@ -31,12 +31,16 @@ class ModelEntry:
     metrics: Metrics
     encoder: EncoderClient | None = None  # the server's, if it holds a vision tower for this model
 
+    @property
+    def reads_images(self) -> bool:
+        return self.encoder is not None and self.encoder.why_text_only(self.name) is None
+
     async def wait_until_serving(self) -> tuple[Generator, Serving]:
         """The generator stays with these files, so tokens of an old vocabulary never reach new weights."""
-        model, scheduler = self.model, self.scheduler
+        model, scheduler, encoder = self.model, self.scheduler, self.encoder
         serving = await scheduler.wait_until_serving()
         assert model is not None
-        return Generator(model, scheduler, self.metrics), serving
+        return Generator(model, scheduler, self.metrics, encoder if self.reads_images else None), serving
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ import secrets
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from gateway.chat.json_schema import JsonSchema
 from gateway.errors import ContextOverflow, bad_field
 from gateway.generation.defaults import Defaults
 from gateway.generation.detokenizer import Detokenizer
 from gateway.generation.fim import FimEncoder
+from gateway.generation.images import RequestImages, expand_placeholders
 from gateway.generation.job import Job
 from gateway.generation.model import ServedModel
 from gateway.generation.plan import BANNED, plan_chat, plan_completion
@@ -24,7 +25,7 @@ from gateway.json_encoding import to_json
 from gateway.limits import MAX_SUBMITTED_TOKENS
 from gateway.request import Conversation, GenerationRequest, Infill, Prompt
 from gateway.threads import in_slices, off_loop
-from ktcore.messages import Sampling, Serving, Submit, Thought
+from ktcore.messages import ImageSpan, Sampling, Serving, Submit, Thought
 
 Value = TypeVar("Value")
 
@@ -36,14 +37,26 @@ _INFILL_REPLY_SHARE = 1 / 4  # the most of the context that a truncated prompt g
 _SCHEMA_WEIGHT = 16  # a byte of a schema that is compiled counts as this many of a prompt
 
 
+class _Tokenized(NamedTuple):
+    tokens: list[int]
+    thought: Thought | None = None
+    spans: Sequence[ImageSpan] = ()
+
+
 async def prepare_off_loop(
-    request: GenerationRequest, size: int, model: ServedModel, serving: Serving, client: tuple[str, ...] = ()
+    request: GenerationRequest,
+    size: int,
+    model: ServedModel,
+    serving: Serving,
+    client: tuple[str, ...] = (),
+    images: RequestImages | None = None,
 ) -> list[Job]:
-    """`size` is that of the request as it was sent or stored, in bytes."""
+    """`size` is that of the request as it was sent or stored, in bytes, without its images."""
     size += sum(len(prompt.suffix) for prompt in request.prompts[1:] if isinstance(prompt, Infill))  # it is sent once
     if schemas := _enforced_schemas(request):
         size += _SCHEMA_WEIGHT * await off_loop(size, lambda: len(to_json(schemas)))
-    return await off_loop(size, lambda: prepare(request, model, serving), compiles_grammar=bool(schemas), client=client)
+    work = functools.partial(prepare, request, model, serving, images)
+    return await off_loop(size, work, compiles_grammar=bool(schemas), client=client)
 
 
 def _enforced_schemas(request: GenerationRequest) -> list[JsonSchema]:
@@ -54,7 +67,9 @@ def _enforced_schemas(request: GenerationRequest) -> list[JsonSchema]:
     return schemas
 
 
-def prepare(request: GenerationRequest, model: ServedModel, serving: Serving) -> list[Job]:
+def prepare(
+    request: GenerationRequest, model: ServedModel, serving: Serving, images: RequestImages | None = None
+) -> list[Job]:
     """One job for each choice."""
     stop_tokens = _stop_tokens(request, model, serving.vocab_size)
     sampling = _sampling(request, model.defaults, serving.vocab_size)
@@ -65,11 +80,12 @@ def prepare(request: GenerationRequest, model: ServedModel, serving: Serving) ->
     num_submitted = 0
     for prompt in request.prompts:
         thought, is_truncated = None, False
+        spans: Sequence[ImageSpan] = ()
         if isinstance(prompt, Infill):
             tokens, is_truncated = _read_infill(prompt, fim(), serving.context_length, cap)
         else:
-            tokens, thought = _read_prompt(
-                prompt, request.prompt_field, model, serving.context_length, request.answer_schema
+            tokens, thought, spans = _read_prompt(
+                prompt, request.prompt_field, model, serving.context_length, request.answer_schema, images
             )
         stops = sorted({*stop_tokens, *_fim_ends(request, prompt, tokens, model, serving.vocab_size)})
         _check_prompt(tokens, request.prompt_field, serving, needs_room=cap > 0)
@@ -91,17 +107,22 @@ def prepare(request: GenerationRequest, model: ServedModel, serving: Serving) ->
                 stop_tokens=stops,
                 score_prompt=request.echo and request.num_logprobs is not None,
                 cache_salt=request.cache_salt,
+                images=list(spans),
             )
             detokenizer = Detokenizer(len(jobs), request, submit, model.vocabulary, plan.form, limit)
-            jobs.append(Job(submit, detokenizer, is_truncated))
+            jobs.append(Job(submit, detokenizer, is_truncated, images.rows if images else None))
     return jobs
 
 
 def tokenize(
-    prompt: Conversation | str | list[int], field: str, model: ServedModel, context_length: int | None = None
+    prompt: Conversation | str | list[int],
+    field: str,
+    model: ServedModel,
+    context_length: int | None = None,
+    images: RequestImages | None = None,
 ) -> list[int]:
     """The tokens that the model would be given. Without `context_length`, a prompt need not fit the context."""
-    return _read_prompt(prompt, field, model, context_length)[0]
+    return _read_prompt(prompt, field, model, context_length, images=images).tokens
 
 
 def _read_prompt(
@@ -110,17 +131,23 @@ def _read_prompt(
     model: ServedModel,
     context_length: int | None,
     answer_schema: JsonSchema | None = None,
-) -> tuple[list[int], Thought | None]:
+    images: RequestImages | None = None,
+) -> _Tokenized:
+    """Only a conversation has images. In a raw prompt a placeholder is a token like any other."""
     if isinstance(prompt, list):
-        return prompt, None
+        return _Tokenized(prompt)
     if isinstance(prompt, Conversation):
         chat = model.chat_template.render(prompt, answer_schema, model.control_patterns)
         slices = (model.vocabulary.encode_chat(*chat.between(*span)) for span in _whole_slices(chat.text))
         _refuse_if_hopeless(slices, field, context_length)
-        return model.vocabulary.encode_chat(chat.text, chat.plain), chat.thought
+        tokens = model.vocabulary.encode_chat(chat.text, chat.plain)
+        if images is None:
+            return _Tokenized(tokens, chat.thought)
+        tokens, spans = expand_placeholders(tokens, model.placeholder, chat.images, images.layouts, field)
+        return _Tokenized(tokens, chat.thought, spans)
     slices = (model.vocabulary.encode(prompt[start:end]) for start, end in _whole_slices(prompt))
     _refuse_if_hopeless(slices, field, context_length)
-    return model.vocabulary.encode(prompt), None
+    return _Tokenized(model.vocabulary.encode(prompt))
 
 
 def _fim_encoder(request: GenerationRequest, model: ServedModel, context_length: int) -> FimEncoder:

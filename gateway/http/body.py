@@ -1,27 +1,32 @@
 """Read a request's body as JSON, whatever its Content-Type says, and check it against a schema."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, ValidationInfo
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.errors import ApiError, bad_field, unsupported
 from gateway.limits import (
     MAX_BODY_BYTES,
+    MAX_IMAGE_BYTES,
     MAX_JSON_DEPTH,
     MAX_JSON_PARTS,
     MAX_JSON_VALUES,
     MAX_OPEN_BODY_BYTES,
     SMALL_BODY_BYTES,
 )
-from gateway.threads import in_slices
+from gateway.threads import in_slices, off_loop
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 _SLICE_LENGTH = 2**16
+# In valid JSON, a quote that is followed by such letters and not escaped can only open a string.
+_LONG_BASE64 = re.compile(rb'"(?<!\\")(?:data:[^",]{0,128},)?[A-Za-z0-9+/_\\-]{1024}')
 _TOO_DEEP = f"The request body is nested more than {MAX_JSON_DEPTH} levels deep"
 
 
@@ -64,25 +69,33 @@ class LimitOpenBodies:
             self._num_open_bytes -= num_counted
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-        raise _too_large()
-    body = bytearray()
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large(limit)
+    pieces, size = [bytearray()], 0
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise _too_large()
-    return bytes(body)
+        if (size := size + len(chunk)) > limit:
+            raise too_large(limit)
+        if len(pieces[-1]) > SMALL_BODY_BYTES:
+            pieces.append(bytearray())
+        pieces[-1] += chunk
+    return _joined(pieces) if size <= MAX_BODY_BYTES else await off_loop(size, lambda: _joined(pieces))
 
 
-def _too_large() -> ApiError:
-    return ApiError(413, f"The request body is larger than {MAX_BODY_BYTES} bytes", code="request_too_large")
+def _joined(pieces: list[bytearray]) -> bytes:
+    """Python lets go of the GIL to join a large body, but only if every piece is immutable."""
+    return b"".join([bytes(pieces.pop(0)) for _ in range(len(pieces))])
+
+
+def too_large(limit: int = MAX_BODY_BYTES, aside: str = "") -> ApiError:
+    return ApiError(413, f"The request body is larger than {limit} bytes{aside}", code="request_too_large")
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    _refuse_too_many_values(body)
     try:
+        body, lifted = _without_long_base64(body) if len(body) > MAX_BODY_BYTES else (body, {})
+        _refuse_too_many_values(body)
         document = json.loads(body)
     except RecursionError:
         raise ApiError(400, _TOO_DEEP) from None
@@ -90,8 +103,33 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise ApiError(400, f"The request body is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise ApiError(400, "The request body must be a JSON object")
-    cleaned: dict[str, Any] = _clean(document, depth=1)
+    cleaned: dict[str, Any] = _clean(document, 1, lifted)
     return cleaned
+
+
+def _without_long_base64(body: bytes) -> tuple[bytes, dict[str, str]]:
+    """The body with a key in the place of each such string, and the strings by their keys.
+
+    Only images let a body be this large. Parsed in one piece it would hold the GIL for most of a second, and a single
+    emoji in it would make its text take four bytes for each character.
+    """
+    prefix, lifted, kept = secrets.token_hex(16), dict[str, str](), bytearray()
+    done = 0
+    while match := _LONG_BASE64.search(body, done, done + MAX_BODY_BYTES - len(kept)):
+        start = match.start()
+        end = body.find(b'"', match.end(), start + MAX_BODY_BYTES) + 1
+        if not end:
+            break
+        if body[end - 2 : end] == b'\\"':  # it is text, and the quote may be a part of it
+            kept += body[done:end]
+        else:
+            key = f"{prefix}{len(lifted)}"
+            lifted[key] = json.loads(body[start:end])
+            kept += body[done:start] + f'"{key}"'.encode()
+        done = end
+    if len(kept) + len(body) - done > MAX_BODY_BYTES:
+        raise too_large(aside=f", apart from images of up to {MAX_IMAGE_BYTES} bytes each")
+    return bytes(kept + body[done:]), lifted
 
 
 def _refuse_too_many_values(body: bytes) -> None:
@@ -120,9 +158,9 @@ def holds_only(items: Sequence[object], types: set[type]) -> bool:
     return all(types.issuperset(map(type, part)) for part in in_slices(items))
 
 
-def validate(schema: type[Schema], fields: dict[str, Any]) -> Schema:
+def validate(schema: type[Schema], fields: dict[str, Any], reads_images: bool = False) -> Schema:
     try:
-        return schema.model_validate(fields)
+        return schema.model_validate(fields, context={"reads_images": reads_images})
     except ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in first["loc"])
@@ -132,17 +170,22 @@ def validate(schema: type[Schema], fields: dict[str, Any]) -> Schema:
         raise bad_field(path, first["msg"].removeprefix("Value error, ")) from None
 
 
-def _clean(value: Any, depth: int) -> Any:
+def model_reads_images(info: ValidationInfo) -> bool:
+    """For a validator: what `validate` was told of the request's model."""
+    return bool(info.context and info.context["reads_images"])
+
+
+def _clean(value: Any, depth: int, lifted: Mapping[str, str]) -> Any:
     if isinstance(value, str):
-        return _without_lone_surrogates(value)
+        return _without_lone_surrogates(lifted.get(value, value) if lifted else value)
     if not isinstance(value, list | dict):
         return value
     if depth > MAX_JSON_DEPTH:
         raise ApiError(400, _TOO_DEEP)
     if isinstance(value, list):
         is_numbers = bool(value) and type(value[0]) is int and holds_only(value, {int, float})
-        return value if is_numbers else [_clean(item, depth + 1) for item in value]
-    return {_without_lone_surrogates(name): _clean(item, depth + 1) for name, item in value.items()}
+        return value if is_numbers else [_clean(item, depth + 1, lifted) for item in value]
+    return {_clean(name, depth, lifted): _clean(item, depth + 1, lifted) for name, item in value.items()}
 
 
 def _without_lone_surrogates(text: str) -> str:

@@ -27,7 +27,7 @@ class Exchange(ABC):
     streamed: bool
 
     @abstractmethod
-    def __init__(self, fields: Json, model_name: str) -> None:
+    def __init__(self, fields: Json, model_name: str, reads_images: bool = False) -> None:
         """Translate a request body, or raise `ApiError`."""
 
     def adapt(self, caller: Caller, settings: Settings) -> None:

@@ -6,8 +6,9 @@ import logging
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from dataclasses import replace
+from typing import Protocol
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -22,8 +23,9 @@ from gateway.generation.preparation import prepare_off_loop
 from gateway.generation.sharing import client_of
 from gateway.http.body import TooManyValues, read_body
 from gateway.http.exchange import Exchange
-from gateway.http.routing import Routed, route
+from gateway.http.routing import Routed, body_limit, route
 from gateway.json_encoding import Json, json_pieces, to_json
+from gateway.limits import MAX_BODY_BYTES
 from gateway.observability.request_log import CLIENT_LEFT, log_refusal
 from gateway.request import Caller
 from gateway.threads import BYTES_PER_TOKEN, off_loop
@@ -33,11 +35,15 @@ logger = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 5  # a stream is never silent for twice this
 _PROMPT_OF_IDS = re.compile(rb'"prompt"\s*:\s*\[[\d,\s]*')
 
-Dialect = Callable[[Json, str], Exchange]  # given the body and the model's name
+
+class Dialect(Protocol):
+    def __call__(self, fields: Json, model_name: str, *, reads_images: bool) -> Exchange: ...
 
 
 class WatchedResponse(Response, ABC):
     """Starlette notices a lost client only in a stream, and on some servers only at the next write."""
+
+    _body_limit = MAX_BODY_BYTES
 
     @abstractmethod
     async def _answer(self, body: bytes, request: Request, send: Send) -> None:
@@ -47,7 +53,7 @@ class WatchedResponse(Response, ABC):
         request = Request(scope, receive)
         try:
             with logging_refusal(caller_of(request)):
-                body = await read_body(request)
+                body = await read_body(request, self._body_limit)
         except ClientDisconnect:
             return
         answering = asyncio.create_task(self._answer(body, request, send))
@@ -67,6 +73,7 @@ class GenerationResponse(WatchedResponse):
         super().__init__()
         self._dialect = dialect
         self._models = models
+        self._body_limit = body_limit(models)
 
     async def _answer(self, body: bytes, request: Request, send: Send) -> None:
         caller, exchange = caller_of(request), None
@@ -74,11 +81,13 @@ class GenerationResponse(WatchedResponse):
             with logging_refusal(caller):
                 routed = await route(body, self._models)
                 generator, serving, model = routed.generator, routed.serving, routed.generator.model
-                exchange = await off_loop(len(body), lambda: self._dialect(_parse(body, routed), model.name))
+                exchange = await off_loop(len(body), lambda: self._translate(body, routed))
                 exchange.adapt(caller, generator.scheduler.settings)
                 await exchange.recall()
-                size, client = len(body) + exchange.num_recalled_bytes, client_of(exchange.request, caller)
-                jobs = await prepare_off_loop(exchange.request, size, model, serving, client)
+                asked = exchange.request
+                size = routed.size_without_images(asked, exchange.num_recalled_bytes)
+                images = await generator.describe_images(asked, caller, serving.context_length)
+                jobs = await prepare_off_loop(asked, size, model, serving, client_of(asked, caller), images)
         except ContextOverflow as overflow:
             if not (exchange and exchange.streamed and exchange.streams_overflow):
                 raise
@@ -87,6 +96,10 @@ class GenerationResponse(WatchedResponse):
         caller = self._models.logged(replace(caller, reply_id=exchange.id), model.name)
         if reply := await _run(generator, exchange, jobs, caller, send):
             await _send_whole(exchange, reply, request, send)
+
+    def _translate(self, body: bytes, routed: Routed) -> Exchange:
+        generator = routed.generator
+        return self._dialect(_parse(body, routed), generator.model.name, reads_images=generator.reads_images)
 
 
 async def _run(generator: Generator, exchange: Exchange, jobs: list[Job], caller: Caller, send: Send) -> Reply | None:

@@ -29,22 +29,21 @@ from gateway.generation.model import ServedModel
 from gateway.generation.model_table import ModelEntry, ModelTable
 from gateway.http.body import LimitOpenBodies, read_body
 from gateway.http.exchange import Exchange
-from gateway.http.responding import Dialect, GenerationResponse
-from gateway.http.routing import route
+from gateway.http.responding import Dialect, GenerationResponse, caller_of
+from gateway.http.routing import Routed, body_limit, route
 from gateway.http.store_routes import Routes
-from gateway.json_encoding import Json, to_json
+from gateway.json_encoding import to_json
 from gateway.link.scheduler_client import SchedulerClient
 from gateway.observability.metrics import Metrics, joint_exposition
+from gateway.request import Caller
 from gateway.server.openapi import describe
 from gateway.store.database import Store
-from gateway.threads import off_loop
 from gateway.web.chats import add_chat_routes
 from gateway.web.renderer import markdown_routes
 from gateway.web.status import status_routes
-from ktcore.messages import Serving
 
 Endpoint = Callable[[Request], Awaitable[Response]]
-Query = Callable[[Json, ServedModel, Serving], Json]
+Query = Callable[[Routed, Caller], Awaitable[str]]
 
 _DIALECTS: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatExchange,
@@ -100,11 +99,10 @@ def _generation_endpoint(dialect: Dialect, models: ModelTable) -> Endpoint:
 def _query_endpoint(query: Query, models: ModelTable) -> Endpoint:
     async def answer(request: Request) -> Response:
         try:
-            body = await read_body(request)
+            body = await read_body(request, body_limit(models))
         except ClientDisconnect:
             return Response(status_code=400)
-        generator, serving, fields = await route(body, models)
-        reply = await off_loop(len(body), lambda: to_json(query(fields(), generator.model, serving)))
+        reply = await query(await route(body, models), caller_of(request))
         return Response(reply, media_type="application/json")
 
     return answer

@@ -22,6 +22,7 @@ def status_routes(models: ModelTable) -> APIRouter:
         entry = models.find(request.query_params.get("model"))
         metrics, names = entry.metrics, [each.name for each in models]
         answer = {"model": entry.name, "models": names, **_state(entry.scheduler, metrics.activity), **_work(metrics)}
+        answer["reads_images"] = entry.reads_images
         if "experts" in request.query_params:  # many times the size of the rest
             answer["experts"] = _expert_use(metrics.activity)
         return Response(to_json(answer), media_type="application/json", headers={"Cache-Control": "no-store"})

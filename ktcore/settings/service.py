@@ -20,8 +20,8 @@ def _default_runtime_dir() -> Path:
 
 
 def _items(listing: str | None) -> list[str]:
-    """Takes vLLM's JSON lists too."""
-    words = re.sub(r"^\[(.*)\]$", r"\1", (listing or "").lower())
+    """Takes vLLM's JSON lists too. The brackets of an IPv6 address stay."""
+    words = re.sub(r"""^\[(?![\da-f]*:[\da-f]*:)(.*)\]$""", r"\1", (listing or "").lower())
     return [item.rstrip("/") for item in re.findall(r"""[^\s,"']+""", words)]
 
 
@@ -43,6 +43,10 @@ def _tcp_url(url: str) -> str:
 
 _Origins = Annotated[str, _each_matches(r"[a-z][\w+.-]*://[^/*]+", "https://chat.example.com,http://localhost:3000")]
 _Hosts = Annotated[str, _each_matches(r"[\w.-]+", "llm.example.com,gpu.example.com")]
+_MediaHosts = Annotated[
+    str,
+    _each_matches(r"(?a)((\*\.)?[\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?", "images.example.com,*.example.org,minio:9000"),
+]
 _TcpUrl = Annotated[str, AfterValidator(_tcp_url)]
 
 
@@ -68,6 +72,9 @@ class ServiceSettings(Group):
     web: bool = Field(False, description="serve a chat page, with a live view of the server, at /web/")
     allowed_origins: _Origins | None = Field(None, description="the origins whose web pages may call the server, or *")
     allowed_hosts: _Hosts | None = Field(None, description="public DNS names by which a server with no key is reached")
+    allowed_media_domains: _MediaHosts | None = Field(
+        None, description="the hosts from which a request's image URLs are fetched, or *; by default none"
+    )
     ssl_keyfile: UserPath | None = Field(None, description="the unencrypted PEM key for HTTPS")
     ssl_certfile: UserPath | None = Field(None, description="the PEM certificate for HTTPS")
 
@@ -100,6 +107,10 @@ class ServiceSettings(Group):
     @property
     def host_list(self) -> list[str]:
         return _items(self.allowed_hosts)
+
+    @property
+    def media_host_list(self) -> list[str]:
+        return _items(self.allowed_media_domains)
 
     @property
     def scheduler_socket(self) -> Path:

@@ -80,6 +80,14 @@ class Vocabulary:
             self.end_tokens -= {self.added_tokens["<|end|>"]}
         self.hidden_tokens = frozenset(self.control_tokens.values())
 
+    def flag_as_control(self, names: Iterable[str]) -> None:
+        """For added tokens that a user's text must not spell. Call it before the vocabulary is used or shared."""
+        tokens = {name: self.added_tokens[name] for name in names}
+        _flag_as_control(self._tokenizer, tokens.values())
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.control_tokens |= tokens
+        self.hidden_tokens = frozenset(self.control_tokens.values())
+
     def encode(self, text: str) -> list[int]:
         """Tokenize a raw prompt."""
         return self._with_bos(self._encode(text), self._bos_before_text)

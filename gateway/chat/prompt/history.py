@@ -34,6 +34,8 @@ class TemplateCaps:
 
     calls: CallFormat
     end_of_turn: str = ""
+    needs_parts: bool = False  # it reads a message's content only as a list of parts
+    image_roles: Sequence[str] = ()  # those in which it shows a part that is an image
     takes_system: bool = True  # at the start, where it stays
     takes_late_system: bool = True
     system_turn: SystemTurn | None = None

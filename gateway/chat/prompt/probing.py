@@ -1,19 +1,18 @@
 """Find out what a template drops, moves or refuses, by rendering sample conversations."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from gateway.chat.formats import HARMONY, HERMES, TAGGED_RESULTS, detect_format
 from gateway.chat.prompt.efforts import HARMONY_EFFORTS, probe_efforts
 from gateway.chat.prompt.harmony import REMEDY
 from gateway.chat.prompt.hidden_schemas import SHOWN, TRAIT_SAMPLES
 from gateway.chat.prompt.history import SystemTurn, TemplateCaps
+from gateway.chat.prompt.images import ImageKeys
 from gateway.chat.prompt.past_calls import with_past_calls
-from gateway.request import Message, Tool, ToolCall
-
-Render = Callable[[TemplateCaps, Sequence[Message], Sequence[Tool], Mapping[str, Any]], str]
+from gateway.request import Image, Message, Tool, ToolCall
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _ON, _OFF = (dict.fromkeys(THINKING_SWITCHES, is_on) for is_on in (True, False))
@@ -36,11 +35,26 @@ _AGENT_LOOP = [
 ]
 
 
-def probe(source: str, end_of_turn: str, render: Render) -> TemplateCaps:
+class Render(Protocol):
+    def __call__(
+        self,
+        caps: TemplateCaps,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        options: Mapping[str, Any],
+        /,
+        *,
+        image_keys: ImageKeys | None = None,
+    ) -> str: ...
+
+
+def probe(source: str, end_of_turn: str, render: Render, placeholder: str = "") -> TemplateCaps:
+    """`placeholder` is the token that stands for an image, if the model reads them."""
     known = detect_format(source)
     if known is HARMONY:
         return TemplateCaps(HARMONY, efforts=HARMONY_EFFORTS)
     prober = _Prober(render, TemplateCaps(known or HERMES, end_of_turn))
+    prober.probe_parts()
     prober.probe_roles()
     if known:
         prober.probe_tools()
@@ -51,6 +65,8 @@ def probe(source: str, end_of_turn: str, render: Render) -> TemplateCaps:
     prober.probe_stray_results()
     prober.probe_efforts(source)
     prober.probe_empty_thought()
+    if placeholder:
+        prober.probe_images(placeholder)
     return prober.caps
 
 
@@ -58,6 +74,8 @@ def remedies(caps: TemplateCaps) -> Iterator[str]:
     """What is done for the template, in words for the log."""
     if caps.calls is HARMONY:
         yield REMEDY
+    if caps.needs_parts:
+        yield "a message's text is given as a list of parts"
     if not caps.takes_system:
         yield "the system prompt leads the first user message"
     if not caps.takes_late_system:
@@ -86,6 +104,12 @@ class _Prober:
     def __init__(self, render: Render, caps: TemplateCaps) -> None:
         self._render = render
         self.caps = caps
+
+    def probe_parts(self) -> None:
+        if not self._shows([_ASK]):
+            self.caps = replace(self.caps, needs_parts=True)
+            prints_the_list = repr(_ASK.content) in self._prompt([_ASK])
+            self.caps = replace(self.caps, needs_parts=self._shows([_ASK]) and not prints_the_list)
 
     def probe_roles(self) -> None:
         if not self._shows([_ASK, _ANSWER, _ASK_AGAIN]):
@@ -150,6 +174,20 @@ class _Prober:
             if self._prompt(turns, **_OFF).startswith(first):
                 return
         self.caps = unaided
+
+    def probe_images(self, placeholder: str) -> None:
+        def shows_image(*messages: Message) -> bool:
+            keys, last = ImageKeys(), messages[-1]
+            pictured = keys.message(replace(last, images=[Image("", "", len(last.content))]))
+            caps = replace(self.caps, image_roles=[last.role])
+            try:
+                prompt = self._render(caps, [*messages[:-1], pictured], [_TOOL], {}, image_keys=keys)
+            except Exception:  # a template is a program, and can raise anything
+                return False
+            return prompt.count(placeholder) == 1 and last.content in prompt
+
+        samples = ([_ASK], [_ASK, Message("assistant", tool_calls=_CALLS[:1]), _RESULTS[0]])
+        self.caps = replace(self.caps, image_roles=[sample[-1].role for sample in samples if shows_image(*sample)])
 
     def _prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), /, **options: object) -> str:
         try:

@@ -20,10 +20,12 @@ from gateway.chat.prompt.escaping import ControlTokenEscaper
 from gateway.chat.prompt.harmony import harmony_prompt
 from gateway.chat.prompt.hidden_schemas import with_hidden_schema
 from gateway.chat.prompt.history import Entry, TemplateCaps, TemplateInput
+from gateway.chat.prompt.images import ImageKeys
 from gateway.chat.prompt.probing import THINKING_SWITCHES, probe, remedies
 from gateway.chat.prompt.template_source import without_list_mutation
 from gateway.errors import ApiError, bad_field
-from gateway.request import Conversation, Message, Tool
+from gateway.request import Conversation, Image, Message, Tool
+from ktcore.files.vision_families import VisionFamily
 from ktcore.messages import Thought
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class ChatPrompt:
     text: str
     thought: Thought | None  # None if the reply cannot have one
     plain: Sequence[int] = ()  # a position within each name of a control token that is only text, in order
+    images: Sequence[Image] = ()  # one for each placeholder in the text, in order
 
     def between(self, start: int, end: int) -> tuple[str, list[int]]:
         """A slice of the text, and its own plain positions."""
@@ -61,6 +64,7 @@ class ChatTemplate:
         force_think: bool = False,
         default_options: Mapping[str, Any] | None = None,
         default_thinking: bool | None = None,
+        vision: VisionFamily | None = None,
     ) -> None:
         """The defaults are the server's, for requests that do not say."""
         defaults = {name: value for name, value in (default_options or {}).items() if value is not None}
@@ -73,7 +77,8 @@ class ChatTemplate:
         self._variables: dict[str, Any] = {"bos_token": bos_token, "eos_token": eos_token, **defaults}
         self._force_think = force_think
         self.defect = "the model has no chat template" if source is None else self._find_defect()
-        self._caps = probe(source or "", eos_token, self._render)
+        self._image_marker = vision.marker if vision else ""
+        self._caps = probe(source or "", eos_token, self._render, vision.placeholder if vision else "")
         has_tags = any(mark in (source or "") for mark in (self.calls.thought.opening, self.calls.thought.closing))
         self.can_think = force_think or has_tags or self.calls is HARMONY
         self._may_think = self.can_think or has_thought_tokens  # a fine-tune may think, whatever its template
@@ -100,11 +105,13 @@ class ChatTemplate:
             raise bad_field("chat_template_kwargs", f"{reserved[0]} is not an option of the template")
         dates = self._template.variables(conversation.messages)
         conversation = replace(conversation, tools=[tool for tool in conversation.tools if not tool.is_deferred])
+        keys = ImageKeys()
+        conversation = keys.conversation(conversation)
 
         def write_escaped(escaper: ControlTokenEscaper) -> ChatPrompt:
-            marked = self._write(escaper.conversation(conversation), escaper.value(answer_schema), dates)
+            marked = self._write(escaper.conversation(conversation), escaper.value(answer_schema), dates, keys)
             text, plain = escaper.lift(marked.text)
-            return ChatPrompt(text, marked.thought, plain)
+            return replace(marked, text=text, plain=plain)
 
         escaper = ControlTokenEscaper(control_patterns, self.calls)
         with contextlib.suppress(ApiError):  # its words may hold a marker
@@ -112,11 +119,25 @@ class ChatTemplate:
             # A template that cuts a marker leaves digits behind, and other digits for another marker.
             if not escaper.is_used or prompt == write_escaped(escaper.twin()):
                 return prompt
-        self._write(conversation, answer_schema, dates)  # for the template's own refusal
+        self._write(conversation, answer_schema, dates, keys)  # for the template's own refusal
         raise bad_field("messages", "the model's chat template cannot keep the name of a control token as text")
 
     def _write(
-        self, conversation: Conversation, answer_schema: JsonSchema | None, dates: dict[str, object]
+        self, conversation: Conversation, answer_schema: JsonSchema | None, dates: dict[str, object], keys: ImageKeys
+    ) -> ChatPrompt:
+        """A template may sort tool results, and its placeholders all look alike. So the keys first show the order."""
+        prompt = self._write_once(conversation, answer_schema, dates)
+        if not (images := keys.found_in(prompt.text)):
+            return prompt
+        prompt = self._write_once(conversation, answer_schema, dates, keys)
+        return replace(prompt, text=keys.with_markers(prompt.text, self._image_marker), images=images)
+
+    def _write_once(
+        self,
+        conversation: Conversation,
+        answer_schema: JsonSchema | None,
+        dates: dict[str, object],
+        keys: ImageKeys | None = None,
     ) -> ChatPrompt:
         messages, begun = list(conversation.messages), ""
         continues = conversation.continues_last
@@ -135,7 +156,7 @@ class ChatTemplate:
             if self.calls is HARMONY:
                 text = self._render_harmony(messages, conversation.tools, options, continues, answer_schema)
             else:
-                text = self._render(self._caps, messages, conversation.tools, options, continues)
+                text = self._render(self._caps, messages, conversation.tools, options, continues, image_keys=keys)
         except Exception as error:  # a template is a program, and can raise anything
             raise bad_field("messages", f"the model's chat template refused them: {error}") from error
         text = text.encode(errors="replace").decode()  # an escape in a past call may have made half a character
@@ -210,6 +231,8 @@ class ChatTemplate:
         tools: Sequence[Tool],
         given_options: Mapping[str, Any],
         continues: bool = False,
+        *,
+        image_keys: ImageKeys | None = None,
     ) -> str:
         options = {"add_generation_prompt": True, **given_options}
         thinking = options.get(THINKING_SWITCHES[0])
@@ -218,14 +241,17 @@ class ChatTemplate:
         template_input = TemplateInput(caps, messages, tools, continues, thinking)
         options["add_generation_prompt"] &= not template_input.ends_within_turn
         tools = [with_hidden_schema(tool, caps.hidden_traits) for tool in tools if caps.takes_tools]
+        entries = [image_keys.as_parts(each, caps) if image_keys else each for each in template_input.entries]
+        if caps.needs_parts:
+            entries = list(map(_with_text_as_part, entries))
         if not (tools and caps.moves_tools):
-            return template_input.complete(self._run(template_input.entries, tools, options))
+            return template_input.complete(self._run(entries, tools, options))
         # The start of the prompt is the one that the first turn had.
-        first_user = next((index for index, entry in enumerate(template_input.entries) if entry["role"] == "user"), 0)
-        first_turn, alone = template_input.entries[: first_user + 1], {**options, "add_generation_prompt": False}
-        whole, start = self._run(template_input.entries, (), options), self._run(first_turn, (), alone)
+        first_user = next((index for index, entry in enumerate(entries) if entry["role"] == "user"), 0)
+        first_turn, alone = entries[: first_user + 1], {**options, "add_generation_prompt": False}
+        whole, start = self._run(entries, (), options), self._run(first_turn, (), alone)
         if not whole.startswith(start):
-            return template_input.complete(self._run(template_input.entries, tools, options))
+            return template_input.complete(self._run(entries, tools, options))
         return template_input.complete(self._run(first_turn, tools, alone) + whole[len(start) :])
 
     def _run(self, entries: list[Entry], tools: Sequence[Tool], options: Mapping[str, Any]) -> str:
@@ -242,6 +268,11 @@ class ChatTemplate:
         except Exception as error:  # it may still accept other conversations
             logger.warning("the model's chat template refuses a lone user message: %s", error)
         return None
+
+
+def _with_text_as_part(entry: Entry) -> Entry:
+    content = entry["content"]
+    return entry | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else entry
 
 
 def _wish_in(effort: object) -> bool | None:

@@ -3,9 +3,9 @@
 
 from typing import Annotated, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo
 
-from gateway.dialects.common.media import InResult, is_text_document
+from gateway.dialects.common.media import InDocument, is_text_document
 from gateway.dialects.common.schema import Content, Many, Schema, TextPart, or_text, text_of
 
 Block = TypeVar("Block")
@@ -13,7 +13,7 @@ Block = TypeVar("Block")
 
 class TextSource(Schema):
     data: str = ""
-    content: Annotated[Many[InResult[TextPart]], or_text(TextPart)] = []
+    content: Annotated[Many[InDocument[TextPart]], or_text(TextPart)] = []
 
 
 class Document(Schema):
@@ -41,11 +41,11 @@ def _framed(tag: str, text: str, **labels: str) -> str:
     return "\n".join(filter(None, (f"<{tag}>", head, text, f"</{tag}>")))
 
 
-def _as_text(block: object) -> object:
+def _as_text(block: object, info: ValidationInfo) -> object:
     if isinstance(block, dict) and is_text_document(block):
-        return {"type": "text", "text": Document.model_validate(block).to_text()}
+        return {"type": "text", "text": Document.model_validate(block, context=info.context).to_text()}
     if isinstance(block, dict) and block.get("type") == "search_result":
-        return {"type": "text", "text": SearchResult.model_validate(block).to_text()}
+        return {"type": "text", "text": SearchResult.model_validate(block, context=info.context).to_text()}
     return block
 
 

@@ -32,8 +32,8 @@ _ERROR_TYPES = {
 class MessagesExchange(BlockExchange):
     schema = MessagesRequest
 
-    def __init__(self, fields: Json, model_name: str) -> None:
-        options = validate(MessagesRequest, fields)
+    def __init__(self, fields: Json, model_name: str, reads_images: bool = False) -> None:
+        options = validate(MessagesRequest, fields, reads_images)
         refuse_unless_neutral(fields, _NEUTRAL_VALUES)
         self.request = options.to_request()
         self.streamed = options.stream

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, model_validator
 
 from gateway.dialects.anthropic.documents import OrDocument
 from gateway.dialects.anthropic.tools import AnthropicTool, ChangedTool, Toolbox
@@ -16,6 +16,7 @@ from gateway.dialects.common.conversations import (
     with_assistant_turns_joined,
     with_tools,
 )
+from gateway.dialects.common.images import MayBeImage, with_content
 from gateway.dialects.common.media import InResult, noting_past_media
 from gateway.dialects.common.schema import (
     Borrowed,
@@ -37,8 +38,8 @@ from gateway.dialects.common.schema import (
 )
 from gateway.dialects.openai.options import ResponseFormat
 from gateway.errors import bad_field
-from gateway.http.body import CannotHonour
-from gateway.request import Conversation, GenerationRequest, Message, ToolCall
+from gateway.http.body import CannotHonour, model_reads_images
+from gateway.request import Conversation, GenerationRequest, Image, Message, ToolCall
 
 # Claude Code heads its system prompt with this line, and changes it on every request. It is not meant for the model.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*", re.IGNORECASE)
@@ -49,20 +50,25 @@ _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _OTHER_KINDS = ("text", "tool_result", *_TOOL_CHANGES)
 
 
-class ResultBlock(Schema):
-    type: str = Field(examples=["text"])
+class ResultBlock(MayBeImage):
+    type: str = Field(examples=["text", "image"])
     text: str = ""
     tool_name: str = ""  # all that a tool_reference holds
 
     @model_validator(mode="after")
-    def _is_text(self) -> Self:
-        if self.type not in ("text", "tool_reference"):
-            raise not_text(self.type)
+    def _is_readable(self, info: ValidationInfo) -> Self:
+        if self.type not in ("text", "tool_reference") and not (self.is_image and model_reads_images(info)):
+            raise not_text(self.type, info)
         return self
 
+    def to_piece(self, toolbox: Toolbox, param: str) -> str | Image:
+        if self.is_image:
+            return Image(self.image_source(), param)
+        return self.text if self.type == "text" else toolbox.introduce(self.tool_name)
 
-class ContentBlock(Schema):
-    type: str = Field(examples=[*_ASSISTANT_KINDS, "tool_result"])
+
+class ContentBlock(MayBeImage):
+    type: str = Field(examples=[*_ASSISTANT_KINDS, "image", "tool_result"])
     text: str = ""
     thinking: str = ""
     id: Label = ""
@@ -74,16 +80,20 @@ class ContentBlock(Schema):
     tool: ChangedTool | None = None
 
     @model_validator(mode="after")
-    def _is_known(self) -> Self:
+    def _is_known(self, info: ValidationInfo) -> Self:
+        if self.is_image and model_reads_images(info):
+            return self
         if self.type == "image":  # at these first words, Claude Code takes it out of the conversation
             raise CannotHonour("Could not process image: the model reads only text, so an image")
         if self.type not in _ASSISTANT_KINDS + _OTHER_KINDS:
-            raise not_text(self.type)
+            raise not_text(self.type, info)
         if self.type in _TOOL_CHANGES and self.tool is None:
             raise ValueError(f"a {self.type} block needs a tool")
         return self
 
-    def to_text(self, toolbox: Toolbox) -> str:
+    def to_piece(self, toolbox: Toolbox, param: str) -> str | Image:
+        if self.is_image:
+            return Image(self.image_source(), param)
         if self.tool is None or self.type not in _TOOL_CHANGES:
             return self.text
         if self.type == "tool_addition":
@@ -98,23 +108,25 @@ class AnthropicMessage(Schema):
     @model_validator(mode="after")
     def _blocks_suit_the_role(self) -> Self:
         for block in self.content:
-            if block.type not in (_ASSISTANT_KINDS if self.role == "assistant" else _OTHER_KINDS):
+            if not block.is_image and block.type not in (
+                _ASSISTANT_KINDS if self.role == "assistant" else _OTHER_KINDS
+            ):
                 raise ValueError(f"a message of role {self.role} cannot hold a {block.type} block")
         return self
 
-    def to_messages(self, toolbox: Toolbox) -> Iterator[Message]:
+    def to_messages(self, toolbox: Toolbox, param: str = "") -> Iterator[Message]:
+        placed = [(block, f"{param}.content[{index}]") for index, block in enumerate(self.content)]
         if self.role == "assistant":
-            yield from map(_assistant_piece, self.content)
+            yield from (_assistant_piece(block, toolbox, place) for block, place in placed)
             return
         has_search = any(part.type == "tool_reference" for block in self.content for part in block.content)
-        meant = [block for block in self.content if not (has_search and block.text == _AFTER_TOOL_SEARCH)]
-        for are_results, blocks in groupby(meant, lambda block: block.type == "tool_result"):
+        meant = [(block, place) for block, place in placed if not (has_search and block.text == _AFTER_TOOL_SEARCH)]
+        for are_results, run in groupby(meant, lambda pair: pair[0].type == "tool_result"):
             if are_results:
-                yield from (_result(block, toolbox) for block in blocks)
-            elif self.role == "system":
-                yield from _system([block.to_text(toolbox) for block in blocks])
-            else:
-                yield Message("user", "\n".join(block.to_text(toolbox) for block in blocks))
+                yield from (_result(block, toolbox, place) for block, place in run)
+                continue
+            pieces = [block.to_piece(toolbox, place) for block, place in run]
+            yield from _system(pieces) if self.role == "system" else [with_content(Message("user"), pieces)]
 
 
 class AnthropicToolChoice(Schema):
@@ -146,7 +158,11 @@ class MessagesPrompt(Schema):
         choice, parallel = self.tool_choice, not self.tool_choice.disable_parallel_tool_use
         required_name = choice.name if choice.type == "tool" else None
         toolbox = Toolbox(self.tools, required_name)
-        pieces = (piece for message in self.messages for piece in message.to_messages(toolbox))
+        pieces = (
+            piece
+            for index, each in enumerate(self.messages)
+            for piece in each.to_messages(toolbox, f"messages[{index}]")
+        )
         messages = _system([part.text or "" for part in self.system]) + with_assistant_turns_joined(pieces)
         if not messages:
             raise bad_field("messages", "they are all empty")
@@ -195,17 +211,19 @@ class MessagesRequest(MessagesPrompt, Sharing):
         )
 
 
-def _system(texts: Sequence[str]) -> list[Message]:
-    text = "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
-    return [Message("system", text)] if text else []
+def _system(pieces: Sequence[str | Image]) -> list[Message]:
+    kept = list(filter(None, (_BILLING_LINE.sub("", each) if isinstance(each, str) else each for each in pieces)))
+    return [with_content(Message("system"), kept)] if kept else []
 
 
-def _assistant_piece(block: ContentBlock) -> Message:
+def _assistant_piece(block: ContentBlock, toolbox: Toolbox, param: str) -> Message:
     calls = [ToolCall(block.id, block.name, arguments_text(block.input))] if block.type == "tool_use" else []
-    return Message("assistant", block.text, reasoning=block.thinking, tool_calls=calls)
+    message = Message("assistant", reasoning=block.thinking, tool_calls=calls)
+    return with_content(message, [block.to_piece(toolbox, param)])
 
 
-def _result(block: ContentBlock, toolbox: Toolbox) -> Message:
-    text = "\n".join(part.text if part.type == "text" else toolbox.introduce(part.tool_name) for part in block.content)
-    # Templates have no flag for a failed call.
-    return Message("tool", f"Error: {text}" if block.is_error else text, tool_call_id=block.tool_use_id)
+def _result(block: ContentBlock, toolbox: Toolbox, param: str) -> Message:
+    pieces = [part.to_piece(toolbox, f"{param}.content[{index}]") for index, part in enumerate(block.content)]
+    if block.is_error:  # templates have no flag for a failed call
+        pieces[:1] = [f"Error: {pieces[0]}"] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces[:1]]
+    return with_content(Message("tool", tool_call_id=block.tool_use_id), pieces)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
+from gateway.dialects.common.images import with_content
 from gateway.dialects.common.schema import JsonSchema, Name, Schema
 from gateway.errors import bad_field, unsupported
 from gateway.json_encoding import Json
@@ -49,12 +50,12 @@ def with_thoughts_attached(messages: Sequence[Message], given_roles: Sequence[st
 
 
 def _one_turn(pieces: Sequence[Message]) -> Message:
-    return Message(
+    turn = Message(
         "assistant",
-        "\n".join(piece.content for piece in pieces if piece.content),
         reasoning="\n".join(piece.reasoning for piece in pieces if piece.reasoning),
         tool_calls=[call for piece in pieces for call in piece.tool_calls],
     )
+    return with_content(turn, (each for piece in pieces for each in piece.pieces()))
 
 
 def ends_in_mid_turn(messages: Sequence[Message]) -> bool:

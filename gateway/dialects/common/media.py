@@ -1,4 +1,4 @@
-"""Which images, sounds and files the model is only told about, as it reads nothing but text.
+"""Which images, sounds and files the model is only told about, as it cannot read them.
 
 A client sends its whole history with every request, so refusing one part of it would end the conversation. Only what
 the user has just attached is refused, since the user can still take that back. All this works on the request as it
@@ -8,14 +8,16 @@ came, and leaves whatever is malformed to the schema.
 from collections.abc import Callable, Sequence
 from typing import Annotated, TypeVar
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, ValidationInfo
 
+from gateway.dialects.common.schema import IMAGE_KINDS, readable
+from gateway.http.body import model_reads_images
 from gateway.json_encoding import Json
 
 Part = TypeVar("Part")
 
 _NOUNS = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(IMAGE_KINDS, "image"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
     **dict.fromkeys(("video", "video_url", "input_video"), "video"),
     **dict.fromkeys(("file", "input_file"), "file"),
@@ -28,8 +30,10 @@ _ROLES_OF_ITEMS = {  # Responses' items that have no role
 _RESULT_ROLES = ("tool", "function")
 
 
-def notice(noun: str) -> str:
-    return f"Error: you can read only text, so this {noun} is not shown."
+def notice(noun: str, info: ValidationInfo) -> str:
+    if noun == "image" and model_reads_images(info):
+        return "Error: an image inside a document is not shown."
+    return f"Error: you can read only {readable(info)}, so this {noun} is not shown."
 
 
 def is_text_document(part: Json) -> bool:
@@ -37,29 +41,36 @@ def is_text_document(part: Json) -> bool:
     return part.get("type") == "document" and isinstance(source, dict) and source.get("type") in ("text", "content")
 
 
-def _noted(part: object) -> object:
+def _noted(part: object, info: ValidationInfo) -> object:
     if not isinstance(part, dict) or is_text_document(part) or (noun := _NOUNS.get(str(part.get("type")))) is None:
         return part
-    return {"type": "text", "text": notice(noun)}
+    return {"type": "text", "text": notice(noun, info)}
 
 
-InResult = Annotated[Part, BeforeValidator(_noted)]
+def _noted_unless_readable(part: object, info: ValidationInfo) -> object:
+    is_image = isinstance(part, dict) and part.get("type") in IMAGE_KINDS
+    return part if is_image and model_reads_images(info) else _noted(part, info)
 
 
-def _with_parts_noted(message: Json) -> Json:
-    content = message.get("content")
-    return message | {"content": list(map(_noted, content))} if isinstance(content, list) else message
+InResult = Annotated[Part, BeforeValidator(_noted_unless_readable)]
+InDocument = Annotated[Part, BeforeValidator(_noted)]
 
 
-def noting_past_media(with_notices: Callable[[Json], Json] = _with_parts_noted) -> BeforeValidator:
+def with_parts_noted(message: Json, info: ValidationInfo) -> Json:
+    if not isinstance(content := message.get("content"), list):
+        return message
+    return message | {"content": [_noted_unless_readable(part, info) for part in content]}
+
+
+def noting_past_media(with_notices: Callable[[Json, ValidationInfo], Json] = with_parts_noted) -> BeforeValidator:
     """For a history. `with_notices` takes the media out of one message."""
 
-    def note(history: object) -> object:
+    def note(history: object, info: ValidationInfo) -> object:
         if not isinstance(history, list) or not all(isinstance(message, dict) for message in history):
             return history
         roles = [message.get("role") or _ROLES_OF_ITEMS.get(str(message.get("type"))) for message in history]
         new = _new_messages(roles)
-        return [message if index in new else with_notices(message) for index, message in enumerate(history)]
+        return [message if index in new else with_notices(message, info) for index, message in enumerate(history)]
 
     return BeforeValidator(note)
 

@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
@@ -17,7 +18,7 @@ from pydantic import (
 
 from gateway import limits
 from gateway.errors import unsupported
-from gateway.http.body import CannotHonour
+from gateway.http.body import CannotHonour, model_reads_images
 from gateway.json_encoding import Json, to_json
 
 Item = TypeVar("Item")
@@ -60,8 +61,14 @@ def or_text(part: Any) -> BeforeValidator:
     return BeforeValidator(as_parts, str | list[part])
 
 
-def not_text(kind: str) -> CannotHonour:
-    return CannotHonour(f"the model reads only text, so a part of type {kind[:40]!r}")
+def readable(info: ValidationInfo) -> str:
+    return "text and images" if model_reads_images(info) else "text"
+
+
+def not_text(kind: str, info: ValidationInfo) -> CannotHonour:
+    if kind in IMAGE_KINDS and model_reads_images(info):
+        return CannotHonour("outside a message or a tool's result, an image")
+    return CannotHonour(f"the model reads only {readable(info)}, so a part of type {kind[:40]!r}")
 
 
 def _ignored_if_unreadable(given: object, read: ValidatorFunctionWrapHandler) -> object:
@@ -114,6 +121,7 @@ History = Annotated[Many[Item], Field(max_length=limits.MAX_MESSAGES)]
 Tools = Annotated[Many[Item], Field(max_length=limits.MAX_TOOLS)]
 
 ANY_OBJECT = {"type": "object"}
+IMAGE_KINDS = ("image", "image_url", "input_image")
 _TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
@@ -134,13 +142,13 @@ class TextPart(Schema):
     refusal: str | None = None
 
     @model_validator(mode="after")
-    def _is_text(self) -> Self:
-        self.require_text()
+    def _is_readable(self, info: ValidationInfo) -> Self:
+        self.require_readable(info)
         return self
 
-    def require_text(self) -> None:
+    def require_readable(self, info: ValidationInfo) -> None:
         if self.type not in _TEXT_KINDS:
-            raise not_text(self.type)
+            raise not_text(self.type, info)
         if self.text is None and self.refusal is None:
             raise ValueError('must be an object like {"type": "text", "text": "..."}')
 

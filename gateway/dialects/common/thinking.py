@@ -1,13 +1,13 @@
 """The ways in which OpenAI-style requests turn reasoning on or off, and hand it back."""
 
 from dataclasses import replace
-from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo
 
 from gateway.dialects.common.conversations import with_effort
-from gateway.dialects.common.schema import Borrowed, Content, Count, Label, Schema, TextPart, text_of
-from gateway.request import Conversation
+from gateway.dialects.common.images import ContentPart, pieces_of, with_content
+from gateway.dialects.common.schema import Borrowed, Content, Count, Label, Schema, text_of
+from gateway.request import Conversation, Message
 
 _SWITCH_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
 _THOUGHT_KINDS = ("thinking", "redacted_thinking", "reasoning")
@@ -48,8 +48,8 @@ class ThinkingSwitches(Schema):
         return conversation if switch is None else replace(conversation, thinking=switch)
 
 
-class MessagePart(TextPart):
-    """Text, or a thought as Anthropic, Mistral or the AI SDK spell it."""
+class MessagePart(ContentPart):
+    """Text, an image, or a thought as Anthropic, Mistral or the AI SDK spell it."""
 
     thinking: Borrowed[Content] = None
 
@@ -57,18 +57,18 @@ class MessagePart(TextPart):
     def is_thought(self) -> bool:
         return self.type in _THOUGHT_KINDS
 
-    @model_validator(mode="after")
-    def _is_text(self) -> Self:
+    def require_readable(self, info: ValidationInfo) -> None:
         if not self.is_thought:
-            self.require_text()
+            super().require_readable(info)
         elif self.thinking:
             self.text = text_of(self.thinking)
-        return self
 
 
-def text_and_reasoning(role: str, parts: list[MessagePart]) -> tuple[str, str]:
+def with_parts(message: Message, parts: list[MessagePart], param: str) -> Message:
     """Templates show only an assistant's reasoning, so a thought in another's message stays text."""
-    if role != "assistant":
-        return text_of(parts), ""
+    pieces = pieces_of(parts, param)
+    if message.role != "assistant":
+        return with_content(message, pieces)
     thoughts = [part for part in parts if part.is_thought and part.text]
-    return text_of([part for part in parts if not part.is_thought]), text_of(thoughts)
+    said = (piece for part, piece in zip(parts, pieces, strict=True) if not part.is_thought)
+    return with_content(replace(message, reasoning=message.reasoning or text_of(thoughts)), said)

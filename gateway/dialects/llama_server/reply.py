@@ -32,7 +32,7 @@ _SHOWN_SETTINGS = ("seed", "temperature", "top_k", "top_p", "min_p", "presence_p
 class InfillExchange(Exchange):
     schema = InfillRequest
 
-    def __init__(self, fields: Json, model_name: str) -> None:
+    def __init__(self, fields: Json, model_name: str, reads_images: bool = False) -> None:
         self._options = validate(InfillRequest, fields)
         refuse_unless_neutral(fields, _NEUTRAL_VALUES)
         self.request = self._options.to_infill_request()

@@ -25,8 +25,8 @@ class OllamaExchange(Exchange):
     stream_media_type = "application/x-ndjson"
     neutral_fields: ClassVar = _NEUTRAL_FIELDS
 
-    def __init__(self, fields: Json, model_name: str) -> None:
-        options = validate(self.schema, fields)
+    def __init__(self, fields: Json, model_name: str, reads_images: bool = False) -> None:
+        options = validate(self.schema, fields, reads_images)
         refuse_unless_neutral(fields, self.neutral_fields)
         refuse_unless_neutral(fields.get("options") or {}, _NEUTRAL_OPTIONS, "options.")
         self.request = options.to_request()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from gateway.dialects.common.conversations import (
     FunctionTool,
@@ -34,22 +34,25 @@ from gateway.dialects.common.schema import (
     TopK,
 )
 from gateway.dialects.openai.messages import PastCall
-from gateway.http.body import CannotHonour
+from gateway.errors import unsupported
+from gateway.http.body import CannotHonour, model_reads_images
 from gateway.json_encoding import Json
-from gateway.request import Conversation, GenerationRequest, Infill, Message, Prompt, ToolCall
+from gateway.request import Conversation, GenerationRequest, Image, Infill, Message, Prompt, ToolCall
 
 
-def _no_images(images: list[Any]) -> list[Any]:
-    if images:
+def _readable(images: list[Any], info: ValidationInfo) -> list[str]:
+    if images and not model_reads_images(info):
         raise CannotHonour("the model reads only text, so an image")
+    if not all(isinstance(image, str) for image in images):
+        raise ValueError("each image must be a string of base64")
     return images
 
 
-def _with_images_noted(message: Json) -> Json:
+def _with_images_noted(message: Json, info: ValidationInfo) -> Json:
     images, text = message.get("images"), message.get("content") or ""
-    if not images or not isinstance(text, str):
+    if not images or not isinstance(text, str) or model_reads_images(info):
         return message
-    return message | {"images": [], "content": "\n".join(filter(None, (text, notice("image"))))}
+    return message | {"images": [], "content": "\n".join(filter(None, (text, notice("image", info))))}
 
 
 def _as_schema(given: object) -> object:
@@ -58,7 +61,7 @@ def _as_schema(given: object) -> object:
     return {"": None, "json": ANY_OBJECT}[given] if isinstance(given, str) else given
 
 
-NoImages = Annotated[list[Any], AfterValidator(_no_images)]
+Images = Annotated[list[Any], AfterValidator(_readable)]
 
 
 class OllamaOptions(Schema):
@@ -114,7 +117,7 @@ class OllamaMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "thinking", "tool"]
     content: str = ""
     thinking: str = ""
-    images: NoImages = []
+    images: Images = []
     tool_calls: Many[PastCall] = []
     tool_name: Label | None = None
     tool_call_id: Label | None = None
@@ -136,14 +139,22 @@ class OllamaGenerateRequest(OllamaRequest):
     suffix: str = ""  # the text after the reply, for fill in the middle
     system: str = ""
     raw: bool = False
-    images: NoImages = []
+    images: Images = []
 
     def to_request(self) -> GenerationRequest:
+        if self.images and (self.raw or self.suffix):
+            raise unsupported("images", "with raw or suffix there is no chat template to place it, so an image")
         if self.suffix:
             return self._request([Infill(self.prompt, self.suffix)], "prompt")
         system = [Message("system", self.system)] if self.system else []
-        prompt = self.prompt if self.raw else self._with_thinking(Conversation([*system, Message("user", self.prompt)]))
-        return self._request([prompt] if self.prompt else [], "prompt")
+        question = _with_images(Message("user", self.prompt), self.images, "images")
+        prompt = self.prompt if self.raw else self._with_thinking(Conversation([*system, question]))
+        return self._request([prompt] if self.prompt or self.images else [], "prompt")
+
+
+def _with_images(message: Message, sources: Sequence[str], param: str) -> Message:
+    """As in Ollama, they come before the text."""
+    return replace(message, images=tuple(Image(source, f"{param}[{index}]") for index, source in enumerate(sources)))
 
 
 def _paired(given: Sequence[OllamaMessage]) -> list[Message]:
@@ -165,5 +176,6 @@ def _paired(given: Sequence[OllamaMessage]) -> list[Message]:
                 unanswered.setdefault(call.name, []).append(call.id)
         elif message.role == "tool" and not call_id and (ids := unanswered.get(message.tool_name or "")):
             call_id = ids.pop()
-        messages.append(Message(message.role, message.content, message.tool_name, message.thinking, calls, call_id))
+        said = Message(message.role, message.content, message.tool_name, message.thinking, calls, call_id)
+        messages.append(_with_images(said, message.images, f"messages[{index}].images"))
     return messages

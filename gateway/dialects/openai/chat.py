@@ -52,8 +52,8 @@ class ChatExchange(OpenAIExchange):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, fields: Json, model_name: str) -> None:
-        options = validate(ChatRequest, fields)
+    def __init__(self, fields: Json, model_name: str, reads_images: bool = False) -> None:
+        options = validate(ChatRequest, fields, reads_images)
         refuse_unless_neutral(fields, NEUTRAL_VALUES | {"echo": (False,)})
         if options.top_logprobs and not options.logprobs:
             raise bad_field("top_logprobs", "this needs logprobs to be true")

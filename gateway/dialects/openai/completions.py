@@ -32,7 +32,7 @@ class CompletionExchange(OpenAIExchange):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, fields: Json, model_name: str) -> None:
+    def __init__(self, fields: Json, model_name: str, reads_images: bool = False) -> None:
         if fields.get("logprobs") is False:  # clients that share their options with chat send this
             fields = fields | {"logprobs": None}
         options = validate(CompletionRequest, fields)

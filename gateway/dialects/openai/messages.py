@@ -1,6 +1,7 @@
 """The fields of an OpenAI chat request that make its prompt. /tokenize takes them too."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -14,8 +15,8 @@ from gateway.dialects.common.conversations import (
 )
 from gateway.dialects.common.custom_tools import InputFormat, as_arguments, as_function
 from gateway.dialects.common.media import noting_past_media
-from gateway.dialects.common.schema import History, Label, Many, Name, Schema, Tools, or_string, or_text
-from gateway.dialects.common.thinking import MessagePart, ThinkingSwitches, text_and_reasoning
+from gateway.dialects.common.schema import History, Label, Many, Name, Schema, Tools, or_string, or_text, text_of
+from gateway.dialects.common.thinking import MessagePart, ThinkingSwitches, with_parts
 from gateway.errors import bad_field
 from gateway.request import Conversation, Message, Tool, ToolCall
 
@@ -171,14 +172,20 @@ class ChatPrompt(ThinkingSwitches):
 
 
 def _message(message: ChatMessage, index: int) -> Message:
-    content, thought = text_and_reasoning(message.role, message.content)
     if message.role == "thinking":
-        return Message("assistant", reasoning=content)
+        return Message("assistant", reasoning=text_of(message.content))
+    whole = with_parts(_without_content(message, index), message.content, f"messages[{index}].content")
+    is_refusal = whole.role == "assistant" and message.refusal and not whole.content
+    return replace(whole, content=message.refusal) if is_refusal else whole
+
+
+def _without_content(message: ChatMessage, index: int) -> Message:
+    assert message.role != "thinking"
     # Legacy calls have no ids, but each result directly follows its call.
     if message.role == "function":
-        return Message("tool", content, message.name, tool_call_id=f"call_{index - 1}")
+        return Message("tool", name=message.name, tool_call_id=f"call_{index - 1}")
     if message.role != "assistant":
-        return Message(message.role, content, message.name, tool_call_id=message.tool_call_id)
+        return Message(message.role, name=message.name, tool_call_id=message.tool_call_id)
     called = [(call.id, call.function) for call in message.tool_calls]
     if message.function_call and not called:
         called = [(f"call_{index}", message.function_call)]
@@ -186,4 +193,4 @@ def _message(message: ChatMessage, index: int) -> Message:
     reasoning = (
         message.reasoning_content or message.reasoning or "".join(each.text for each in message.reasoning_details)
     )
-    return Message("assistant", content or message.refusal, message.name, reasoning or thought, calls)
+    return Message("assistant", "", message.name, reasoning, calls)

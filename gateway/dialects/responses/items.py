@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from gateway.dialects.common.conversations import arguments_text
 from gateway.dialects.common.custom_tools import as_arguments
+from gateway.dialects.common.images import ContentPart, pieces_of, with_content
 from gateway.dialects.common.media import InResult
 from gateway.dialects.common.schema import (
     Content,
@@ -18,7 +19,7 @@ from gateway.dialects.common.schema import (
     or_text,
     text_of,
 )
-from gateway.dialects.common.thinking import MessagePart, text_and_reasoning
+from gateway.dialects.common.thinking import MessagePart, with_parts
 from gateway.http.body import CannotHonour
 from gateway.json_encoding import Json
 from gateway.request import Message, ToolCall
@@ -38,7 +39,7 @@ class InputItem(Schema):
     name: Label = ""
     arguments: str | dict[str, Any] = "{}"
     input: str = ""
-    output: Annotated[Many[InResult[TextPart]], or_text(TextPart)] = []
+    output: Annotated[Many[InResult[ContentPart]], or_text(ContentPart)] = []
 
     @model_validator(mode="after")
     def _is_known(self) -> Self:
@@ -61,12 +62,13 @@ class InputItem(Schema):
             return item | {"role": self.role, "content": _parts(self.content, kind)}
         item["call_id"] = self.call_id
         if self.type in _OUTPUTS:
-            return item | {"output": text_of(self.output)}
+            has_images = any(part.is_image for part in self.output)
+            return item | {"output": _parts(self.output, "input_text") if has_images else text_of(self.output)}
         item |= {"name": self.name} | ({"namespace": self.namespace} if self.namespace else {})
         is_function = self.type == "function_call"
         return item | ({"arguments": arguments_text(self.arguments)} if is_function else {"input": self.input})
 
-    def to_message(self) -> Message:
+    def to_message(self, param: str = "input") -> Message:
         if self.type == "reasoning":
             return Message("assistant", reasoning=text_of(self.content or self.summary))
         if self.type in _CALLS:
@@ -74,9 +76,8 @@ class InputItem(Schema):
             call = ToolCall(self.call_id, flat_name(self.namespace, self.name), arguments)
             return Message("assistant", tool_calls=[call])
         if self.type == "message" and self.role is not None:
-            text, reasoning = text_and_reasoning(self.role, self.content)
-            return Message(self.role, text, reasoning=reasoning)
-        return Message("tool", text_of(self.output), tool_call_id=self.call_id)
+            return with_parts(Message(self.role), self.content, f"{param}.content")
+        return with_content(Message("tool", tool_call_id=self.call_id), pieces_of(self.output, f"{param}.output"))
 
 
 def _parts(parts: Sequence[TextPart], kind: str) -> list[Json]:
@@ -84,6 +85,8 @@ def _parts(parts: Sequence[TextPart], kind: str) -> list[Json]:
 
 
 def _part(part: TextPart, kind: str) -> Json:
+    if isinstance(part, ContentPart) and part.is_image:
+        return {"type": "input_image", "image_url": part.image_source(), "detail": "auto"}
     if kind != "output_text":
         return {"type": kind, "text": text_of([part])}
     if isinstance(part, MessagePart) and part.is_thought:

@@ -22,8 +22,8 @@ class ResponsesExchange(BlockExchange):
     schema = ResponsesRequest
     streams_overflow = True  # Codex knows an overflow only as a failed response
 
-    def __init__(self, fields: Json, model_name: str) -> None:
-        self._options = options = read_request(fields)
+    def __init__(self, fields: Json, model_name: str, reads_images: bool = False) -> None:
+        self._options = options = read_request(fields, reads_images)
         if not options.refers_to_the_store():  # or `recall` makes the request
             self.request = options.to_request()
         self.streamed = options.stream

@@ -135,11 +135,12 @@ class ResponsesRequest(ThinkingSwitches, Sharing):
         """By the name that the model sees."""
         return {flat_name(offer.namespace, offer.tool.name): offer for offer in _offers(self.tools, "")}
 
-    def to_request(self) -> GenerationRequest:
+    def to_request(self, num_recalled: int = 0) -> GenerationRequest:
+        """The input starts with `num_recalled` items of the previous response."""
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             raise unsupported("top_logprobs", "in this dialect, scoring tokens", "use /v1/chat/completions")
         return GenerationRequest(
-            prompts=[self.with_thinking(self._with_tools(self._conversation()))],
+            prompts=[self.with_thinking(self._with_tools(self._conversation(num_recalled)))],
             prompt_field="input",
             max_tokens=self.max_output_tokens,
             temperature=self.temperature,
@@ -157,9 +158,12 @@ class ResponsesRequest(ThinkingSwitches, Sharing):
             priority=self.priority or 0,
         )
 
-    def _conversation(self) -> Conversation:
+    def _conversation(self, num_recalled: int) -> Conversation:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += with_assistant_turns_joined(item.to_message() for item in self.input)
+        messages += with_assistant_turns_joined(
+            item.to_message(f"input[{index}]" if index >= 0 else f"previous_response_id[{index + num_recalled}]")
+            for index, item in enumerate(self.input, -num_recalled)
+        )
         if not messages:
             raise bad_field("input", "there is nothing to answer")
         return Conversation(messages, template_options=self.chat_template_kwargs)
@@ -185,11 +189,11 @@ class ResponsesRequest(ThinkingSwitches, Sharing):
         return names + [name for name, offer in self.offers().items() if offer.namespace in namespaces]
 
 
-def read_request(fields: Json) -> ResponsesRequest:
+def read_request(fields: Json, reads_images: bool = False) -> ResponsesRequest:
     for name, advice in _ALTERNATIVES.items():
         if fields.get(name):
             raise unsupported(name, "this option", advice)
-    return validate(ResponsesRequest, fields)
+    return validate(ResponsesRequest, fields, reads_images)
 
 
 def _offers(tools: Sequence[ResponsesTool], namespace: str) -> Iterator[ToolOptions]:

@@ -4,16 +4,18 @@ import contextlib
 import re
 from collections.abc import AsyncIterator
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationInfo, model_validator
 
+from gateway.dialects.common.media import with_parts_noted
 from gateway.dialects.responses.items import InputItem
 from gateway.dialects.responses.reply import ResponsesExchange
 from gateway.errors import ApiError, bad_field, unsupported
 from gateway.events import Choice, Event, Reply, Usage
+from gateway.http.body import validate
 from gateway.http.store_routes import Routes
 from gateway.json_encoding import Json, to_json
 from gateway.limits import MAX_BODY_BYTES, MAX_MESSAGES, MAX_NAME_LENGTH
-from gateway.request import Caller
+from gateway.request import Caller, images_of
 from gateway.store.database import Store, StoreDisabled, Tables
 from gateway.store.paging import Paging, page_from_all
 from gateway.store.responses import link
@@ -24,8 +26,9 @@ _OUTPUT_ID = re.compile(r"[a-z]+_([0-9a-f]{32})([0-9]{1,9})")  # its response's 
 
 
 class StoredResponsesExchange(ResponsesExchange):
-    def __init__(self, fields: Json, model_name: str, store: Store) -> None:
-        super().__init__(fields, model_name)
+    def __init__(self, fields: Json, model_name: str, store: Store, reads_images: bool = False) -> None:
+        super().__init__(fields, model_name, reads_images)
+        self._reads_images = reads_images
         self._store = store
         self._key_name = ""
 
@@ -37,8 +40,9 @@ class StoredResponsesExchange(ResponsesExchange):
         options = self._options
         if options.refers_to_the_store():
             recalled, self.num_recalled_bytes = await self._recalled_input()
-            options.input = await off_loop(self.num_recalled_bytes, lambda: list(map(_as_input, recalled)))
-            self.request = await off_loop(self.num_recalled_bytes, options.to_request)
+            num_recalled = len(recalled) - len(options.input)
+            options.input = await off_loop(self.num_recalled_bytes, lambda: list(map(self._as_input, recalled)))
+            self.request = await off_loop(self.num_recalled_bytes, lambda: options.to_request(num_recalled))
         self._constant["store"] = options.store and await self._store.is_usable()
 
     def recording(self, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
@@ -57,9 +61,10 @@ class StoredResponsesExchange(ResponsesExchange):
         # A call that was cut off will get no output, so it is no part of the history.
         outputs = [item for item in response["output"] if "call_id" not in item or item["status"] == "completed"]
         inputs = self._options.input
+        num_image_bytes = sum(len(image.source) for image in images_of(self.request.prompts))
         history = await off_loop(
-            BYTES_PER_TOKEN * response["usage"]["total_tokens"],
-            lambda: link(item.to_stored() for item in [*inputs, *map(_as_input, outputs)]),
+            BYTES_PER_TOKEN * response["usage"]["total_tokens"] + num_image_bytes,
+            lambda: link(item.to_stored() for item in [*inputs, *map(self._as_input, outputs)]),
         )
         try:
             await self._store.run(lambda tables: tables.responses.add(response, history, len(inputs)), self._key_name)
@@ -92,10 +97,17 @@ class StoredResponsesExchange(ResponsesExchange):
             message = f"Previous response with id {previous!r} not found. It has expired, or was deleted or not stored."
             raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found") from None
 
+    def _as_input(self, item: Json) -> InputItem:
+        """Nothing bounds the name that a model writes in a call."""
+        return validate(_StoredItem, item | {"name": item.get("name", "")[:MAX_NAME_LENGTH]}, self._reads_images)
 
-def _as_input(item: Json) -> InputItem:
-    """Nothing bounds the name that a model writes in a call."""
-    return InputItem.model_validate(item | {"name": item.get("name", "")[:MAX_NAME_LENGTH]})
+
+class _StoredItem(InputItem):
+    @model_validator(mode="before")
+    @classmethod
+    def _with_media_noted(cls, item: Json, info: ValidationInfo) -> Json:
+        """A conversation with images may be continued on a model that reads only text."""
+        return with_parts_noted(item, info)
 
 
 class _References:

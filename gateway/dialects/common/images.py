@@ -1,0 +1,70 @@
+"""Images among the parts of a message, in the ways that clients spell them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field, ValidationInfo
+
+from gateway.dialects.common.schema import IMAGE_KINDS, Borrowed, Schema, TextPart, or_string, text_of
+from gateway.http.body import model_reads_images
+from gateway.request import Image, Message
+
+
+class ImageUrl(Schema):
+    url: str = ""
+
+
+class ImageSource(Schema):
+    """The media type is not read, as the file's own first bytes say it better."""
+
+    data: str = ""
+    url: str = ""
+
+
+class MayBeImage(Schema):
+    type: str = Field(examples=["text", *IMAGE_KINDS])
+    image_url: Borrowed[Annotated[ImageUrl, or_string(ImageUrl, "url")]] = None  # OpenAI's
+    source: Borrowed[ImageSource] = None  # Anthropic's
+    data: Borrowed[str] = None  # MCP's
+    image: Borrowed[str] = None  # this and the next are transformers'
+    url: Borrowed[str] = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in IMAGE_KINDS
+
+    def image_source(self) -> str:
+        nested = (self.image_url and self.image_url.url, self.source and (self.source.data or self.source.url))
+        return next(filter(None, (*nested, self.data, self.image, self.url)), "")
+
+
+class ContentPart(TextPart, MayBeImage):
+    """Text, or an image for a model that reads them."""
+
+    def require_readable(self, info: ValidationInfo) -> None:
+        if not (self.is_image and model_reads_images(info)):
+            super().require_readable(info)
+
+    def to_piece(self, param: str) -> str | Image:
+        return Image(self.image_source(), param) if self.is_image else text_of([self])
+
+
+def pieces_of(parts: Sequence[ContentPart], param: str) -> list[str | Image]:
+    return [part.to_piece(f"{param}[{index}]") for index, part in enumerate(parts)]
+
+
+def with_content(message: Message, pieces: Iterable[str | Image]) -> Message:
+    """A line break parts two texts. What parts an image from its neighbours is for the chat template to say."""
+    texts: list[str] = []
+    images: list[Image] = []
+    length, gap = 0, ""
+    for piece in pieces:
+        if isinstance(piece, Image):
+            images.append(replace(piece, position=length))
+            gap = ""
+        else:
+            texts += gap, piece
+            length += len(gap) + len(piece)
+            gap = "\n"
+    return replace(message, content="".join(texts), images=tuple(images))
