@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.model.lookups import Span
 from engine.weights.formats import Floats
+from ktcore.messages import ImageSpan
 
 
 @dataclass(frozen=True)
@@ -83,17 +84,20 @@ class MropePositionsLookup:
         return out
 
     def _fill(self, chunk: Span, out: Floats) -> None:
-        start, saved = chunk.start - self.lag, 0  # the positions that earlier images did not use up
-        out[:] = np.arange(start, start + len(out))[:, None]
-        for image in chunk.images:
-            first, end = max(image.start, start), min(image.end, start + len(out))
-            if first < end:
-                places = np.arange(first, end) - image.start
-                out[first - start : end - start] = image.start - saved
-                out[first - start : end - start, 1:] += np.stack(np.divmod(places, image.grid[1]), 1)
-            unused = image.length - max(image.grid)
-            out[max(image.end - start, 0) :] -= unused
-            saved += unused
+        start, end = chunk.start - self.lag, chunk.start - self.lag + len(out)
+        behind = sum(_shortfall(image) for image in chunk.images if image.end <= start)
+        out[:] = np.arange(start - behind, end - behind)[:, None]
+        for image in (image for image in chunk.images if start < image.end and image.start < end):
+            places = np.arange(max(image.start, start), min(image.end, end))
+            rows, columns = np.divmod(places - image.start, image.grid[1])
+            out[places - start] = image.start - behind + np.stack([np.zeros_like(rows), rows, columns], 1)
+            out[image.end - start :] -= _shortfall(image)
+            behind += _shortfall(image)
+
+
+def _shortfall(image: ImageSpan) -> int:
+    """How many fewer positions it takes than it has tokens."""
+    return image.length - max(image.grid)
 
 
 def _count_tokens(chunks: Sequence[Span]) -> int:
@@ -110,10 +114,9 @@ def _first_rows(chunks: Sequence[Span]) -> Iterator[tuple[Span, int]]:
 def _image_tokens(chunks: Sequence[Span]) -> Iterator[tuple[slice, int]]:
     """For each image in each chunk, its rows of the step, and the position where the image ends."""
     for chunk, first_row in _first_rows(chunks):
-        for image in chunk.images:
-            first, end = max(image.start - chunk.start, 0), min(image.end - chunk.start, len(chunk.tokens))
-            if first < end:
-                yield slice(first_row + first, first_row + end), image.end
+        start, end = chunk.start, chunk.start + len(chunk.tokens)
+        for image in (image for image in chunk.images if start < image.end and image.start < end):
+            yield slice(first_row + max(image.start - start, 0), first_row + min(image.end, end) - start), image.end
 
 
 def _given_rows(chunks: Sequence[Span], lead: int) -> Iterator[tuple[slice, Floats]]:

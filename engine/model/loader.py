@@ -21,13 +21,12 @@ from ktcore.errors import UserError
 from ktcore.files import mtp_file
 from ktcore.files.checkpoint import Checkpoint, open_checkpoint
 from ktcore.files.locate import ModelFiles, locate_model
-from ktcore.files.vision import VisionFiles, find_vision
+from ktcore.files.vision import find_vision, gemma_token_budget
 from ktcore.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _SHAPE_KEYS = ("hidden_size", "num_attention_heads", "num_experts", "kv_lora_rank")
-_GEMMA_IMAGE_TOKENS = 280  # its processor's default
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,8 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
     tensors = name_tensors(checkpoint, config, family, layers, settings.uses_mtp and not files.mtp_shards)
     description = family.finish(_describe(family, config, tensors), config)
     if vision:
-        description = replace(description, images=_describe_images(family, config, description, vision))
+        least_chunk = gemma_token_budget(vision, settings.image_max_tokens) if description.needs_whole_spans else 1
+        description = replace(description, images=ImageInput(family.count_deepstack_layers(config), least_chunk))
     if settings.uses_mtp:
         source = LayerSource(config, tensors, layers)
         if files.mtp_shards:
@@ -141,14 +141,6 @@ def _describe(family: Family, config: Config, tensors: dict[str, Tensor]) -> Mod
         # This family's windows are not described. Within one, sliding attention is full attention.
         return replace(description, context_length=min(description.context_length, config.count("sliding_window")))
     return description
-
-
-def _describe_images(family: Family, config: Config, description: ModelDescription, vision: VisionFiles) -> ImageInput:
-    layers = family.count_deepstack_layers(config)
-    if not description.needs_whole_spans:
-        return ImageInput(layers)
-    processor = Config(str(vision.source), config.architecture, False, vision.processor)
-    return ImageInput(layers, processor.count("max_soft_tokens", _GEMMA_IMAGE_TOKENS))
 
 
 def _check_selections(config: Config, description: ModelDescription) -> None:
