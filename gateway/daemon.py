@@ -1,6 +1,7 @@
 """The kt-gateway process."""
 
 import os
+import sys
 from collections.abc import Sequence
 
 from gateway.server.listening import check_tls_files, listen
@@ -17,6 +18,8 @@ def serve_all(models: Sequence[Settings]) -> None:
     with listen(models[0]) as listener:
         # The cores belong to the engine: the tokenizer must not start a thread on each.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        # transformers loads Pillow wherever it is installed, unless it seems to be missing. Only kt-encoder needs it.
+        sys.modules.setdefault("PIL", None)  # type: ignore[arg-type]
         # Imported only now, so that a taken port is reported at once.
         from gateway.server.run import serve_models
 

@@ -92,8 +92,8 @@ def stays_silent(submit):
 
 
 class ScriptedScheduler:
-    def __init__(self, path, context=CONTEXT):
-        self._context = context
+    def __init__(self, path, context=CONTEXT, vocab_size=VOCAB_SIZE):
+        self._serving = Serving(context, vocab_size)
         self._listener = Listener(path)
         self._lock = threading.RLock()
         self._closed = threading.Event()
@@ -132,7 +132,7 @@ class ScriptedScheduler:
 
     def _handle(self, message):
         if isinstance(message, PeerJoined):
-            self.send(Serving(self._context, VOCAB_SIZE))
+            self.send(self._serving)
         elif isinstance(message, Cancel):
             self.cancelled.add(message.request_id)
         elif isinstance(message, Submit):
@@ -173,8 +173,8 @@ class Gateway:
         wait_until(lambda: self.health() == status)
 
     @contextlib.contextmanager
-    def scheduled(self, context=CONTEXT):
-        with contextlib.closing(ScriptedScheduler(self.scheduler_socket, context)) as scheduler:
+    def scheduled(self, context=CONTEXT, vocab_size=VOCAB_SIZE):
+        with contextlib.closing(ScriptedScheduler(self.scheduler_socket, context, vocab_size)) as scheduler:
             self.await_health(200)
             yield scheduler
 

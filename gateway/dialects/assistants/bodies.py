@@ -3,7 +3,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_serializer, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, field_serializer, model_validator
 
 from gateway.dialects.common.conversations import Function, FunctionTool
 from gateway.dialects.common.schema import (
@@ -50,6 +50,12 @@ def _with_plain_text(part: object) -> object:
     return part
 
 
+class _ThreadPart(TextPart):
+    def refusal_of_kind(self, info: ValidationInfo) -> CannotHonour:
+        """Any model may run the thread, so this does not say what the model reads."""
+        return CannotHonour(f"a thread holds only text, so a part of type {self.type[:40]!r}")
+
+
 class KeptFunction(Function):
     strict: bool = False  # only to be shown again
 
@@ -72,7 +78,7 @@ _NoFiles = Annotated[None, BeforeValidator(_refuse_files)]
 _Functions = Tools[Annotated[KeptTool, BeforeValidator(_function_only)]]
 _Format = Annotated[AnswerFormat, BeforeValidator(lambda given: {} if given == "auto" else given)]
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
-_Part = Annotated[TextPart, BeforeValidator(_with_plain_text)]
+_Part = Annotated[_ThreadPart, BeforeValidator(_with_plain_text)]
 
 
 class Tagged(Schema):

@@ -148,9 +148,12 @@ class TextPart(Schema):
 
     def require_readable(self, info: ValidationInfo) -> None:
         if self.type not in _TEXT_KINDS:
-            raise not_text(self.type, info)
+            raise self.refusal_of_kind(info)
         if self.text is None and self.refusal is None:
             raise ValueError('must be an object like {"type": "text", "text": "..."}')
+
+    def refusal_of_kind(self, info: ValidationInfo) -> CannotHonour:
+        return not_text(self.type, info)
 
 
 Content = Annotated[Many[TextPart], or_text(TextPart)]
