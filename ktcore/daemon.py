@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 SUPERVISOR_PIPE_VARIABLE = "KTSERVE_SUPERVISOR_PIPE"
 SOCKET_DIR_VARIABLE = "KTSERVE_SOCKET_DIR"
 TEMPORARY_DIR_VARIABLE = "KTSERVE_TEMPORARY_DIR"
+LISTENER_VARIABLE = "KTSERVE_LISTENER"  # the descriptor of a port that `ktserve run` has opened already
 LOG_NAME_VARIABLE = "KTSERVE_LOG_NAME"  # with several models, the daemon's name with its model's
 
 MODEL_MARKER = "model-opened"  # in the runtime folder; see ktcore/files/watch.py

@@ -10,6 +10,7 @@ from ktcore.messages import Loading, ProtocolError, decode, encode
 _MAX_REPORT_BYTES = 4096
 
 _destination: tuple[Path, str] | None = None
+latest: Loading | None = None  # this process's own, for `ktserve run` to show before there is a scheduler
 
 
 def report_to(path: Path, daemon: str) -> None:
@@ -18,10 +19,12 @@ def report_to(path: Path, daemon: str) -> None:
 
 
 def report(activity: str, share: float | None = None) -> None:
-    if _destination:
-        path, daemon = _destination
+    global latest
+    path, daemon = _destination or (None, "ktserve")
+    latest = Loading(daemon, activity, share)
+    if path:
         with contextlib.suppress(OSError, UnicodeError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.sendto(encode(Loading(daemon, activity, share)), socket.MSG_DONTWAIT, str(path))
+            sender.sendto(encode(latest), socket.MSG_DONTWAIT, str(path))
 
 
 class LoadingInbox:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ktcore import notify
-from ktcore.daemon import STOP_SIGNAL
+from ktcore.daemon import LISTENER_VARIABLE, STOP_SIGNAL
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Daemon:
     # On a server with several models: the one that it serves, and where in the runtime folder its peers are.
     model: str = ""
     folder: str = ""
+    listener: socket.socket | None = None  # an open port for its first process; a later one opens the port itself
 
 
 class Child:
@@ -45,6 +46,7 @@ class Child:
         self.daemon = daemon
         self._environment = {**environment, **daemon.variables, notify.SOCKET_VARIABLE: str(inbox)}
         self._descriptors = descriptors
+        self._listener = daemon.listener
         self._inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._inbox.bind(str(inbox))
         self.failed_starts = 0
@@ -58,18 +60,25 @@ class Child:
         self._silent_seconds = 0.0
         self._was_hung = False
         self._started_at = time.monotonic()
+        environment, descriptors = dict(self._environment), list(self._descriptors)
+        listener, self._listener = self._listener, None
+        if listener:
+            environment[LISTENER_VARIABLE] = str(listener.fileno())
+            descriptors.append(listener.fileno())
         # A terminal signals the whole process group. Children inherit this mask, and so leave the stopping to us,
         # even while they are still importing and would answer Ctrl-C with a traceback.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, TERMINAL_SIGNALS)
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", self.daemon.module],  # -P: an `engine` in the current folder is not ours
-                env=self._environment,
+                env=environment,
                 stdin=subprocess.DEVNULL,
-                pass_fds=self._descriptors,
+                pass_fds=descriptors,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if listener:
+            listener.close()
 
     def read_notices(self, elapsed_seconds: float) -> None:
         self._silent_seconds += elapsed_seconds

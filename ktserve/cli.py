@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -26,6 +26,7 @@ from ktcore.stop_signals import exiting_on
 from ktserve import endpoint
 from ktserve.bench.options import BenchOptions, add_bench_options
 from ktserve.chat.options import ChatOptions, add_chat_options
+from ktserve.early_page import showing_progress
 from ktserve.supervisor import daemons_for_models, supervise
 
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
@@ -173,11 +174,12 @@ def _run(arguments: list[str]) -> int:
 
     from ktserve.launch import prepare_models  # late, so that a mistake above is reported at once
 
-    first, *others = planned = prepare_models(models)
-    if first.web:
-        print(f"Watch it load at {endpoint.page_url(first)}#live", flush=True)
+    with showing_progress(settings) as listener:
+        first, *others = planned = prepare_models(models)
+    *daemons, gateway = daemons_for_models(planned)
+    daemons.append(replace(gateway, listener=listener))
     greeting = endpoint.ready_message(first, others)
-    return supervise(daemons_for_models(planned), first, partial(endpoint.is_healthy, first), greeting)
+    return supervise(daemons, first, partial(endpoint.is_healthy, first), greeting)
 
 
 def _keys_parser() -> argparse.ArgumentParser:

@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.commit = "1" * 40
         self.lists_sizes = self.honours_ranges = True
         self.failing = set()
+        self.held = {}  # files whose download waits for an event
         self.requests, self.downloads = [], []  # a download is a request for a whole file
         self.bytes_in_ranges = 0
 
@@ -60,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(206 if piece else 416, piece, headers)
         else:
             hub.downloads += [name] * (self.command == "GET" and not span)
+            if self.command == "GET" and name in hub.held:
+                hub.held[name].wait(60)
             self.reply(200, content, headers)
 
     def reply(self, status, body, headers):

@@ -8,6 +8,7 @@ import os
 import socket
 import ssl
 
+from ktcore.daemon import LISTENER_VARIABLE
 from ktcore.errors import UserError
 from ktcore.settings import Settings
 
@@ -15,7 +16,8 @@ logger = logging.getLogger(__name__)
 
 
 def listen(settings: Settings) -> socket.socket:
-    listener = open_port(settings.host, settings.port)
+    inherited = os.environ.pop(LISTENER_VARIABLE, None)
+    listener = socket.socket(fileno=int(inherited)) if inherited else open_port(settings.host, settings.port)
     if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         warning = "listening on %s with no --api-key: anyone who can reach this port can use the model"
         logger.warning(warning, settings.host)

@@ -3,9 +3,9 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
-from ktcore import notify
 from ktcore.errors import UserError
 from ktcore.files import hub_cache
 from ktcore.files.disk import explaining_full_disk, require_space
@@ -77,12 +77,15 @@ class Repository:
         # One at a time and on this thread, because Ctrl-C cannot interrupt snapshot_download's pool.
         from huggingface_hub import hf_hub_download
 
+        from ktcore.files.hub_progress import DownloadProgress
+
         hub_cache.remove_abandoned_downloads(self.repo)
-        require_space(self._folder, sum(map(self._bytes_to_fetch, files)), f"downloading {self.repo}", _DISK_REMEDY)
-        for number, file in enumerate(files, 1):
+        sizes = list(map(self._bytes_to_fetch, files))
+        require_space(self._folder, sum(sizes), f"downloading {self.repo}", _DISK_REMEDY)
+        progress = DownloadProgress(self.repo, sum(sizes))
+        for file, start in zip(files, accumulate(sizes, initial=0), strict=False):
             logger.info("downloading %s from %s", file, self.repo)
-            notify.status(f"downloading file {number} of {len(files)} from {self.repo}", (number - 1) / len(files))
-            hf_hub_download(self.repo, file, revision=self._commit)
+            hf_hub_download(self.repo, file, revision=self._commit, tqdm_class=progress.next_file(start))
 
     def _bytes_to_fetch(self, file: str) -> int:
         """A file that another commit shares is in the cache already, as a blob under its hash."""

@@ -1,18 +1,30 @@
 """The live view, in Chromium."""
 
 import json
+import os
 import re
 import signal
+import socket
+import threading
 
 import pytest
 
 from ktcore.messages import NotServing, PlacementReport, Profile, Progress, Serving
 from tests.gateway.harness import VOCAB_SIZE, chat_body
+from tests.mock_hub import mock_hub
 from tests.server.harness import unstarted_server, wait_until
 from tests.tiny_models import save_tiny_model
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.slow
+
+# `ktserve`, whose conversion goes on only once it can open a pipe
+HELD_CONVERSION = """
+import os, ktserve.cli, engine.weights.progress as progress
+enter = progress.LoadProgress.__enter__
+progress.LoadProgress.__enter__ = lambda self: (enter(self), open(os.environ["GATE"]).close())[0]
+ktserve.cli.main()
+"""
 
 
 def test_a_model_of_deepseeks_size(visit, gateway, scheduler):
@@ -106,3 +118,32 @@ def test_separate_daemons_from_loading_to_a_reply(visit, tmp_path):
         expect(page.get_by_role("img", name="Recent use of")).to_be_visible()
         server.kill_all()
         expect(page.get_by_role("status")).to_have_text("Offline")
+
+
+def test_the_printed_link_shows_the_download_and_the_conversion(visit, tmp_path, monkeypatch):
+    save_tiny_model("granitemoe", tmp_path / "tiny")
+    os.mkfifo(gate := tmp_path / "gate")
+    flags = ["--web", "--quantize=q8_0", "--cpu-infer=1", "--cache-lens=256", "--api-key=k"]
+    folders = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "KT_STATE_DIR": str(tmp_path / "state")}
+    with mock_hub(tmp_path / "hub", monkeypatch) as hub, unstarted_server() as server:
+        hub.repos["org/m"] = {path.name: path.read_bytes() for path in (tmp_path / "tiny").iterdir()}
+        hub.held["model.safetensors"] = may_download = threading.Event()
+        server.start("python", "-c", HELD_CONVERSION, "run", "org/m", *flags, GATE=str(gate), **folders)
+        wait_until(lambda: f"Watch it load at {server.url}/web/#live" in server.log)
+        socket.create_connection(("127.0.0.1", server.port)).close()
+        assert (server.health(), server.http.get("/status").status_code) == (503, 401)
+
+        page = visit(server.port, "/web/#live")
+        page.get_by_label("API key").fill("k")
+        page.keyboard.press("Enter")
+        bar = page.get_by_role("progressbar", name="ktserve")
+        expect(bar).to_have_attribute("aria-valuetext", re.compile(r"downloading org/m: \d+% of"))
+        may_download.set()
+        expect(bar).to_have_attribute("aria-valuetext", re.compile(r"converting: 0% of"))
+        gate.open("w").close()
+        expect(page.locator("#state")).to_have_text("Serving")
+        expect(page.get_by_text("tokens made")).to_be_visible()
+        expect(page.locator("#store-note")).to_have_text("None yet.")  # the list was asked for again
+
+        server.daemon("kt-gateway").kill()  # its successor opens the port for itself
+        wait_until(lambda: "restarting it" in server.log and server.health() == 200)
