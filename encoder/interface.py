@@ -1,10 +1,10 @@
 """What the daemon needs of a vision tower, an embedder or a reranker.
 
 The daemon owns the queue, the cache, the threads and the warm-up, and makes every call under `torch.inference_mode`.
-`describe` and `tokenize` run on one thread, possibly while `encode` or `run` is busy on another.
+Each method has a thread of its own, so `describe` may run during an `encode`, and `tokenize` during a `run`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,8 +48,8 @@ class TextEncoder(Protocol):
     @property
     def context_length(self) -> int: ...
 
-    def tokenize(self, task: Embed | Rerank) -> list[TextInput]:
-        """One for each input or document."""
+    def tokenize(self, task: Embed | Rerank) -> Iterable[TextInput]:
+        """One for each input or document. An iterator lets other clients take turns in a long task."""
 
     def run(self, batch: Sequence[TextInput]) -> NDArray[np.float32]:
         """[inputs, width]. A reranker's width is 1."""

@@ -12,7 +12,7 @@ from ktcore.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_CARDS_VARIABLE = "CUDA_VISIBLE_DEVICES"
+CARDS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def share_cores(models: Sequence[Settings], parts: Sequence[int] | None = None) -> list[Settings]:
@@ -20,7 +20,7 @@ def share_cores(models: Sequence[Settings], parts: Sequence[int] | None = None) 
 
     Those with no --cpu-infer divide in the ratio of their `parts`, or else equally.
     """
-    if len(models) == 1:
+    if len(models) <= 1:
         return list(models)
     allowed = frozenset(os.sched_getaffinity(0))
     chosen = [_cpus_of(settings) for settings in models]
@@ -44,7 +44,7 @@ def confine(settings: Settings) -> None:
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread.name), cpus)
     if settings.visible_devices is not None:
-        os.environ[_CARDS_VARIABLE] = settings.visible_devices
+        os.environ[CARDS_VARIABLE] = settings.visible_devices
 
 
 @contextlib.contextmanager
@@ -55,16 +55,16 @@ def confined(settings: Settings) -> Iterator[None]:
             stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
             os.sched_setaffinity(0, cpus)
         if settings.visible_devices is not None:
-            stack.callback(_set_cards, os.environ.get(_CARDS_VARIABLE))
+            stack.callback(_set_cards, os.environ.get(CARDS_VARIABLE))
             _set_cards(settings.visible_devices)
         yield
 
 
 def _set_cards(cards: str | None) -> None:
     if cards is None:
-        del os.environ[_CARDS_VARIABLE]
+        del os.environ[CARDS_VARIABLE]
     else:
-        os.environ[_CARDS_VARIABLE] = cards
+        os.environ[CARDS_VARIABLE] = cards
 
 
 def _cpus_of(settings: Settings) -> frozenset[int]:

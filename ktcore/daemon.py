@@ -43,6 +43,7 @@ DRAIN_SIGNAL = signal.SIGUSR2
 EXIT_USER_ERROR = 1
 EXIT_PERMANENT_ERROR = os.EX_CONFIG  # the units list it in RestartPreventExitStatus=
 EXIT_CRASH = os.EX_SOFTWARE
+EXIT_NOT_NEEDED = os.EX_UNAVAILABLE  # kt-encoder's, on a text-only server; its unit counts that as success
 
 _INSTANCE = "--instance"
 _ORPHAN_GRACE_SECONDS = 3
@@ -76,10 +77,10 @@ def run_daemon(
         serve(take_share(models, own))
 
 
-def run_for_all_models(name: str, serve: Callable[[Sequence[Settings]], None]) -> None:
-    """As `run_daemon`, for the gateway."""
+def run_for_all_models(name: str, serve: Callable[[Sequence[Settings]], None], *, reads_api_keys: bool = True) -> None:
+    """As `run_daemon`, for the gateway and the encoder."""
     with _living(name):
-        models, _ = _read_models(FlagParser(name), reads_api_keys=True)
+        models, _ = _read_models(FlagParser(name), reads_api_keys)
         models = models_from_supervisor(models[0]) or models
         refuse_clashes(models)
         for settings in models:

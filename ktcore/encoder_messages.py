@@ -128,6 +128,11 @@ class EncoderReady:
 
 
 @dataclass(frozen=True, slots=True)
+class StillWorking:
+    """Sent at each heartbeat to a gateway with open calls. A failed send is the only sign that it has gone."""
+
+
+@dataclass(frozen=True, slots=True)
 class Described:
     call_id: int
     layout: ImageLayout
@@ -152,4 +157,4 @@ class CallFailed:
     code: str | None = None
 
 
-EncoderMessage = Call | NextSlice | CancelCall | EncoderReady | Described | RowSlice | CallFailed
+EncoderMessage = Call | NextSlice | CancelCall | EncoderReady | StillWorking | Described | RowSlice | CallFailed

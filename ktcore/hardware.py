@@ -68,11 +68,16 @@ def visible_gpus(kind: Literal["free", "total"]) -> list[tuple[str, int]]:
     return chosen
 
 
-def missing_cuda_software() -> str | None:
-    """What keeps this installation from using a card. Importing torch to ask it would take seconds."""
+def has_cuda_torch() -> bool:
+    """Importing torch to ask it would take seconds."""
     torch = importlib.util.find_spec("torch")
     build = _read(Path(torch.origin).with_name("version.py")) if torch and torch.origin else ""
-    if not re.search(r"^cuda\b.*= *['\"]\d", build, re.MULTILINE):
+    return bool(re.search(r"^cuda\b.*= *['\"]\d", build, re.MULTILINE))
+
+
+def missing_cuda_software() -> str | None:
+    """What keeps this installation's engine from using a card."""
+    if not has_cuda_torch():
         return "the installed torch was built without CUDA; install a CUDA build of it"
     if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
         return "cuda-bindings is not installed; install ktserve[cuda]"

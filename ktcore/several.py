@@ -15,7 +15,7 @@ from ktcore.settings.model import ModelSettings
 from ktcore.settings.replies import ReplySettings
 from ktcore.settings.template import TemplateSettings
 
-MODELS_VARIABLE = "KTSERVE_MODELS"  # set by `ktserve run` for a gateway with several models
+MODELS_VARIABLE = "KTSERVE_MODELS"  # set by `ktserve run` for the gateway and the encoder, with several models
 
 MODEL_SOURCES = ("model", "gguf_path", "model_path")
 # Two models cannot have the same value of these.

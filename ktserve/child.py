@@ -38,6 +38,8 @@ class Daemon:
     model: str = ""
     folder: str = ""
     listener: socket.socket | None = None  # an open port for its first process; a later one opens the port itself
+    visited_folders: Sequence[str] = ()  # for a daemon that serves all the models
+    is_optional: bool = False  # once the server is up, it goes on even if this one can no longer start
 
 
 class Child:

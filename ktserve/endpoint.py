@@ -7,10 +7,16 @@ import ssl
 from collections.abc import Sequence
 
 from gateway.server.listening import check_tls_files, open_port
+from ktcore.files.text_encoders import text_encoder_kind
 from ktcore.settings import Settings
 
 _HEALTH_TIMEOUT_SECONDS = 1
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_EXAMPLES: dict[str | None, tuple[str, dict[str, object]]] = {
+    None: ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}),
+    "embedder": ("/v1/embeddings", {"input": "Hello"}),
+    "reranker": ("/v1/rerank", {"query": "A greeting", "documents": ["Hello", "Goodbye"]}),
+}
 
 
 def check_can_listen(settings: Settings) -> None:
@@ -49,11 +55,12 @@ def ready_message(settings: Settings, others: Sequence[Settings] = ()) -> str:
 
 
 def _curl_line(settings: Settings, url: str) -> str:
-    body = {"model": settings.model_name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+    path, fields = _EXAMPLES[text_encoder_kind(settings)]
+    body = {"model": settings.model_name, **fields}
     words = ["curl"]
     if settings.ssl_certfile:
         words.append("--insecure")  # a certificate names the public host, and seldom this address
-    words += [shlex.quote(f"{url}/v1/chat/completions"), "-H 'Content-Type: application/json'"]
+    words += [shlex.quote(f"{url}{path}"), "-H 'Content-Type: application/json'"]
     if settings.api_key:
         words.append('-H "Authorization: Bearer $KT_API_KEY"')
     return " ".join([*words, "-d", shlex.quote(json.dumps(body))])

@@ -10,20 +10,31 @@ from rich.table import Table
 
 from engine.model import Model, open_model
 from engine.placement.devices import CPU
+from engine.placement.encoders import ENCODER, Guest
 from engine.placement.modules import Role
 from engine.placement.mtp import add_mtp_layer
 from engine.placement.plan import Machine, Plan, make_plan
 from engine.placement.preflight import obstacle_to_cuda
 from engine.placement.rules import Rules, rules_of
 from engine.placement.served_experts import CacheSize, ExpertCachePlan
-from engine.placement.sharing import Cards, cards_here, device_sizes, open_tenant, share_machine
+from engine.placement.sharing import (
+    Cards,
+    cards_here,
+    device_sizes,
+    guest_among,
+    guest_here,
+    open_tenant,
+    share_machine,
+)
 from ktcore import hardware
 from ktcore.cores import confined
+from ktcore.encoder_models import EncoderModel
 from ktcore.errors import UserError
-from ktcore.files.locate import ModelFiles, locate_headers
+from ktcore.files.locate import ModelFiles
+from ktcore.files.vision import text_only_notice
 from ktcore.settings import Settings
 from ktcore.sizes import describe_size
-from ktserve.launch import located
+from ktserve.launch import Located, located
 
 
 def show_plan(settings: Settings, gpus: list[int] | None, ram: int | None) -> None:
@@ -34,11 +45,10 @@ def show_plans(models: Sequence[Settings], gpus: list[int] | None, ram: int | No
     """`gpus` and `ram` are those of another machine."""
     console = Console(markup=False, highlight=False, emoji=False)
     ram = hardware.available_memory() if ram is None else ram
-    if len(models) == 1:
-        with locate_headers(models[0]) as files:
-            shortfalls = _show_model(console, models[0], files, gpus, ram).shortfalls()
-    else:
-        with located(models) as found:
+    with located(models) as found:
+        if len(found) == 1 and not found[0].in_encoder():
+            shortfalls = _show_model(console, models[0], found[0].files, gpus, ram).shortfalls()
+        else:
             shortfalls = _show_several(console, found, gpus, ram)
     if shortfalls:
         raise UserError(". ".join(shortfalls))
@@ -61,28 +71,39 @@ def _show_model(console: Console, settings: Settings, files: ModelFiles, gpus: l
     console.print(_table(plan), crop=False)
     for note in _notes(plan, model, rules, obstacle):
         console.print(note, soft_wrap=True)
+    if notice := text_only_notice(files):
+        console.print(f"{notice[0].upper()}{notice[1:]}.", soft_wrap=True)
     return plan
 
 
-def _show_several(
-    console: Console, found: Sequence[tuple[Settings, ModelFiles]], gpus: list[int] | None, ram: int
-) -> list[str]:
+def _show_several(console: Console, found: Sequence[Located], gpus: list[int] | None, ram: int) -> list[str]:
     """Each model's plan within its share of the machine, and then their sum. Returns the shortfalls."""
 
     def find_cards(settings: Settings, model: Model) -> Cards:
         return cards_here(settings, model) if gpus is None else _visible(gpus, settings)
 
-    tenants = [open_tenant(settings, files, find_cards) for settings, files in found]
-    division, needs, shortfalls = share_machine(tenants, ram), {}, []
-    for tenant, settings, (_, files) in zip(tenants, division.models, found, strict=True):
-        plan = _show_model(console, settings, files, gpus, ram)
-        console.print(f"It computes on CPUs {settings.cpus} of this machine.\n", soft_wrap=True)
+    def find_guest(model: EncoderModel) -> Guest:
+        return guest_here(model) if gpus is None else guest_among(model, _visible(gpus, model.settings))
+
+    generating = [each for each in found if not each.kind]
+    tenants = [open_tenant(each.settings, each.files, find_cards) for each in generating]
+    guests = [find_guest(model) for each in found if (model := each.in_encoder())]
+    division, needs, shortfalls = share_machine(tenants, ram, guests), {}, []
+    sizes = device_sizes(tenants, ram, guests)
+    for tenant, settings, each in zip(tenants, division.models, generating, strict=True):
+        plan = _show_model(console, settings, each.files, gpus, ram)
+        console.print(f"It computes on CPUs {settings.cpus} of this machine.\n" if tenants[1:] else "", soft_wrap=True)
         own = {tenant.devices[name]: device.needed(plan.pool_tokens) for name, device in plan.devices.items()}
         own[tenant.devices[CPU]] += settings.host_cache
         needs[str(settings.model_name)] = own
         shortfalls += [f"{settings.model_name}: {shortfall}" for shortfall in plan.shortfalls()]
-    console.print("Together:")
-    console.print(_sum_table(needs, device_sizes(tenants, ram)), crop=False)
+    if guests:
+        console.print(f"{ENCODER}, whose working space is an estimate:")
+        console.print(_sum_table(division.encoders.rows(), sizes), crop=False)
+        needs[ENCODER] = {device: division.encoders.needed(device) for device in sizes}
+    if tenants:
+        console.print("Together:")
+        console.print(_sum_table(needs, sizes), crop=False)
     return division.shortfalls or shortfalls
 
 

@@ -20,9 +20,9 @@ _POLL_SECONDS = 0.05
 
 
 def on_loopback(settings: Settings) -> Settings:
-    """Only we talk to this server, so it needs no TLS, page or store, and any free port will do."""
+    """Only we talk to this server, in text, so it needs no TLS, page, store or encoder. Any free port will do."""
     update: dict[str, object] = {"host": _HOST, "ssl_certfile": None, "ssl_keyfile": None}
-    update |= {"web": False, "store": False}
+    update |= {"web": False, "store": False, "vision": False, "mmproj": None}
     with socket.create_server((_HOST, 0)) as probe:
         return settings.model_copy(update=update | {"port": probe.getsockname()[1]})
 

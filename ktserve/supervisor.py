@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import logging
 import os
 import select
@@ -27,6 +28,7 @@ from ktcore.daemon import (
     remove_sockets,
 )
 from ktcore.errors import UserError
+from ktcore.files.text_encoders import text_encoder_kind
 from ktcore.settings import Settings, variable_name
 from ktcore.several import MODELS_VARIABLE, gateway_variables, in_own_folder, own_variables
 from ktserve.child import MAX_FAILED_STARTS, Child, Daemon
@@ -55,17 +57,25 @@ def daemons_for(settings: Settings) -> list[Daemon]:
 
 
 def daemons_for_models(models: Sequence[Settings]) -> list[Daemon]:
-    """One gateway, and the other daemons once for each model."""
+    """One gateway, one encoder if any model needs it, and the other daemons once for each model that generates.
+
+    `models` have been prepared, so `vision` is on only for those with a tower.
+    """
+    generates = [text_encoder_kind(settings) is None for settings in models]
+    needs_encoder = not all(generates) or any(settings.vision for settings in models)
+    encoder = Daemon("kt-encoder", "ktserve.encoder_daemon", is_optional=any(generates))
+    *own, gateway = daemons_for(models[0])
+    shared = [encoder, gateway] if needs_encoder else [gateway]
     if len(models) == 1:
-        return daemons_for(models[0])
+        return [*own, *shared] if generates[0] else shared
     folders, daemons = [str(number) for number in range(1, len(models) + 1)], []
-    for folder, settings in zip(folders, models, strict=True):
-        *own, gateway = daemons_for(settings)
-        for daemon in own:
+    for folder, settings in itertools.compress(zip(folders, models, strict=True), generates):
+        for daemon in daemons_for(settings)[:-1]:
             name = f"{daemon.name} ({settings.model_name})"
             variables = {**own_variables(settings), **daemon.variables, LOG_NAME_VARIABLE: name}
             daemons.append(Daemon(name, daemon.module, variables, model=str(settings.model_name), folder=folder))
-    return [*daemons, replace(gateway, variables=gateway_variables(folders, models))]
+    variables = gateway_variables(folders, models)
+    return [*daemons, *(replace(daemon, variables=variables, visited_folders=folders) for daemon in shared)]
 
 
 def supervise(daemons: Sequence[Daemon], settings: Settings, is_ready: Callable[[], bool], greeting: str) -> int:
@@ -194,6 +204,8 @@ class _Supervisor:
             failure = f"{child.describe_exit()}, and has failed to start {child.failed_starts} times in a row"
             if child.failed_starts < MAX_FAILED_STARTS:
                 logger.warning("%s; restarting it", child.describe_exit())
+            elif child.daemon.is_optional:
+                logger.error("%s; requests for text go on, and it is tried again every minute", failure)
             elif child.daemon.model and self._has_model_left():
                 logger.error("%s; the other models go on, and it is tried again every minute", failure)
             else:
@@ -234,7 +246,9 @@ def _running(daemons: Sequence[Daemon], settings: Settings) -> Iterator[list[Chi
 
         folders = {
             folder: stack.enter_context(_model_folder(in_own_folder(settings, folder)))
-            for folder in {daemon.folder for daemon in daemons if daemon.folder}
+            for folder in {
+                folder for daemon in daemons for folder in (daemon.folder, *daemon.visited_folders) if folder
+            }
         }
 
         children: list[Child] = []

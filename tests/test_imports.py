@@ -7,7 +7,14 @@ import pytest
 
 @pytest.mark.parametrize(
     "module",
-    ["ktserve.cli", "ktserve.plan", "engine.daemon", "engine.experts.daemon", "engine.placement.preflight"],
+    [
+        "ktserve.cli",
+        "ktserve.plan",
+        "engine.daemon",
+        "engine.experts.daemon",
+        "ktserve.encoder_daemon",
+        "engine.placement.preflight",
+    ],
 )
 def test_no_import_cycle_depends_on_where_a_process_starts(module):
     result = subprocess.run([sys.executable, "-c", f"import {module}"], capture_output=True, text=True)

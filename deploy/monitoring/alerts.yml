@@ -11,7 +11,7 @@ groups:
 
       # Raise `for` above the time that your model takes to load.
       - alert: KtserveNotServing
-        expr: max by (instance, model_name) (ktserve:healthy) == 0
+        expr: min by (instance, model_name) (ktserve:healthy) == 0
         for: 15m
         labels: {severity: critical}
         annotations:

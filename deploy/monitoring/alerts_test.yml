@@ -48,6 +48,21 @@ tests:
             exp_annotations:
               summary: "big at bad is not serving. /health gives the reason."
 
+  - name: a working engine does not hide its encoder's outage
+    interval: 1m
+    input_series:
+      - series: 'ktserve:healthy{job="ktserve", instance="bad", model_name="big", engine="0"}'
+        values: 1x30
+      - series: 'ktserve:healthy{job="ktserve", instance="bad", model_name="big", engine="encoder"}'
+        values: 0x30
+    alert_rule_test:
+      - alertname: KtserveNotServing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad, model_name: big}
+            exp_annotations:
+              summary: "big at bad is not serving. /health gives the reason."
+
   - name: an old restart is forgotten
     interval: 1m
     input_series:

@@ -1,8 +1,9 @@
 """Divides the machine among a server's models, as a --ram-limit, a --vram-limit and --cpus for each.
 
-Each model is then planned as if it were alone on a machine of that size.
+Each model is then planned as if it were alone on a machine of that size. kt-encoder's memory is taken first.
 """
 
+import contextlib
 import logging
 import math
 import sys
@@ -13,6 +14,7 @@ from typing import Literal, NamedTuple
 
 from engine.model import Model, open_model
 from engine.placement.devices import CPU
+from engine.placement.encoders import ENCODER, RAM, EncoderPlan, Guest, place_encoders
 from engine.placement.mtp import without_warnings
 from engine.placement.plan import (
     BATCH_SIZES,
@@ -26,15 +28,16 @@ from engine.placement.preflight import obstacle_to_cuda
 from engine.placement.rules import rules_of
 from ktcore import hardware
 from ktcore.cores import confine, confined
-from ktcore.errors import UserError
+from ktcore.encoder_models import EncoderModel, find_encoder_model
+from ktcore.errors import PermanentError, UserError
 from ktcore.files.locate import ModelFiles, locate_headers
+from ktcore.files.text_encoders import text_encoder_kind
 from ktcore.settings import Settings
 from ktcore.several import keep_apart
 from ktcore.sizes import describe_size
 
 logger = logging.getLogger(__name__)
 
-_RAM = "RAM"
 _USEFUL_POOL = 8192  # tokens that even the smallest model gets before a large one takes its greater part
 
 Cards = Sequence[tuple[str, int]]  # the machine's number for each card, and its bytes
@@ -51,13 +54,14 @@ class Tenant:
     @property
     def devices(self) -> dict[str, str]:
         """The machine's name for each device of this model's plan."""
-        return {CPU: _RAM} | {f"cuda:{index}": _card_name(number) for index, (number, _) in enumerate(self.cards)}
+        return {CPU: RAM} | {f"cuda:{index}": _card_name(number) for index, (number, _) in enumerate(self.cards)}
 
 
 class Division(NamedTuple):
     models: list[Settings]  # with their limits
     shortfalls: list[str]  # a sentence for each device that cannot hold its models together
     core_parts: list[int]  # the ratio in which they can use the cores
+    encoders: EncoderPlan
 
 
 class _Claim(NamedTuple):
@@ -87,33 +91,61 @@ def cards_here(settings: Settings, model: Model, kind: Literal["free", "total"] 
         return hardware.visible_gpus(kind)
 
 
-def device_sizes(tenants: Sequence[Tenant], ram: int) -> dict[str, int]:
-    return {_RAM: ram} | {_card_name(number): nbytes for tenant in tenants for number, nbytes in tenant.cards}
+def guest_here(model: EncoderModel, kind: Literal["free", "total"] = "free") -> Guest:
+    if not _may_use_card(model.settings) or not hardware.has_cuda_torch():
+        return Guest(model)
+    with confined(model.settings):
+        return guest_among(model, hardware.visible_gpus(kind))
 
 
-def share_machine(tenants: Sequence[Tenant], ram: int) -> Division:
+def guest_among(model: EncoderModel, cards: Cards) -> Guest:
+    if not cards or not _may_use_card(model.settings):
+        return Guest(model)
+    number, nbytes = cards[0]
+    return Guest(model, _card_name(number), nbytes)
+
+
+def _may_use_card(settings: Settings) -> bool:
+    """A model that --backend keeps off the cards takes its vision tower along."""
+    if settings.encoder_device == "auto":
+        return settings.backend in (None, "cuda")
+    return settings.encoder_device == "cuda"
+
+
+def device_sizes(tenants: Sequence[Tenant], ram: int, guests: Sequence[Guest] = ()) -> dict[str, int]:
+    sizes = {RAM: ram} | {_card_name(number): nbytes for tenant in tenants for number, nbytes in tenant.cards}
+    return sizes | {guest.card: guest.card_bytes for guest in guests if guest.card and guest.card not in sizes}
+
+
+def share_machine(tenants: Sequence[Tenant], ram: int, guests: Sequence[Guest] = ()) -> Division:
     """For `ktserve run` and `plan`, which see all the models' files at once."""
-    division = _share_memory(tenants, ram)
+    division = _share_memory(tenants, ram, guests)
     return division._replace(models=keep_apart(division.models, division.core_parts))
 
 
-def _share_memory(tenants: Sequence[Tenant], ram: int) -> Division:
-    sizes = device_sizes(tenants, ram - sum(tenant.settings.host_cache for tenant in tenants))
+def _share_memory(tenants: Sequence[Tenant], ram: int, guests: Sequence[Guest]) -> Division:
+    sizes = device_sizes(tenants, ram - sum(tenant.settings.host_cache for tenant in tenants), guests)
     tenants = _move_overflow_to_cpu(tenants, sizes)
     claims = [_claims_of(tenant) for tenant in tenants]
     parts = [_part_for(sum(claim.read_per_token for claim in own.values())) for own in claims]
+    room = {
+        device: size - sum(own[device].steps[0] + own[device].for_useful_pool for own in claims if device in own)
+        for device, size in sizes.items()
+    }
+    encoders = place_encoders(guests, room)
     limits: list[dict[str, int]] = [{} for _ in tenants]
     shortfalls = []
     for device, size in sizes.items():
         here = {index: own[device] for index, own in enumerate(claims) if device in own}
-        shares = _divide(size, list(here.values()), [parts[index] for index in here])
+        shares = _divide(size - encoders.needed(device), list(here.values()), [parts[index] for index in here])
         for index, share in zip(here, shares, strict=True):
             limits[index][device] = share
-        if len(here) > 1 and sum(claim.steps[0] for claim in here.values()) > size:
-            needs = {str(tenants[index].settings.model_name): claim.steps[0] for index, claim in here.items()}
+        needs = {str(tenants[index].settings.model_name): claim.steps[0] for index, claim in here.items()}
+        needs |= {ENCODER: encoders.needed(device)} if encoders.needed(device) else {}
+        if (len(here) > 1 or ENCODER in needs) and sum(needs.values()) > size:
             shortfalls.append(_shortfall(device, size, needs))
     models = [_limited(tenant, own) for tenant, own in zip(tenants, limits, strict=True)]
-    return Division(models, shortfalls, [_part_for(own[_RAM].read_per_token) for own in claims])
+    return Division(models, shortfalls, [_part_for(own[RAM].read_per_token) for own in claims], encoders)
 
 
 def take_share(models: Sequence[Settings], own: int) -> Settings:
@@ -122,17 +154,53 @@ def take_share(models: Sequence[Settings], own: int) -> Settings:
     Daemons that systemd starts come up in any order, so each divides the machine's whole memory, not what is free.
     Their cores follow from the settings alone: a model's files may arrive or change after another has taken its cores.
     """
-    models = keep_apart(models)
-    settings = models[own]
-    if len(models) > 1:
-        tenants = {index: tenant for index, each in enumerate(models) if (tenant := _try_to_open(each))}
+    generating = _generating(models)
+    if own not in generating:
+        raise PermanentError(f"this {text_encoder_kind(models[own])} runs in kt-encoder, and has no use for an engine")
+    apart = dict(zip(generating, keep_apart(list(generating.values())), strict=True))
+    settings, guests = apart[own], _find_guests(models, is_needed=False)
+    if len(apart) > 1 or guests:
+        tenants = {index: tenant for index, each in apart.items() if (tenant := _try_to_open(each))}
         if own in tenants:
-            division = _share_memory(list(tenants.values()), hardware.total_memory())
+            division = _share_memory(list(tenants.values()), hardware.total_memory(), guests)
             for shortfall in division.shortfalls:
                 logger.warning("%s", shortfall)
             settings = division.models[list(tenants).index(own)]
     confine(settings)
     return settings
+
+
+def plan_encoders(models: Sequence[Settings]) -> EncoderPlan:
+    """For kt-encoder, which reaches the division that `take_share` does."""
+    guests = _find_guests(models, is_needed=True)
+    has_choice = any(guest.card and guest.model.settings.encoder_device == "auto" for guest in guests)
+    tenants = list(filter(None, map(_try_to_open, _generating(models).values()))) if has_choice else []
+    return _share_memory(tenants, hardware.total_memory(), guests).encoders
+
+
+def _generating(models: Sequence[Settings]) -> dict[int, Settings]:
+    """Without the embedders and rerankers, which have no engine and take no cores for themselves."""
+    generating = dict(enumerate(models))
+    for index, settings in enumerate(models):
+        with contextlib.suppress(UserError):
+            if text_encoder_kind(settings):
+                del generating[index]
+    return generating
+
+
+def _find_guests(models: Sequence[Settings], *, is_needed: bool) -> list[Guest]:
+    """A model whose files cannot be read is left out, so that it does not stop the others."""
+    guests = []
+    for settings in models:
+        try:
+            if model := find_encoder_model(settings):
+                guests.append(guest_here(model, "total"))
+        except UserError as error:
+            if is_needed and len(models) == 1:
+                raise
+            if is_needed:
+                logger.warning("leaving out %s: %s", settings.model_name, error)
+    return guests
 
 
 def _card_name(number: str) -> str:
@@ -155,7 +223,7 @@ def _move_overflow_to_cpu(tenants: Sequence[Tenant], sizes: Mapping[str, int]) -
     """Cards go first to the models with --backend cuda, and then to the others in their order, while they fit."""
     placed, left = list(tenants), dict(sizes)
     for index, tenant in sorted(enumerate(tenants), key=lambda each: each[1].settings.backend is None):
-        needs = {device: claim.steps[0] for device, claim in _claims_of(tenant).items() if device != _RAM}
+        needs = {device: claim.steps[0] for device, claim in _claims_of(tenant).items() if device != RAM}
         if tenant.settings.backend is None and any(nbytes > left[device] for device, nbytes in needs.items()):
             logger.warning("%s runs on the CPU, since the GPU has no room left for it", tenant.settings.model_name)
             placed[index] = replace(tenant, settings=tenant.settings.model_copy(update={"backend": "cpu"}), cards=())
@@ -230,12 +298,14 @@ def _divide(size: int, claims: Sequence[_Claim], parts: Sequence[int]) -> list[i
 
 def _limited(tenant: Tenant, limits: Mapping[str, int]) -> Settings:
     settings = tenant.settings
-    cards = ",".join(f"{limits[device]}B" for device in tenant.devices.values() if device != _RAM)
-    update = {"ram_limit": settings.ram_limit or limits[_RAM], "vram_limit": settings.vram_limit or cards or None}
+    cards = ",".join(f"{limits[device]}B" for device in tenant.devices.values() if device != RAM)
+    update = {"ram_limit": settings.ram_limit or limits[RAM], "vram_limit": settings.vram_limit or cards or None}
     return settings.model_copy(update=update)
 
 
 def _shortfall(device: str, size: int, needs: Mapping[str, int]) -> str:
     each = " and ".join(f"{name} needs {describe_size(nbytes)}" for name, nbytes in needs.items())
-    remedy = "lower --cache-lens, or serve fewer" if device == _RAM else "give one --backend cpu or another card"
+    remedy = "lower --cache-lens, or serve fewer" if device == RAM else "give one --backend cpu or another card"
+    if ENCODER in needs:
+        remedy += ", or give --no-vision" if device == RAM else ", or give --encoder-device cpu"
     return f"{device} is too small for the models together: it has {describe_size(max(0, size))}, and {each}; {remedy}"

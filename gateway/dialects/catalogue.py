@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from gateway.dialects.ollama.reply import timestamp
 from gateway.errors import ApiError, unavailable
 from gateway.generation.model import ServedModel
-from gateway.generation.model_table import ModelEntry, ModelTable
+from gateway.generation.model_table import EncoderEntry, ModelEntry, ModelTable
 from gateway.http.body import parse_object, read_body
 from gateway.json_encoding import Json
 from gateway.threads import off_loop
@@ -22,23 +22,22 @@ def openai_catalogue(models: ModelTable) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
 
-    def describe(entry: ModelEntry) -> Json:
-        context_length = entry.scheduler.serving.context_length if entry.scheduler.serving else None
+    def describe(entry: ModelEntry | EncoderEntry) -> Json:
         return {
             "id": entry.name,
             "object": "model",
             "created": started,
             "owned_by": "ktserve",
-            "max_model_len": context_length,
+            "max_model_len": entry.context_length,
         }
 
     @router.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [describe(entry) for entry in models]}
+        return {"object": "list", "data": [describe(entry) for entry in models.all]}
 
     @router.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Json:
-        return describe(models.find(name))
+        return describe(models.find_any(name))
 
     @router.get("/tokenizer_info")
     async def describe_tokenizer(model: str = "") -> Json:
@@ -63,32 +62,36 @@ def ollama_catalogue(models: ModelTable) -> APIRouter:
 
     @router.get("/tags")
     async def list_tags() -> Json:
-        return {"models": [_ollama_entry(entry) | {"modified_at": started} for entry in models]}
+        return {"models": [_ollama_entry(entry) | {"modified_at": started} for entry in models.all]}
 
     @router.get("/ps")
     async def list_loaded() -> Json:
         loaded = [
-            _ollama_entry(entry) | {"expires_at": _NEVER, "context_length": serving.context_length}
-            for entry in models
-            if (serving := entry.scheduler.serving)
+            _ollama_entry(entry) | {"expires_at": _NEVER, "context_length": entry.context_length}
+            for entry in models.all
+            if entry.context_length
         ]
         return {"models": loaded}
 
     @router.post("/show")
     async def show_model(request: Request) -> Json:
-        entry = models.find(await _name_to_show(request)) if len(models) > 1 else models.first
-        generator, serving = await entry.wait_until_serving()
-        model, context_length = generator.model, serving.context_length
+        entry = models.find_any(await _name_to_show(request) if len(models.all) > 1 else None)
+        if isinstance(entry, EncoderEntry):
+            entry.require_serving()
+            architecture, capabilities = entry.architecture, ["embedding"] if entry.kind == "embedder" else []
+        else:
+            model = (await entry.wait_until_serving())[0].model
+            architecture, capabilities = model.architecture, _capabilities(model, entry.reads_images)
         return {
             "modified_at": started,
-            "details": _details(model),
-            "parameters": f"num_ctx {context_length}",
+            "details": _details(architecture),
+            "parameters": f"num_ctx {entry.context_length}",
             "model_info": {
-                "general.architecture": model.architecture,
-                "general.basename": model.name,
-                f"{model.architecture}.context_length": context_length,
+                "general.architecture": architecture,
+                "general.basename": entry.name,
+                f"{architecture}.context_length": entry.context_length,
             },
-            "capabilities": _capabilities(model, generator.reads_images),
+            "capabilities": capabilities,
         }
 
     return router
@@ -103,9 +106,10 @@ async def _name_to_show(request: Request) -> object:
     return fields.get("model") or fields.get("name")  # the latter is from older clients
 
 
-def _ollama_entry(entry: ModelEntry) -> Json:
-    digest, size = (entry.model.id, entry.model.weight_bytes) if entry.model else ("", 0)
-    return {"name": entry.name, "model": entry.name, "digest": digest, "size": size, "details": _details(entry.model)}
+def _ollama_entry(entry: ModelEntry | EncoderEntry) -> Json:
+    model = entry if isinstance(entry, EncoderEntry) else entry.model
+    digest, size, architecture = (model.id, model.weight_bytes, model.architecture) if model else ("", 0, "")
+    return {"name": entry.name, "model": entry.name, "digest": digest, "size": size, "details": _details(architecture)}
 
 
 def _capabilities(model: ServedModel, reads_images: bool) -> list[str]:
@@ -113,7 +117,6 @@ def _capabilities(model: ServedModel, reads_images: bool) -> list[str]:
     return ["completion", "tools", *(name for name, holds in optional.items() if holds)]
 
 
-def _details(model: ServedModel | None) -> Json:
-    family = model.architecture if model else ""
+def _details(family: str) -> Json:
     unknown = ("parent_model", "format", "parameter_size", "quantization_level")  # typed clients need the keys
     return {"family": family, "families": [family], **dict.fromkeys(unknown, "")}

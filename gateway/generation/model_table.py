@@ -35,6 +35,17 @@ class ModelEntry:
     def reads_images(self) -> bool:
         return self.encoder is not None and self.encoder.why_text_only(self.name) is None
 
+    @property
+    def context_length(self) -> int | None:
+        """None while it is not serving."""
+        return self.scheduler.serving.context_length if self.scheduler.serving else None
+
+    def require_serving(self) -> None:
+        """For /health. Requests for text alone do not need the encoder, and do not ask this."""
+        self.scheduler.require_serving()
+        if self.encoder and self.reads_images:
+            self.encoder.require_serving()
+
     async def wait_until_serving(self) -> tuple[Generator, Serving]:
         """The generator stays with these files, so tokens of an old vocabulary never reach new weights."""
         model, scheduler, encoder = self.model, self.scheduler, self.encoder
@@ -59,6 +70,9 @@ class EncoderEntry:
         """None until the encoder has loaded it."""
         info = self.encoder.info(self.name)
         return info.context_length if info else None
+
+    def require_serving(self) -> None:
+        self.encoder.require_serving()
 
 
 class ModelTable:

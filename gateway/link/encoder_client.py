@@ -31,6 +31,7 @@ from ktcore.encoder_messages import (
     NextSlice,
     Rerank,
     RowSlice,
+    StillWorking,
     Task,
 )
 from ktcore.link import Connection, PeerLost
@@ -243,6 +244,8 @@ class EncoderClient:
                 case Described() | RowSlice() | CallFailed():
                     if (open_call := self._calls.get(message.call_id)) and not open_call.answer.done():
                         self._deliver(open_call, message)
+                case StillWorking():
+                    pass
                 case _:
                     logger.warning("ignoring an unexpected %s from kt-encoder", type(message).__name__)
 

@@ -27,7 +27,7 @@ _TOKEN_GAP_SECONDS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0
 _TOKEN_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, model_name: str) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._labels = {"model_name": model_name, "engine": "0"}
@@ -193,14 +193,14 @@ class Metrics:
         return Histogram(name, meaning, self._labels, registry=self._registry, buckets=buckets).labels(**self._labels)
 
 
-def joint_exposition(models: Sequence[Metrics]) -> bytes:
+def joint_exposition(models: Sequence[Collector]) -> bytes:
     return prometheus_client.generate_latest(_Joined(models))
 
 
 class _Joined(Collector):
     """The text format allows each family once. One that no model labels, such as the process's, is the first's."""
 
-    def __init__(self, models: Sequence[Metrics]) -> None:
+    def __init__(self, models: Sequence[Collector]) -> None:
         self._models = models
 
     def collect(self) -> Iterable[Metric]:

@@ -7,6 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.dialects.failures import error_response
 from gateway.errors import ApiError
+from gateway.observability.encoder_metrics import EncoderMetrics
 from gateway.observability.metrics import Metrics
 from gateway.server.keyring import Keyring
 from gateway.server.origins import PROBE_PATHS, RefuseForeignPages
@@ -15,7 +16,7 @@ from ktcore import hangup
 from ktcore.settings import Settings
 
 
-def guard(app: ASGIApp, settings: Settings, metrics: Sequence[Metrics] = ()) -> ASGIApp:
+def guard(app: ASGIApp, settings: Settings, metrics: Sequence[Metrics | EncoderMetrics] = ()) -> ASGIApp:
     keys = Keyring(settings, metrics)
     hangup.reload_with(keys.reload)
     app = RequireApiKey(app, keys) if keys else RefuseForeignPages(app, settings)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -63,10 +63,12 @@ _QUERIES: dict[str, tuple[Query, list[type[BaseModel]]]] = {
 
 def create_app(model: ServedModel, scheduler: SchedulerClient, metrics: Metrics, store: Store) -> FastAPI:
     """The app for one model."""
-    return create_app_for(ModelTable([ModelEntry(model.name, model, scheduler, metrics)]), store)
+    return create_app_for(
+        ModelTable([ModelEntry(model.name, model, scheduler, metrics)]), store, web=scheduler.settings.web
+    )
 
 
-def create_app_for(models: ModelTable, store: Store) -> FastAPI:
+def create_app_for(models: ModelTable, store: Store, *, web: bool) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for path, dialect in _DIALECTS.items():
         opener = functools.partial(StoredResponsesExchange, store=store) if dialect is ResponsesExchange else dialect
@@ -75,7 +77,7 @@ def create_app_for(models: ModelTable, store: Store) -> FastAPI:
         app.add_api_route(path, _query_endpoint(query, models), methods=["POST"])
     app.include_router(encoder_routes(models))
     app.include_router(_probe_routes(models))
-    if models.first.scheduler.settings.web:
+    if web:
         app.include_router(status_routes(models))
         app.include_router(markdown_routes())
     app.include_router(openai_catalogue(models))
@@ -125,11 +127,11 @@ def _probe_routes(models: ModelTable) -> APIRouter:
     @router.get("/health")
     async def health(model: str = "") -> dict[str, str]:
         """200 while a request for each of the models would succeed, or for the one that `model` names."""
-        for entry in [models.find(model)] if model else models:
+        for entry in [models.find_any(model)] if model else models.all:
             try:
-                entry.scheduler.require_serving()
+                entry.require_serving()
             except ApiError as error:
-                if len(models) > 1:
+                if len(models.all) > 1:
                     error.message = f"{entry.name}: {error.message}"
                 raise
         return {"status": "ok"}
@@ -140,7 +142,9 @@ def _probe_routes(models: ModelTable) -> APIRouter:
 
     @router.get("/metrics", response_class=Response)
     async def scrape() -> Response:
-        return Response(joint_exposition([entry.metrics for entry in models]), media_type=CONTENT_TYPE_LATEST)
+        sources = [entry.metrics for entry in models] or [ProcessCollector(registry=None)]
+        encoder = [models.encoder.metrics] if models.encoder else []
+        return Response(joint_exposition([*sources, *encoder]), media_type=CONTENT_TYPE_LATEST)
 
     return router
 

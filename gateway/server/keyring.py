@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from gateway.observability.encoder_metrics import EncoderMetrics
 from gateway.observability.metrics import Metrics
 from gateway.request import ApiKey
 from ktcore.api_keys import KeyEntry, can_be_read_again, read_api_keys
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 class Keyring:
     """A server that starts with keys always has one. A reload replaces them all at once, so any thread may do it."""
 
-    def __init__(self, settings: Settings, metrics: Sequence[Metrics] = ()) -> None:
+    def __init__(self, settings: Settings, metrics: Sequence[Metrics | EncoderMetrics] = ()) -> None:
         self._metrics = metrics
         self._path = settings.api_key_file
         self._hash_key = secrets.token_bytes(32)

@@ -19,6 +19,7 @@ from gateway.server.access import guard
 from gateway.server.app import create_app_for
 from gateway.server.connections import WatchedConnection
 from gateway.server.descriptors import raise_descriptor_limit
+from gateway.server.encoder_keeper import EncoderKeeper
 from gateway.server.model_keeper import ModelKeeper, ReloadingKeeper
 from gateway.store.database import Store
 from gateway.threads import tune_process
@@ -39,10 +40,18 @@ _SHUTDOWN_STEPS = 10
 
 class _Server(uvicorn.Server):
     def __init__(
-        self, config: uvicorn.Config, keepers: Sequence[ModelKeeper], store: Store, settings: Settings
+        self,
+        config: uvicorn.Config,
+        keepers: Sequence[ModelKeeper],
+        encoder: EncoderKeeper,
+        models: ModelTable,
+        store: Store,
+        settings: Settings,
     ) -> None:
         super().__init__(config)
         self._keepers = keepers
+        self._encoder = encoder
+        self._models = models
         self._store = store
         self._settings = settings
         self.fault: Exception | None = None  # once set, the process must exit
@@ -58,6 +67,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         for keeper in self._keepers:
             keeper.connect()
+        self._encoder.check(self._models)
         self._store.start_sweeping()
         await super().startup(sockets)
         gc.freeze()  # a full collection would otherwise walk every route and schema, and stall the streams
@@ -73,6 +83,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for scheduler in self._schedulers:
             scheduler.close()
+        self._encoder.client.close()
         # uvicorn's own deadline would cancel each handler and log its traceback.
         dropping = asyncio.create_task(self._drop_connections_soon())
         await super().shutdown(sockets)
@@ -89,6 +100,7 @@ class _Server(uvicorn.Server):
         await asyncio.sleep(notify.HEARTBEAT_SECONDS)
         for keeper in self._keepers:
             self.fault = self.fault or keeper.check()
+        self.fault = self.fault or self._encoder.check(self._models)
         return not self.should_exit and self.fault is None
 
     @property
@@ -97,13 +109,14 @@ class _Server(uvicorn.Server):
 
     @property
     def _num_open(self) -> int:
-        return sum(scheduler.num_open for scheduler in self._schedulers)
+        return sum(scheduler.num_open for scheduler in self._schedulers) + self._encoder.client.num_open
 
     async def _drain(self) -> None:
         timeout = self._settings.drain_timeout
         notify.stopping(within_seconds=timeout)
         for scheduler in self._schedulers:
             scheduler.drain()
+        self._encoder.client.drain()
         if self._num_open:
             logger.info("giving %d open requests up to %g s to finish", self._num_open, timeout)
         handlers, deadline = set(self.server_state.tasks), time.monotonic() + timeout
@@ -135,14 +148,17 @@ def serve_models(models: Sequence[Settings], listener: socket.socket) -> None:
     tune_process()
     raise_descriptor_limit()
     keep = ModelKeeper if len(models) == 1 else ReloadingKeeper
+    encoder = EncoderKeeper(models[0])
     with contextlib.ExitStack() as stack:
-        _serve(models[0], listener, [stack.enter_context(keep(settings)) for settings in models])
+        keepers = [stack.enter_context(keep(settings)) for settings in models if not encoder.adopt(settings)]
+        _serve(models[0], listener, keepers, encoder)
 
 
-def _serve(settings: Settings, listener: socket.socket, keepers: Sequence[ModelKeeper]) -> None:
-    store, models = Store(settings), ModelTable([keeper.entry for keeper in keepers])
+def _serve(settings: Settings, listener: socket.socket, keepers: Sequence[ModelKeeper], encoder: EncoderKeeper) -> None:
+    store, models = Store(settings), ModelTable([keeper.entry for keeper in keepers], encoder.entries)
+    app = create_app_for(models, store, web=settings.web)
     config = uvicorn.Config(
-        guard(create_app_for(models, store), settings, [entry.metrics for entry in models]),
+        guard(app, settings, [*(entry.metrics for entry in models), encoder.client.metrics]),
         loop="uvloop",
         http=WatchedConnection,
         ws="none",
@@ -154,7 +170,7 @@ def _serve(settings: Settings, listener: socket.socket, keepers: Sequence[ModelK
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
-    server = _Server(config, keepers, store, settings)
+    server = _Server(config, keepers, encoder, models, store, settings)
     for number in (STOP_SIGNAL, DRAIN_SIGNAL):  # uvicorn takes SIGTERM and SIGINT itself
         signal.signal(number, server.handle_exit)
     server.run([listener])

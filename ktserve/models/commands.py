@@ -6,9 +6,11 @@ import time
 from collections.abc import Sequence
 
 from ktcore.daemon import set_log_level
+from ktcore.encoder_models import text_encoder_weights
 from ktcore.errors import UserError
 from ktcore.files.hub_downloads import Download
 from ktcore.files.identity import weight_files
+from ktcore.files.text_encoders import locate_text_encoder, text_encoder_kind
 from ktcore.flags import FlagParser
 from ktcore.settings import Settings, absolute_path
 from ktcore.sizes import describe_size
@@ -60,11 +62,14 @@ def run_pull(arguments: Sequence[str]) -> None:
 def _pull(settings: Settings) -> None:
     from engine.model import fetch_model, open_model  # late, so that a mistake in the flags is reported at once
 
-    files = fetch_model(settings)
-    paths = weight_files(files)
-    model = open_model(settings, files)
+    if text_encoder_kind(settings):
+        files, model = locate_text_encoder(settings), None
+        paths = text_encoder_weights(files)
+    else:
+        files = fetch_model(settings)
+        paths, model = weight_files(files), open_model(settings, files)
     print(f"{files.name}: {describe_size(sum(path.stat().st_size for path in paths))} in {paths[0].parent}")
-    for cache in filter(None, (model.quantize_cache, model.mtp_quantize_cache)):
+    for cache in filter(None, (model.quantize_cache, model.mtp_quantize_cache) if model else ()):
         if cache.ensure():
             print(f"as {settings.quantize}: {describe_size(cache.path.stat().st_size)} in {cache.path}")
 

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ktcore.daemon import EXIT_PERMANENT_ERROR
+from ktcore.daemon import EXIT_NOT_NEEDED, EXIT_PERMANENT_ERROR
 from ktcore.flags import FlagParser
 from ktcore.settings import Settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 UNITS = ["ktserve.target", "kt-gateway.service", "kt-scheduler.service", "kt-engine.service", "kt-experts@0.service"]
+UNITS += ["kt-encoder.service"]
 MODEL_SERVICES = ["kt-scheduler@big.service", "kt-engine@big.service", "kt-model-experts@big.service"]
 
 
@@ -57,6 +58,11 @@ def test_the_pod_outlasts_a_first_download_of_a_terabyte_at_50_megabits():
 def test_systemd_does_not_restart_after_a_permanent_error():
     lines = (DEPLOY / "systemd/kt-.service.d/common.conf").read_text().splitlines()
     assert f"RestartPreventExitStatus={EXIT_PERMANENT_ERROR}" in lines
+
+
+def test_an_encoder_with_nothing_to_do_has_not_failed_and_is_not_restarted():
+    lines = (DEPLOY / "systemd/kt-encoder.service").read_text().splitlines()
+    assert {f"SuccessExitStatus={EXIT_NOT_NEEDED}", f"RestartPreventExitStatus={EXIT_NOT_NEEDED}"} <= set(lines)
 
 
 @pytest.fixture

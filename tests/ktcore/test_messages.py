@@ -40,6 +40,7 @@ EXAMPLES = [
     e.Call(1, "a", e.Rerank("é", ["b"])),
     e.NextSlice(1),
     e.CancelCall(1),
+    e.StillWorking(),
     e.EncoderReady({"a": e.EncoderInfo("tower", "cpu", 8, identity=b"\xff")}, {"b": "it has no processor"}),
     e.Described(1, e.ImageLayout(b"\xff", [5, 6, 6], [e.ImageRun(1, 2, 0, (1, 2))])),
     e.RowSlice(1, (2, 1), 1, b"\x00\x00\x80\xff"),
