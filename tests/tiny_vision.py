@@ -145,7 +145,7 @@ TINY_VISION = {
         "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>\n",
         "Kimi_K25Processor",
         {**_HALVES, "image_processor_type": "Kimi_K25ImageProcessor", "patch_size": 4, "max_patches": 192},
-        {**_SIZES, "num_hidden_layers": 2, "num_attention_heads": 2, "pos_emb_height": 6, "pos_emb_width": 6},
+        {**_SIZES, "num_hidden_layers": 3, "num_attention_heads": 2, "pos_emb_height": 6, "pos_emb_width": 6},
         outer={"projection_hidden_size": 32},
     ),
 }

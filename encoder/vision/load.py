@@ -8,9 +8,10 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
+from encoder.packed_linear import pack_linears
 from encoder.vision.family import Family
 from encoder.vision.tower import Tower
-from encoder.vision.weights import Weights, fill, read_weights
+from encoder.vision.weights import fill, read_weights
 from ktcore.errors import UserError
 from ktcore.files import vision_families
 from ktcore.files.gguf_header import read_gguf_header
@@ -34,13 +35,15 @@ def load_tower(settings: Settings, files: ModelFiles, device: str) -> Tower:
     """It computes in float32, whatever the type of its files."""
     if (vision := find_vision(files)) is None:
         raise UserError(f"{files.name} has no vision tower")
-    family, weights = _build(vision, settings.image_max_tokens)
-    fill(family, weights, vision)
-    identity = _identify(vision, weights, settings.image_max_tokens, device)
-    return Tower(family.eval().requires_grad_(False).to(device), _read_vocabulary(files), identity)
+    family = _build(vision, settings.image_max_tokens)
+    identity = _identify(family, settings.image_max_tokens, device)
+    family.eval().requires_grad_(False).to(device)
+    if device == "cpu":
+        pack_linears(family)
+    return Tower(family, _read_vocabulary(files), identity)
 
 
-def _build(vision: VisionFiles, max_tokens: int) -> tuple[Family, Weights]:
+def _build(vision: VisionFiles, max_tokens: int) -> Family:
     try:
         family_class = pkgutil.resolve_name(_FAMILIES[vision.family])
     except ImportError as error:
@@ -50,20 +53,22 @@ def _build(vision: VisionFiles, max_tokens: int) -> tuple[Family, Weights]:
     try:
         with no_init_weights():
             family: Family = family_class(vision, max_tokens)
-        return family, family.from_mmproj(weights) if vision.metadata else family.from_folder(weights)
+        weights = family.from_mmproj(weights) if vision.metadata else family.from_folder(weights)
     except KeyError as error:
         raise UserError(f"the vision tower in {vision.source} lacks {error}") from error
     except Exception as error:  # transformers checks its settings with many kinds
         raise UserError(f"the vision tower in {vision.source} has settings that cannot be used: {error}") from error
+    fill(family, weights, vision)
+    return family
 
 
-def _identify(vision: VisionFiles, weights: Weights, max_tokens: int, device: str) -> bytes:
+def _identify(family: Family, max_tokens: int, device: str) -> bytes:
     """The disk tier keeps pages across restarts, so this covers all that may change the rows between two starts."""
-    versions = torch.__version__, transformers.__version__, PIL.__version__
+    vision, versions = family.files, (torch.__version__, transformers.__version__, PIL.__version__)
     settings = vision.metadata, vision.config, vision.processor, max_tokens, torch.device(device).type
     digest = hashlib.sha256(repr((versions, settings)).encode())
-    for name in sorted(weights):
-        digest.update(weights[name].contiguous().numpy().data)
+    for values in family.state_dict().values():
+        digest.update(values.contiguous().numpy().data)
     return digest.digest()
 
 
