@@ -37,7 +37,7 @@ def test_the_settings_file_for_several_models_works_with_every_line_in_use(tmp_p
     (tmp_path / "all").write_text(re.sub(r"(?m)^#(?=\w+=)", "", (DEPLOY / "ktserve-models.conf").read_text()))
     models, _ = FlagParser("kt").parse_models(["--settings-file", str(tmp_path / "all")])
     found = [(each.model_name, each.expert_workers, each.visible_devices) for each in models]
-    assert found == [("big", 1, "0"), ("small", 0, None)]
+    assert found == [("big", 1, "0"), ("small", 0, None), ("search", 0, None)]
 
 
 def test_the_pod_names_real_settings_and_has_time_to_drain():
