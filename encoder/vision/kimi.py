@@ -61,13 +61,16 @@ class Kimi(Family):
         self.mm_projector = Kimi_K25MultimodalProjection(whole)
         self._patch: int = config.patch_size
         self._token_side: int = config.patch_size * config.merge_kernel_size[0]
-        self._read_processor(max_tokens * config.merge_kernel_size[0] ** 2)
+        self._read_processor(max_tokens)
 
-    def _read_processor(self, max_patches: int) -> None:
+    def _read_processor(self, max_tokens: int) -> None:
         settings = self.processor_settings()
         settings = settings.get("media_proc_cfg", {}) | settings
         own = settings.get("in_patch_limit") or settings.get("max_patches", 16384)
-        self._max_patches = min(self.stated("image_max_pixels", own * self._patch**2) // self._patch**2, max_patches)
+        max_pixels = self.stated("image_max_pixels", own * self._patch**2)
+        self._max_patches = max_pixels // self._patch**2
+        # The model's own limit is counted before the padding, so its images may have a row and a column more.
+        self._max_tokens = max_tokens if max_tokens * self._token_side**2 < max_pixels else math.inf
         longest = settings.get("patch_limit_on_one_side") or settings.get("size", {}).get("max_height", 512)
         self._max_side = longest * self._patch
         statistics = {key: settings.get(key, [0.5] * 3) for key in ("image_mean", "image_std")}
@@ -102,8 +105,12 @@ class Kimi(Family):
         """The image's height and width once it has been shrunk to the limits, and the tokens that then cover it."""
         patches = max(height // self._patch, 1) * max(width // self._patch, 1)
         scale = min(1, math.sqrt(self._max_patches / patches), self._max_side / max(height, width))
-        height, width = (min(max(int(side * scale), 1), self._max_side) for side in (height, width))
-        return (height, width), (-(-height // self._token_side), -(-width // self._token_side))
+        while True:
+            size = max(int(height * scale), 1), max(int(width * scale), 1)
+            rows, columns = (math.ceil(side / self._token_side) for side in size)
+            if rows * columns <= self._max_tokens:
+                return size, (rows, columns)
+            scale *= 0.99
 
     def expand(self, height: int, width: int) -> Expansion:
         return Expansion(self.files.family.placeholder, [self._sizes(height, width)[1]])
