@@ -185,6 +185,7 @@ QWEN4_EXP = Family(
         *("output_hc_norm", "ple_norm_key", "ple_norm_query", "ple_norm_conv", *mtp.NORMS),
     ),
     gguf_keys={
+        **qwen_hybrid.QWEN35_MOE.gguf_keys,
         "hyper_connection.low_rank": "hc_lowrank",
         "embedding_length_per_layer_input": "ple_row_size",
         "ple.layers": "ple_layer_ids",

@@ -13,7 +13,7 @@ from engine.families.parts import (
     grouped_query_attention,
     head_size,
 )
-from engine.families.rope import with_mrope
+from engine.families.rope import MROPE_GGUF_KEYS, with_mrope
 from engine.weights.tensor import concatenate
 from ktcore.description import GatedDeltaNet, GroupedQueryAttention, Layer, RoutingRule
 
@@ -105,6 +105,7 @@ def _family(gguf_architecture: str, model_types: tuple[str, ...], prefix: str, *
         _TENSOR_NAMES,
         defaults={"partial_rotary_factor": 0.25, "mrope_section": MROPE_SECTION},
         zero_centred_norms=("attn_norm", "attn_q_norm", "attn_k_norm", "ffn_norm", "output_norm", *mtp.NORMS),
+        gguf_keys=MROPE_GGUF_KEYS,
     )
 
 

@@ -11,7 +11,7 @@ from engine.families.parts import (
     grouped_query_attention,
     normalised_softmax,
 )
-from engine.families.rope import with_mrope
+from engine.families.rope import MROPE_GGUF_KEYS, with_mrope
 from engine.weights.tensor import Tensor
 from ktcore.description import Layer
 
@@ -46,7 +46,7 @@ QWEN3_VL = Family(
     ModuleNames("Qwen3VLText"),
     describe_layer,
     defaults={"mrope_section": _MROPE_SECTION, "deepstack_visual_indexes": _DEEPSTACK_BLOCKS, "rope_theta": 500000.0},
-    gguf_keys={"n_deepstack_layers": "n_deepstack_layers"},
+    gguf_keys={**MROPE_GGUF_KEYS, "n_deepstack_layers": "n_deepstack_layers"},
     folder_keys={"vision_config.deepstack_visual_indexes": "deepstack_visual_indexes"},
     count_deepstack_layers=_count_deepstack_layers,
 )

@@ -9,6 +9,8 @@ from engine.families.config import Config
 from engine.weights.formats import Floats
 from ktcore.description import Rope
 
+MROPE_GGUF_KEYS = {"rope.mrope_section": "mrope_section"}  # some converters' name for rope.dimension_sections
+
 
 def build_rope(config: Config, size: int, *, interleaved: bool, divisors: Floats | None = None) -> Rope:
     """`divisors` is how a GGUF file carries llama3 scaling."""

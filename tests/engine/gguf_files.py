@@ -26,6 +26,7 @@ _ARCHITECTURES = {
     "glm_moe_dsa": "glm-dsa",
     "glm5_next_text": "glm5-next",
     "gemma4_text": "gemma4",
+    "qwen3_vl_text": "qwen3vl",
     "qwen3_vl_moe_text": "qwen3vlmoe",
     "minimax_m3_vl_text": "minimax-m3",
 }

@@ -187,7 +187,7 @@ def _gemma4(stored, config):
     return stored | {"rope_freqs.weight": np.where(is_turned, 1, 1e30).astype(np.float32)}, keys
 
 
-def _qwen3_vl_moe(stored, config):
+def _qwen3_vl(stored, config):
     for name in [name for name in stored if "gate_up_proj" in name]:
         halves = zip(("gate", "up"), np.split(stored.pop(name), 2, axis=1), strict=True)
         stored |= {name.replace("gate_up", part): half for part, half in halves}
@@ -233,7 +233,8 @@ LAYOUTS = {
     "glm-dsa": lambda stored, config: (stored, _dsa_keys(config)),
     "glm5-next": _glm5_next,
     "gemma4": _gemma4,
-    "qwen3vlmoe": _qwen3_vl_moe,
+    "qwen3vl": _qwen3_vl,
+    "qwen3vlmoe": _qwen3_vl,
     "minimax-m3": _minimax_m3,
     "mistral4": _mistral4,
 }

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -88,6 +89,10 @@ def with_any_tower():
     return mock.patch("engine.model.loader.find_vision", return_value=SimpleNamespace(source="mmproj", processor={}))
 
 
+def text_config_of(folder):
+    return json.loads((folder / "config.json").read_text())["text_config"]
+
+
 def start(path, backend="cpu", **flags):
     return load(path, backend, pages=2 * PAGES, tokens=256, **flags)
 
@@ -125,6 +130,17 @@ def test_gguf_matches_transformers(seen, tmp_path, caplog):
     with with_any_tower():
         assert_runs_like_transformers(convert(seen.folder).write(tmp_path / "model.gguf"), seen)
     assert not warnings_in(caplog)
+
+
+def test_the_dense_qwen3_vl_and_the_other_name_for_a_ggufs_sections(tmp_path):
+    with mock.patch.dict(TINY_VISION, qwen3_vl=replace(TINY_VISION["qwen3_vl_moe"], text_family="qwen3")):
+        dense = see("qwen3_vl", tmp_path)
+    assert_runs_like_transformers(tmp_path, dense)
+    edit_config(tmp_path, text_config=text_config_of(tmp_path) | {"model_type": "qwen3_vl_text"})
+    contents = convert(tmp_path)
+    contents.metadata["rope.mrope_section"] = contents.metadata.pop("rope.dimension_sections")[:3]
+    with with_any_tower():
+        assert_runs_like_transformers(contents.write(tmp_path / "model.gguf"), dense)
 
 
 @pytest.mark.parametrize("kv_dtype", ["int16", "f16"])
@@ -217,7 +233,7 @@ def test_qwen_stores_its_experts_transposed(seen, tmp_path):
 )
 def test_other_mrope_is_refused_only_with_a_tower(seen, tmp_path, setting, cause):
     folder = shutil.copytree(seen.folder, tmp_path / "model")
-    text = json.loads((folder / "config.json").read_text())["text_config"]
+    text = text_config_of(folder)
     edit_config(folder, text_config=text | {"rope_parameters": text["rope_parameters"] | setting})
     assert_refused(folder, cause)
     (folder / "preprocessor_config.json").unlink()
@@ -230,7 +246,7 @@ def test_a_setting_for_images_that_the_family_lacks_is_refused_with_a_tower(tiny
     contents.metadata[key] = value
     open_path(path := contents.write(tmp_path / "model.gguf"))
     with with_any_tower():
-        assert_refused(path, key)
+        assert_refused(path, f"{key}.*--no-vision")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
