@@ -35,8 +35,8 @@ class MayBeImage(Schema):
         return self.type in IMAGE_KINDS
 
     def image_source(self) -> str:
-        nested = (self.image_url and self.image_url.url, self.source and (self.source.data or self.source.url))
-        return next(filter(None, (*nested, self.data, self.image, self.url)), "")
+        image_url, source = self.image_url or ImageUrl(), self.source or ImageSource()
+        return image_url.url or source.data or source.url or self.data or self.image or self.url or ""
 
 
 class ContentPart(TextPart, MayBeImage):
