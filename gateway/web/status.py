@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from gateway.generation.model_table import ModelTable
+from gateway.generation.model_table import EncoderEntry, ModelEntry, ModelTable
 from gateway.json_encoding import Json, to_json
 from gateway.link.scheduler_client import SchedulerClient
 from gateway.observability.activity import Activity
@@ -19,22 +19,33 @@ def status_routes(models: ModelTable) -> APIRouter:
 
     @router.get("/status", include_in_schema=False)
     async def status(request: Request) -> Response:
-        entry = models.find(request.query_params.get("model"))
-        metrics, names = entry.metrics, [each.name for each in models]
-        answer = {"model": entry.name, "models": names, **_state(entry.scheduler, metrics.activity), **_work(metrics)}
-        answer["reads_images"] = entry.reads_images
-        if "experts" in request.query_params:  # many times the size of the rest
-            answer["experts"] = _expert_use(metrics.activity)
+        entry = models.find_any(request.query_params.get("model"))
+        answer = _readiness(entry)
+        if isinstance(entry, ModelEntry):  # a server may have only embedders and rerankers
+            metrics, names = entry.metrics, [each.name for each in models]
+            answer |= {"model": entry.name, "models": names, "reads_images": entry.reads_images}
+            answer |= _state(entry.scheduler, metrics.activity) | _work(metrics)
+            if "experts" in request.query_params:  # many times the size of the rest
+                answer["experts"] = _expert_use(metrics.activity)
         return Response(to_json(answer), media_type="application/json", headers={"Cache-Control": "no-store"})
 
     return router
 
 
+def _readiness(entry: ModelEntry | EncoderEntry) -> Json:
+    """Of the same daemons as /health asks about."""
+    outage, reports = None, []
+    if isinstance(entry, ModelEntry):
+        outage, reports = entry.scheduler.outage, [report for _, report in sorted(entry.scheduler.loading.items())]
+    if entry.encoder and (isinstance(entry, EncoderEntry) or entry.reads_images):
+        outage = outage or entry.encoder.outage
+        reports += [entry.encoder.loading] if entry.encoder.loading else []
+    return {"outage": outage, "loading": [asdict(report) for report in reports]}
+
+
 def _state(scheduler: SchedulerClient, activity: Activity) -> Json:
     layout = scheduler.serving.layout if scheduler.serving else None
     return {
-        "outage": scheduler.outage,
-        "loading": [asdict(report) for _, report in sorted(scheduler.loading.items())],
         "context_length": scheduler.serving.context_length if scheduler.serving else None,
         "layout": asdict(layout) if layout else None,
         "running": activity.num_running,

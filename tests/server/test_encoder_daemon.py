@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving("run", *(folder / name for name in ("embedder", "chat", "reranker"))) as server:
+    with serving("run", *(folder / name for name in ("embedder", "chat", "reranker")), "--web") as server:
         yield server
 
 
@@ -77,6 +77,8 @@ def test_a_killed_encoder_loses_no_request_and_text_goes_on_without_it(server):
         encoder.kill()
         wait_until(lambda: server.health() == 503)
         assert "kt-encoder has stopped" in server.http.get("/health?model=embedder").text
+        for name in ("chat", "embedder"):
+            assert server.http.get(f"/status?model={name}").json()["outage"] == "kt-encoder has stopped"
         assert server.metric("ktserve:healthy", model_name="chat", engine="encoder") == 0
         assert chat(server).status_code == 200
         supervisor.resume()

@@ -151,6 +151,11 @@ def test_each_kind_of_formula_is_drawn(source, is_display):
     assert ('display="block"' in markup(render(source)["blocks"][0])) == is_display
 
 
+@pytest.mark.parametrize("source", ["the $n$th", "so $x = 1,$ and", "$5 or $2x$", "($a$)", "$ x^2 $", "**$a$**"])
+def test_a_formula_is_found_in_its_sentence(source):
+    assert drawn(source).count("<math>") == 1
+
+
 @pytest.mark.parametrize(
     "tex",
     [

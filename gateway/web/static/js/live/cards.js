@@ -45,7 +45,7 @@ function queue({ running, waiting, totals, kv_usage: usage, layout, tiers, conte
       ? gauge(TIERS[name], `${bytes(capacity)}, measured at the next request`)
       : gauge(TIERS[name], `${bytes(used)} of ${bytes(capacity)}`, capacity ? used / capacity : 0),
   );
-  const experts = hitRate != null && gauge("Expert cache hit rate", `${percent(hitRate)} of the chosen experts were on a GPU`, hitRate);
+  const experts = hitRate != null && gauge("Expert cache hit rate", `${percent(hitRate)} found on a GPU`, hitRate);
   const remark = `A request may have ${count(context)} tokens.${tiers.length ? "" : " There is no host or disk cache."}`;
   return [figureRow(figures), pool, ...lower, experts, note(remark)];
 }

@@ -39,7 +39,7 @@ export class StatusWatcher {
       return this.poll();
     }
     if (!document.hidden) this.#timer = setTimeout(() => this.poll(), isLive || status.outage ? BUSY_MS : CALM_MS);
-    // While `ktserve run` downloads or converts, there is no gateway yet, and the status names no model.
+    // While `ktserve run` downloads or converts, or with only encoders, the status names no model and has no figures.
     const isConnected = Boolean(status.model);
     if (isConnected && !this.#isConnected) this.#onConnected();
     this.#isConnected = isConnected;
@@ -63,7 +63,7 @@ export class StatusWatcher {
     byId("live-view").classList.toggle("stale", !this.#isConnected);
     byId("figures-age").hidden = this.#isConnected;
     const time = this.#shownAt?.toLocaleTimeString();
-    setText(byId("figures-age"), time ? `These figures are not live. They are from ${time}.` : "There are no figures yet.");
+    setText(byId("figures-age"), time ? `These figures are not live. They are from ${time}.` : "No chat model has sent any figures.");
   }
 }
 
