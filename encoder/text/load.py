@@ -27,6 +27,7 @@ _NO_LIMIT = 10**9  # a tokenizer with no maximum length claims a far larger one
 
 
 def load_text_encoder(folder: Path, device: str) -> TextModel:
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         return _load(folder, device)
     except (UserError, torch.OutOfMemoryError):

@@ -45,8 +45,6 @@ class TextModel:
         lengths = torch.tensor([len(each.tokens) for each in batch], device=device)
         prompt_lengths = torch.tensor([each.num_prompt_tokens for each in batch], device=device)
         rows: Tensor = self.head(self._forward(batch), lengths, prompt_lengths)[:, : self.settings.truncate_dim]
-        if not rows.isfinite().all():
-            raise ArithmeticError("the model's output is not finite")
         return rows.cpu().numpy()
 
     def _forward(self, batch: Sequence[TextInput]) -> Tensor:

@@ -120,7 +120,7 @@ class PlainFormat(InputFormat):
         return Tokens(ids, types, sum(lengths) + num_added)
 
     def _find_frame(self, num_texts: int) -> list[_Slot]:
-        probe = self._backend.encode(*["a"] * num_texts)
+        probe = self._backend.encode("a", "a" if num_texts == 2 else None)
         frame: list[_Slot] = []
         for text, token, kind in zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True):
             if text is None or not frame or frame[-1].text != text:
