@@ -49,7 +49,7 @@ def tower_in(settings: Settings, files: ModelFiles) -> EncoderModel | None:
 def text_encoder_in(settings: Settings, files: ModelFiles, kind: TextEncoderKind) -> EncoderModel:
     """If the weights are not on this machine yet, their headers are read from the hub."""
     if not (num_weights := _count_weights(files)):
-        with locate_headers(settings) as headers:
+        with locate_headers(settings.model_copy(update={"vision": False})) as headers:
             num_weights = _count_weights(headers)
     return EncoderModel(settings.model_name or files.name, kind, settings, num_weights)
 

@@ -19,12 +19,13 @@ MODELS_VARIABLE = "KTSERVE_MODELS"  # set by `ktserve run` for the gateway and t
 
 MODEL_SOURCES = ("model", "gguf_path", "model_path")
 # Two models cannot have the same value of these.
-UNSHARED_FIELDS = (*MODEL_SOURCES, "mtp_path", "mmproj", "model_name", "scheduler_url", "engine_url")
+UNSHARED_FIELDS = (*MODEL_SOURCES, "mtp_path", "model_name", "scheduler_url", "engine_url")
 _MODEL_GROUPS = (ModelSettings, ComputeSettings, BatchingSettings, TemplateSettings, ReplySettings)
 # Those that may differ between models. The rest are the whole server's.
 MODEL_FIELDS = frozenset(
     [name for group in _MODEL_GROUPS for name in group.model_fields]
     + [*UNSHARED_FIELDS, "max_queue", "recovery_timeout", "log_prompts", "vision", "encoder_device"]
+    + ["mmproj", "image_max_tokens"]  # an embedder passes over these, so they can be flags beside one
 )
 
 

@@ -90,6 +90,7 @@ def test_a_lone_models_tower_and_its_cache_are_counted(plan):
         ("seeing --no-mmproj", "engine scheduler gateway"),
         ("blind", "engine scheduler gateway"),
         ("embedder", "encoder gateway"),
+        ("embedder --mmproj for-another-model.gguf", "encoder gateway"),
         ("embedder blind", "engine scheduler encoder gateway"),
     ],
 )

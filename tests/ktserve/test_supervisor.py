@@ -27,7 +27,9 @@ supervisor.MAX_FAILED_STARTS = 2
 supervisor._STOP_SECONDS = float(sys.argv[1])
 roles = sys.argv[2].split(",")
 daemons = [
-    child.Daemon(f"kt-{role}", "toy", {"ROLE": role}, drains=role == "gateway", model=role.partition("@")[2])
+    child.Daemon(
+        f"kt-{role}", "toy", {"ROLE": role}, role == "gateway", role.partition("@")[2], is_optional=role == "encoder"
+    )
     for role in roles
 ]
 start_logging("ktserve")
@@ -168,6 +170,14 @@ def test_a_daemon_that_never_starts_again_stops_the_server(start, home):
     assert status == 1
     assert errors.count("the model is bad") == 2
     assert errors.endswith("has failed to start 2 times in a row, so the server has stopped\n")
+
+
+def test_an_encoder_that_never_starts_again_leaves_the_rest_running(start, home):
+    server = ready(start("engine,encoder"))
+    (home / "encoder.broken").touch()
+    os.kill(seen_by(home, "encoder")["pid"], signal.SIGKILL)
+    assert any("requests for text go on" in line for line in server.stderr)
+    replace_by(signal.SIGKILL, home, "engine")
 
 
 def test_a_death_during_start_up_is_named_and_stops_the_rest(start, home):
