@@ -46,13 +46,13 @@ limits.MAX_OPEN_BODY_BYTES, limits.MAX_HELD_LOGPROBS, limits.MAX_DETOKENIZED_BYT
 HOLD_LARGE_COUNTS = """
 import pathlib, time
 from gateway.dialects import tokens
-count_tokens = tokens.count_tokens
-def held(fields, *rest):
+validate = tokens.validate
+def held(schema, fields, *rest):
     while "hold" in fields and not pathlib.Path(fields["hold"]).exists():
         pathlib.Path(fields["hold"] + ".held").touch()
         time.sleep(0.01)
-    return count_tokens(fields, *rest)
-tokens.count_tokens = held
+    return validate(schema, fields, *rest)
+tokens.validate = held
 """
 
 

@@ -77,8 +77,9 @@ def running_encoder(folder, runtime_dir):
 
 @pytest.fixture(scope="module")
 def shared_server(folder):
+    settings = {"allowed_media_domains": "127.0.0.1", "log_prompts": True, "web": True}
     with (
-        running_gateway(folder, allowed_media_domains="127.0.0.1", log_prompts=True, web=True) as gateway,
+        running_gateway(folder, prelude="import os; os.environ['no_proxy'] = '*'", **settings) as gateway,
         running_encoder(folder, gateway.scheduler_socket.parent),
         gateway.scheduled(CONTEXT, VOCAB_SIZE) as scheduler,
     ):

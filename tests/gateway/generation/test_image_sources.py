@@ -17,7 +17,8 @@ LETTERS = base64.b64encode(FILE).decode()
 
 
 @pytest.fixture
-def host():
+def host(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
     with image_host(FILE) as server:
         yield server
 
