@@ -79,6 +79,8 @@ def _write_transformer(folder, auto_class, architecture, **config):
     torch.manual_seed(0)
     own = {
         "qwen3": {"head_dim": 8, "num_key_value_heads": 1},
+        "gemma3_text": {"head_dim": 8, "num_key_value_heads": 1, "use_bidirectional_attention": True},
+        "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": WIDTH},
         "t5": {"d_kv": 8, "d_ff": 32},
     }.get(architecture, {})
     config = transformers.AutoConfig.for_model(architecture, pad_token_id=0, **_SIZES, **own, **config)
@@ -94,4 +96,5 @@ def _tokenizer(architecture):
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.TemplateProcessing("$A [SEP]", "$A [SEP] $B [SEP]", [("[SEP]", 3)])
     special = {"pad_token": "[PAD]", "eos_token": "[SEP]", "unk_token": "[UNK]"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, padding_side="left", **special)
+    side = "left" if architecture == "qwen3" else "right"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, padding_side=side, **special)

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from encoder.interface import TextInput
+from encoder.packed_linear import pack_linears
 from encoder.text.declarations import ModelSettings, Task, TransformerSettings, read_declaration
 from encoder.text.heads import Head, activation_named
 from encoder.text.model import TextModel
@@ -50,6 +51,8 @@ def _load(folder: Path, device: str) -> TextModel:
     _refuse_own_code(base)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base, **_LOCAL)
     transformer = _load_transformer(base, task, tokenizer)
+    if device == "cpu":
+        pack_linears(transformer.base_model)
     if is_reranker:
         head.layers.append(activation_named(_score_activation(settings, transformer.config), folder))
     model = TextModel(

@@ -109,6 +109,9 @@ EMBEDDERS = {
         "settings": PROMPTS,
     },
     "roberta": {"architecture": "xlm-roberta"},
+    "mpnet": {"architecture": "mpnet"},
+    "modernbert": {"architecture": "modernbert"},
+    "gemma": {"architecture": "gemma3_text"},
     "encoder of a T5": {"architecture": "t5"},
 }
 
@@ -151,6 +154,7 @@ RERANKERS = {
     "oldest": lambda folder: write_reranker(folder, sbert_ce_default_activation_function="torch.nn.Identity"),
     "older": lambda folder: write_reranker(folder, sentence_transformers={"activation_fn": "torch.nn.Tanh"}),
     "decoder": lambda folder: write_reranker(folder, architecture="qwen3"),
+    "deberta": lambda folder: write_reranker(folder, architecture="deberta-v2"),
     "yes or no": write_yes_or_no_reranker,
 }
 
