@@ -50,6 +50,21 @@ MIGRATIONS: Sequence[Migration] = [
         "DROP TABLE old_records",
         "ALTER TABLE responses ADD COLUMN owner TEXT NOT NULL DEFAULT '*'",
     ],
+    # A chat's messages become a tree: each names its parent, and the chat names the last one of the version in use.
+    # A message's record id is its chat's id, a slash and its own. A damaged body is left for its reader to report.
+    [
+        """UPDATE records SET body = json_set(body, '$.parent', coalesce((
+            SELECT substr(earlier.id, length(earlier.parent) + 2) FROM records AS earlier
+            WHERE (earlier.parent, earlier.kind, earlier.owner) = (records.parent, records.kind, records.owner)
+                AND earlier.position < records.position
+            ORDER BY earlier.position DESC LIMIT 1
+        ), '')) WHERE kind = 'conversation.message' AND json_valid(body)""",
+        """UPDATE records SET body = json_set(body, '$.model', '', '$.current', coalesce((
+            SELECT substr(message.id, length(message.parent) + 2) FROM records AS message
+            WHERE (message.parent, message.kind, message.owner) = (records.id, 'conversation.message', records.owner)
+            ORDER BY message.position DESC LIMIT 1
+        ), '')) WHERE kind = 'conversation' AND json_valid(body)""",
+    ],
 ]
 
 

@@ -61,8 +61,9 @@ class Records:
             raise not_found(kind.noun, record_id)
         return found[0]
 
-    def has(self, record_id: str) -> bool:
-        return self._where("SELECT 1 FROM records", "id = ?", record_id).fetchone() is not None
+    def has(self, record_id: str, kind: Kind | None = None) -> bool:
+        row = self._where("SELECT kind FROM records", "id = ?", record_id).fetchone()
+        return row is not None and (kind is None or row[0] == kind.name)
 
     def update(self, record: Json, /, **changes: object) -> Json:
         record = record | changes

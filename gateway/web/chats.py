@@ -1,37 +1,36 @@
 """The routes under /conversations, where the web page keeps its chats. They generate nothing.
 
-A page that is being left cannot wait for an answer. So it names its chats and messages itself, and its saves may arrive
-twice or out of order: a chat takes each id once, and the ids of dropped messages and deleted chats are remembered.
+A page that is being left cannot wait for an answer. So it names its chats, messages and images itself, and its saves
+may arrive twice or out of order: a chat takes each id once, and the ids of deleted chats are remembered.
 """
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
 import secrets
-import time
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from fastapi import Response
 from pydantic import AfterValidator, Field
 
-from gateway.dialects.common.schema import Count, History, Label, Schema
-from gateway.errors import ApiError, bad_field
+from gateway.dialects.common.schema import Count, History, Label, Many, Schema
+from gateway.errors import bad_field
 from gateway.http.store_routes import Routes, json_response
 from gateway.json_encoding import Json, to_json
 from gateway.limits import MAX_MESSAGES
 from gateway.request import Caller
+from gateway.store.chats import CHAT, StoredChat
 from gateway.store.database import StoreDisabled, Tables
 from gateway.store.paging import Paging
-from gateway.store.records import Kind, not_found
+from gateway.web.search import search_chats
 
-_CHAT = Kind("conversation", "chat")
-_MESSAGE = Kind("conversation.message", "msg")
-_DROPPED = Kind("conversation.dropped", "msg")
-_DELETED = Kind("conversation.deleted", "chat")
 _MAX_FIGURES_BYTES = 16 * 2**10
+_MAX_IMAGES = 64  # in a message
 _TITLE_LENGTH = 60  # of one that is taken from a message
 
 ChatId = Annotated[str, Field(pattern=r"^chat_[0-9a-f]{30}$")]
 MessageId = Annotated[str, Field(pattern=r"^[0-9A-Za-z_-]{1,64}$")]
+ImageId = MessageId
+Place = Annotated[str, Field(pattern=r"^[0-9A-Za-z_-]{0,64}$")]  # a message's id, or empty for the start of the chat
 
 
 def _few_enough(figures: Json) -> Json:
@@ -40,16 +39,33 @@ def _few_enough(figures: Json) -> Json:
     return figures
 
 
+class NamedImage(Schema):
+    id: ImageId
+    name: Label = ""
+
+
+class NewImage(Schema):
+    id: ImageId
+    url: str = Field(pattern=r"^data:image/(png|jpeg|webp|gif);base64,[0-9A-Za-z+/]+={0,2}$")
+
+
 class KeptMessage(Schema):
     id: MessageId = Field(default_factory=lambda: f"msg_{secrets.token_hex(15)}")
+    parent: Place | None = None
     role: Literal["system", "user", "assistant"]
     content: str = ""
     reasoning: str = ""
     figures: Annotated[dict[str, Any], AfterValidator(_few_enough)] = {}
+    images: Annotated[Many[NamedImage], Field(max_length=_MAX_IMAGES)] = []
+
+    def stored(self) -> Json:
+        return self.model_dump(exclude={"id", "parent"} if self.images else {"id", "parent", "images"})
 
 
 class MoreMessages(Schema):
     messages: History[KeptMessage]
+    current: Place | None = None
+    model: Label | None = None
     keep: Count | None = None
     replacing: History[MessageId] | None = None
 
@@ -66,13 +82,17 @@ class NewTitle(Schema):
 
 class ConversationPaging(Paging):
     limit: int = Field(100, ge=1, le=1000)
+    search: Label = ""
 
 
 def add_chat_routes(routes: Routes) -> None:
-    async def list_chats(caller: Caller, paging: Paging) -> Response:
+    async def list_chats(caller: Caller, paging: ConversationPaging) -> Response:
         """This is how the page learns whether anything is kept, and under which name."""
         try:
-            page = await routes.store.run(lambda tables: tables.records.page(_CHAT, paging), caller.key_name)
+            if paging.search:
+                page = await search_chats(routes.store, caller.key_name, paging.search, paging)
+            else:
+                page = await routes.store.run(lambda tables: tables.records.page(CHAT, paging), caller.key_name)
         except StoreDisabled as refusal:
             page = {"stored": False, "reason": refusal.message, "data": [], "has_more": False}
         return json_response(to_json({"stored": True, "owner": caller.key_name} | page))
@@ -84,81 +104,67 @@ def add_chat_routes(routes: Routes) -> None:
             ("GET /conversations/{chat_id}", _read, None),
             ("PATCH /conversations/{chat_id}", _rename, NewTitle),
             ("DELETE /conversations/{chat_id}", _delete, None),
+            ("GET /conversations/{chat_id}/tree", _read_tree, None),
             ("POST /conversations/{chat_id}/messages", _extend, MoreMessages),
+            ("POST /conversations/{chat_id}/images", _add_image, NewImage),
+            ("GET /conversations/{chat_id}/images/{image_id}", _read_image, None),
         ]
     )
 
 
 def _create(tables: Tables, new: NewConversation) -> Json:
-    if new.id and tables.records.has(_deletion_id(new.id)):
-        raise not_found(_CHAT.noun, new.id)
-    if new.id and tables.records.has(new.id):
-        return _extend(tables, new, new.id)
-    chat = tables.records.add(_CHAT, {"title": new.title, "updated_at": int(time.time())}, record_id=new.id)
-    return _extend(tables, new, chat["id"])
+    return _save(StoredChat.open_or_create(tables.records, new.id, new.title), new)
 
 
 def _read(tables: Tables, chat_id: str) -> Json:
-    chat = tables.records.get(_CHAT, chat_id)
-    records = tables.records.within(chat_id, _MESSAGE)
-    return chat | {"messages": [{"id": _message_id(record), **record["message"]} for record in records]}
+    chat = StoredChat(tables.records, chat_id)
+    return chat.summary | {"messages": chat.path()}
+
+
+def _read_tree(tables: Tables, chat_id: str) -> Json:
+    chat = StoredChat(tables.records, chat_id)
+    return chat.summary | {"messages": chat.tree()}
 
 
 def _rename(tables: Tables, new: NewTitle, chat_id: str) -> Json:
-    return tables.records.update(tables.records.get(_CHAT, chat_id), title=new.title)
+    return StoredChat(tables.records, chat_id).update(title=new.title)
 
 
 def _delete(tables: Tables, chat_id: str) -> Json:
-    chat = tables.records.get(_CHAT, chat_id)
-    tables.records.add(_DELETED, {}, record_id=_deletion_id(chat_id), like=chat_id)
-    return tables.records.delete(chat)
+    return StoredChat(tables.records, chat_id).delete()
 
 
 def _extend(tables: Tables, more: MoreMessages, chat_id: str) -> Json:
-    chat = tables.records.get(_CHAT, chat_id)
-    by_record_id = {_record_id(chat_id, message.id): message for message in more.messages}
-    new = {record_id: message for record_id, message in by_record_id.items() if not tables.records.has(record_id)}
-    if more.messages and not new:
-        return chat
-    if more.keep is not None:
-        _replace_after(tables, chat_id, more.keep, more)
-    if tables.records.count(_MESSAGE, chat_id) + len(new) > MAX_MESSAGES:
+    return _save(StoredChat(tables.records, chat_id), more)
+
+
+def _add_image(tables: Tables, image: NewImage, chat_id: str) -> Json:
+    StoredChat(tables.records, chat_id).add_image(image.id, image.url)
+    return {"id": image.id}
+
+
+def _read_image(tables: Tables, chat_id: str, image_id: str) -> Json:
+    return {"id": image_id, "url": StoredChat(tables.records, chat_id).image_url(image_id)}
+
+
+def _save(chat: StoredChat, more: MoreMessages) -> Json:
+    given = {message.id: message for message in more.messages}
+    new = [message for message in given.values() if not chat.has_seen(message.id)]
+    if given and not new:  # a repeated or overtaken save, whose `current` and `model` are stale
+        return chat.summary
+    if chat.num_messages() + len(new) > MAX_MESSAGES:
         raise bad_field("messages", f"a conversation may have {MAX_MESSAGES} messages")
-    for record_id, message in new.items():
-        tables.records.add(_MESSAGE, {"message": message.model_dump(exclude={"id"})}, chat_id, record_id)
-    tables.records.make_newest(chat)
-    return tables.records.update(chat, title=chat["title"] or _title(more.messages), updated_at=int(time.time()))
-
-
-def _replace_after(tables: Tables, chat_id: str, keep: int, more: MoreMessages) -> None:
-    """Drops what follows the first `keep` messages, but for those that the request has again."""
-    if keep > (count := tables.records.count(_MESSAGE, chat_id)):
-        raise ApiError(409, f"keep: the conversation has only {count} messages", param="keep", code="conflict")
-    staying = {message.id for message in more.messages}
-    following = {_message_id(record): record for record in tables.records.after_first(_MESSAGE, chat_id, keep)}
-    going = (following.keys() if more.replacing is None else set(more.replacing)) - staying
-    if following.keys() - staying - going:
-        reason = "replacing: the conversation has other messages after those to keep"
-        raise ApiError(409, reason, param="replacing", code="conflict")
-    for message_id in going:
-        if message_id in following:
-            tables.records.delete(following[message_id])
-        if not tables.records.has(record_id := _record_id(chat_id, message_id)):
-            tables.records.add(_DROPPED, {}, chat_id, record_id)
-
-
-def _record_id(chat_id: str, message_id: str) -> str:
-    """A message's id is unique only in its chat."""
-    return f"{chat_id}/{message_id}"
-
-
-def _deletion_id(chat_id: str) -> str:
-    """Not the chat's own id, which may still be a client's place in the list."""
-    return f"deleted/{chat_id}"
-
-
-def _message_id(record: Json) -> str:
-    return str(record["id"].rpartition("/")[2])
+    end = chat.summary["current"] if more.keep is None else chat.cut(more.keep, given, more.replacing)
+    for message in new:
+        chat.add(message.id, end if message.parent is None else message.parent, message.stored())
+        end = message.id
+    if new or more.keep is not None:
+        chat.note_writing()
+    return chat.update(
+        title=chat.summary["title"] or _title(more.messages),
+        current=end if more.current is None else chat.require("current", more.current),
+        model=chat.summary["model"] if more.model is None else more.model,
+    )
 
 
 def _title(messages: Sequence[KeptMessage]) -> str:

@@ -102,3 +102,71 @@ def test_the_list_starts_with_the_chat_last_written_in(http):
 def test_bad_figures_are_named(http, figures):
     response = http.post("/conversations", content=f'{{"messages": [{{"role": "user", "figures": {figures}}}]}}')
     assert (response.status_code, response.json()["error"]["param"]) == (400, "messages[0].figures")
+
+
+def tree(http, path):
+    return {message["id"]: message["parent"] for message in http.get(f"{path}/tree").json()["messages"]}
+
+
+def test_versions_are_kept_and_one_is_in_use(http):
+    path = create(http, messages=named("abc"), model="big")
+    edit = [named("d")[0] | {"parent": "a"}, *named("e")]
+    http.post(f"{path}/messages", json={"messages": edit})
+    assert (contents(http, path), tree(http, path)) == ("ade", {"a": "", "b": "a", "c": "b", "d": "a", "e": "d"})
+
+    newer = create(http, title="Newer")
+    http.post(f"{path}/messages", json={"messages": [], "current": "c", "model": "small"})
+    http.post(f"{path}/messages", json={"messages": edit, "current": "e", "model": "big"})  # a late repetition
+    assert (contents(http, path), http.get(path).json()["model"]) == ("abc", "small")
+    assert titles(http, limit=1) == [http.get(newer).json()["title"]]  # looking at a version is not writing
+
+
+def test_what_keep_sets_aside_stays_as_a_version(http):
+    path = create(http, messages=named("abc"))
+    http.post(f"{path}/messages", json={"messages": named("cd"), "keep": 1})
+    assert (contents(http, path), tree(http, path)) == ("acd", {"a": "", "b": "a", "c": "a", "d": "c"})
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"messages": [named("b")[0] | {"parent": "b"}]}, "parent"),
+        ({"messages": named("b"), "current": "x"}, "current"),
+        ({"messages": named("b"), "keep": 1, "replacing": ["x"], "current": "x"}, "current"),
+    ],
+)
+def test_a_save_that_names_a_missing_message_changes_nothing(http, body, param):
+    path = create(http, messages=named("a"))
+    refusal = http.post(f"{path}/messages", json=body)
+    assert (refusal.status_code, refusal.json()["error"]["param"], tree(http, path)) == (409, param, {"a": ""})
+
+
+def test_an_image_is_stored_beside_its_message_and_goes_with_its_chat(http):
+    image, images = {"id": "a", "url": "data:image/png;base64,AAAA"}, [{"id": "a", "name": "shot.png"}]
+    chat_id = f"chat_{secrets.token_hex(15)}"
+    path = create(http, id=chat_id, messages=[named("a")[0] | {"images": images}])
+    assert http.get(f"{path}/images/a").status_code == 404
+    assert [http.post(f"{path}/images", json=image).status_code for _ in range(2)] == [200, 200]
+    assert (http.get(f"{path}/images/a").json(), http.get(path).json()["messages"][0]["images"]) == (image, images)
+    for url in ("/metrics", "data:image/svg+xml;base64,AAAA", "data:image/png;base64,<"):
+        assert http.post(f"{path}/images", json={"id": "b", "url": url}).json()["error"]["param"] == "url"
+    http.delete(path)
+    assert (http.get(f"{path}/images/a").status_code, http.post(f"{path}/images", json=image).status_code) == (404, 404)
+
+
+def test_search_finds_all_words_in_titles_and_in_any_version(http):
+    def found(words, **query):
+        page = http.get("/conversations", params={"search": words, **query}).json()
+        return [(chat["title"], chat["excerpt"]) for chat in page["data"]], page["has_more"]
+
+    text = f"{'x' * 50} is 100% (C++)\nCafe\u0301 {'y' * 80}"
+    path = create(http, title="Quokka one", messages=[{"role": "user", "content": text}])
+    http.post(f"{path}/messages", json={"messages": named("b"), "keep": 0})
+    others = [create(http, title="Quokka two" if number == 22 else "Filler") for number in range(25)]
+    first, second = ("Quokka one", ""), ("Quokka two", "")
+    assert found(" QUOKKA ") == ([second, first], False)
+    assert found("quokka", limit=1) == ([second], True)
+    assert found("quokka", after=others[22].rpartition("/")[2]) == ([first], False)
+    assert found("quokka", before=path.rpartition("/")[2]) == ([second], False)
+    assert found("CAFÉ quokka (c++)") == ([("Quokka one", f"…{'x' * 15} is 100% (C++) Café {'y' * 69}…")], False)
+    assert found("quokka 1%0") == found("quokka .*") == found("quokka content") == ([], False)

@@ -8,6 +8,7 @@ import sqlite3
 import pytest
 
 from gateway.store.file import FILE_NAME
+from gateway.store.migrations import MIGRATIONS
 from tests.gateway.dialects.agent import FULL_TURN
 from tests.gateway.harness import says, wait_until
 from tests.gateway.store.threads import TOOLS, last_prompt
@@ -194,6 +195,6 @@ def test_what_version_1_stored_is_every_keys(ask, get, folder, scheduler):
     get("key-ada", f"DELETE /conversations/{DOOMED_CHAT}")
     assert ask("key-bob", "POST /conversations", id=DOOMED_CHAT).status_code == 404
     with contextlib.closing(sqlite3.connect(folder / FILE_NAME)) as connection:
-        assert connection.execute("PRAGMA user_version").fetchone() == (2,)
+        assert connection.execute("PRAGMA user_version").fetchone() == (len(MIGRATIONS),)
         assert not connection.execute("SELECT * FROM records WHERE parent = ?", [DOOMED_CHAT]).fetchall()
         assert not connection.execute("PRAGMA foreign_key_check").fetchall()

@@ -8,13 +8,35 @@ from tests.gateway.harness import wait_until
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
+# The page hears of no save until it is mended or left. Each arrives or not, and fails or stays unanswered.
+BREAK_SAVES = """([arrives, fails]) => {
+    const real = (window.realFetch = fetch);
+    window.fetch = async (address, options) => {
+        if (options.method !== "POST" || !address.includes("conversations")) return real(address, options);
+        if (arrives) await real(address, options);
+        if (fails) throw new TypeError("Failed to fetch");
+        return new Promise(() => {});
+    };
+}"""
+
 
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def box(page):
+    return page.get_by_role("textbox", name="Message", exact=True)
+
+
+def another_tab(page, address="/"):
+    """It shares the browser's storage with `page`."""
+    tab = page.context.new_page()
+    tab.goto(address)
+    return tab
+
+
 def send(page, text):
-    page.get_by_role("textbox", name="Message", exact=True).fill(text)
+    box(page).fill(text)
     page.keyboard.press("Enter")
 
 

@@ -7,7 +7,7 @@ import pytest
 from ktcore.messages import RequestUpdate
 from tests.gateway.dialects.agent import prompt_of
 from tests.gateway.harness import running_gateway, says, stays_silent, wait_until
-from tests.gateway.web.actions import await_stored, button, expect, expect_messages, send
+from tests.gateway.web.actions import another_tab, await_stored, box, button, expect, expect_messages, send
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def test_a_conversation_by_keyboard_survives_a_reload(visit, gateway, scheduler)
     button(page, "Copy code").click()
     wait_until(lambda: page.evaluate("navigator.clipboard.readText()") == "x = 1")
 
-    button(page, "Rename one").press("Enter")
+    button(page, "Rename one two").press("Enter")
     page.get_by_label("Title").fill("<b>Mine</b>")
     page.keyboard.press("Enter")
     expect(page).to_have_title("<b>Mine</b> · ktserve")
@@ -73,10 +73,9 @@ def test_stop_regenerate_edit_and_failures(visit, gateway, scheduler):
 
     send(page, "forbidden")
     expect(page.get_by_role("alert")).to_contain_text("Not that word")
+    expect(box(page)).to_have_value("forbidden")
     scheduler.script = says("Half", finishes=False)
-    button(page, "Edit").last.click()
-    page.get_by_label("Edited message").fill("allowed")
-    button(page, "Replace from here").click()
+    send(page, "allowed")
     assert prompt_of(scheduler.next_submit()) == "|user:story;|assistant:Hello;|user:allowed;|assistant:"
     expect_messages(page, "story", "Hello", "allowed", "Half")
     page.reload()  # in mid-reply
@@ -146,6 +145,15 @@ def test_a_key_settings_and_no_store(visit, thinking_model, tmp_path):
         expect_messages(page)
         expect(page.locator("html")).to_have_css("color-scheme", "dark")
         assert "sésame" not in page.evaluate("JSON.stringify(localStorage)") and not list(tmp_path.iterdir())
+
+        other = another_tab(page)
+        other.get_by_label("API key").fill("sésame")
+        other.keyboard.press("Enter")
+        button(other, "Settings").click()
+        button(other, "Forget the key").click()
+        for tab in (other, page):
+            expect(tab.get_by_text("This server needs a key")).to_be_visible()
+            assert "sésame" not in tab.evaluate("JSON.stringify([localStorage, sessionStorage])")
 
 
 def test_settings_hold_for_a_message_sent_before_the_next_frame(visit, gateway, scheduler):

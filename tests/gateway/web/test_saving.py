@@ -5,20 +5,19 @@ import signal
 import pytest
 
 from tests.gateway.harness import running_gateway, says, wait_until
-from tests.gateway.web.actions import address_of, await_stored, button, expect, expect_messages, send, stored
+from tests.gateway.web.actions import (
+    BREAK_SAVES,
+    address_of,
+    await_stored,
+    button,
+    expect,
+    expect_messages,
+    send,
+    stored,
+)
 
 pytestmark = pytest.mark.slow
 
-# The page hears of no save until it is mended or left. Each arrives or not, and fails or stays unanswered.
-BREAK_SAVES = """([arrives, fails]) => {
-    const real = (window.realFetch = fetch);
-    window.fetch = async (address, options) => {
-        if (options.method !== "POST" || !address.includes("conversations")) return real(address, options);
-        if (arrives) await real(address, options);
-        if (fails) throw new TypeError("Failed to fetch");
-        return new Promise(() => {});
-    };
-}"""
 MEND_SAVES = "() => { window.fetch = realFetch; document.dispatchEvent(new Event('visibilitychange')); }"
 # The page catches up. This resolves once the server has answered for `path`, which the page hears at `release()`.
 HOLD_ANSWER = """(path) => new Promise((onHeld) => {
@@ -51,21 +50,16 @@ def after_one_turn(visit, gateway):
     return page
 
 
-def test_a_stale_tab_adds_to_a_conversation_and_drops_nothing(visit, gateway, scheduler):
-    first = visit(gateway.port)
-    send(first, "a")
-    await_stored(first, gateway.http, "a", "Hello")
+def test_a_stale_browser_adds_a_version_and_drops_nothing(visit, gateway, scheduler):
+    first = after_one_turn(visit, gateway)
     second = visit(gateway.port, first.url)
     send(second, "b")
     await_stored(second, gateway.http, "a", "Hello", "b", "Hello")
     send(first, "c")
-    await_stored(first, gateway.http, "a", "Hello", "b", "Hello", "c", "Hello")
-
-    scheduler.script = says("Anew")
-    button(second, "Regenerate").click()
-    expect(second).not_to_have_url(first.url)
-    await_stored(second, gateway.http, "a", "Hello", "b", "Anew")
-    await_stored(first, gateway.http, "a", "Hello", "b", "Hello", "c", "Hello")
+    await_stored(first, gateway.http, "a", "Hello", "c", "Hello")
+    first.reload()
+    button(first, "Previous version").click()
+    expect_messages(first, "a", "Hello", "b", "Hello")
 
 
 @pytest.mark.parametrize("arrives", [False, True])
@@ -81,6 +75,7 @@ def test_a_save_that_fails_is_made_good_once(visit, gateway, scheduler, arrives,
     expect(page.locator("#alert")).to_contain_text("not saved")
     page.evaluate(MEND_SAVES)
     await_stored(page, gateway.http, *before, "b", "Hello")
+    expect(page.locator("#alert")).to_be_hidden()
     send(page, "c")
     await_stored(page, gateway.http, *before, "b", "Hello", "c", "Hello")
     assert len(gateway.http.get("/conversations").json()["data"]) == num_chats + is_first
@@ -138,7 +133,9 @@ def test_a_late_save_undoes_nothing_that_was_done_elsewhere(visit, gateway, sche
         expect(page.locator("#alert")).to_contain_text("cannot be opened")
         assert gateway.http.get("/conversations").json()["data"][:1] == newest
     else:
-        expect_messages(page, "a", "Hello", "b", "Half")
+        expect_messages(page, "a", "Half")
+        button(page, "Previous version").click()
+        expect_messages(page, "a", "Hello", "b")
     assert outbox(page) == []
 
 
@@ -207,7 +204,7 @@ def test_a_late_answer_brings_no_old_title_back(visit, gateway):
     page = visit(gateway.port, f"/web/#{chat_id}")
     expect(page).to_have_title("Before · ktserve")
     gateway.http.post(f"/conversations/{chat_id}/messages", json={"messages": [{"role": "user", "content": "a"}]})
-    page.evaluate(HOLD_ANSWER, chat_id)
+    page.evaluate(HOLD_ANSWER, f"{chat_id}/tree")
     button(page, "Rename Before").press("Enter")
     page.get_by_label("Title").fill("After")
     page.keyboard.press("Enter")

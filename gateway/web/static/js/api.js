@@ -28,6 +28,10 @@ export function noteOwner(listing) {
   owner = listing.owner ?? owner;
 }
 
+export async function learnOwner() {
+  if (owner === null) noteOwner(await call("GET", "conversations?limit=1"));
+}
+
 function request(path, options) {
   const authorization = apiKey && { Authorization: `Bearer ${asHeader(apiKey)}` };
   const headers = { "Content-Type": "application/json", ...authorization };

@@ -1,7 +1,7 @@
 // The questions that the page asks.
 
 import { byId } from "./dom.js";
-import { apiKey, preferences, savePreferences, setApiKey } from "./preferences.js";
+import { apiKey, forgetApiKey, preferences, savePreferences, setApiKey } from "./preferences.js";
 
 /** Resolves to the form's fields, or to null if the dialog is cancelled. */
 function ask(id, values = {}) {
@@ -31,12 +31,10 @@ export async function askForKey() {
 
 export async function editSettings() {
   byId("forget-key").hidden = !apiKey;
-  byId("forget-key").onclick = () => {
-    setApiKey("");
-    location.reload();
-  };
-  const answer = await ask("settings-dialog", preferences);
-  if (answer) savePreferences(answer);
+  byId("forget-key").onclick = forgetApiKey;
+  const before = { ...preferences }; // another tab may change them while the dialog is open
+  const answer = await ask("settings-dialog", before);
+  if (answer) savePreferences(Object.fromEntries(Object.entries(answer).filter(([name, value]) => value !== before[name])));
 }
 
 export async function askForTitle(title) {

@@ -4,6 +4,8 @@ const FOLLOW_PIXELS = 60;
 
 export const byId = (id) => document.getElementById(id);
 
+export const hasKeyboard = () => matchMedia("(hover: hover)").matches;
+
 /** `attributes` may hold listeners, as in `onclick`. Children that are null or false are left out. */
 export function element(tag, attributes = {}, children = []) {
   const node = document.createElement(tag);
@@ -63,12 +65,4 @@ async function copy(text) {
     holder.remove();
     focused.focus();
   }
-}
-
-/** Shows a problem that belongs to no message, until it is dismissed. */
-export function alertUser(text) {
-  const box = byId("alert");
-  const dismiss = element("button", { onclick: () => (box.hidden = true) }, "Dismiss");
-  box.hidden = false;
-  box.replaceChildren(element("span", {}, text), dismiss);
 }

@@ -1,15 +1,18 @@
 // Joins the parts. The address's fragment says what is shown: #live, a conversation's id, or else a new chat.
 
+import { alertUser, clearAlert } from "./alerts.js";
+import { sweepImages } from "./chat/image-store.js";
 import { Library } from "./chat/library.js";
-import { showChats } from "./chat/sidebar.js";
+import { connectSidebar, showChats } from "./chat/sidebar.js";
 import { ChatView } from "./chat/view.js";
+import { dropStrayClick } from "./clicks.js";
 import { editSettings } from "./dialogs.js";
-import { alertUser, byId } from "./dom.js";
+import { byId } from "./dom.js";
 import { StatusWatcher } from "./live/status.js";
 import { models } from "./models.js";
-import { applyTheme, preferences, savePreferences } from "./preferences.js";
+import { applyTheme, followOtherTabs, preferences, savePreferences } from "./preferences.js";
 
-const library = new Library(refresh);
+const library = new Library({ onChange: refresh, onGone: leaveChat });
 const view = new ChatView();
 const watcher = new StatusWatcher(() => library.list());
 
@@ -19,19 +22,37 @@ const isLive = () => location.hash === "#live";
 
 function refresh() {
   const chat = isLive() ? null : view.chat;
-  if (chat?.messages.length && location.hash === shownHash) {
+  if (chat && !chat.isBlank && location.hash === shownHash) {
     shownHash = `#${chat.address}`;
     history.replaceState(null, "", shownHash);
   }
   document.title = `${chat?.title || (isLive() ? "Live view" : "New chat")} · ktserve`;
-  showChats(library, chat, (deleted) => deleted === view.chat && !isLive() && (location.hash = "new"));
+  if (chat) showModel(chat.model);
+  showChats(library, chat);
   view.update();
+}
+
+function leaveChat(gone) {
+  if (gone === view.chat && !isLive() && location.hash === shownHash) location.hash = "new";
+}
+
+function showModel(name) {
+  const before = models.shown;
+  models.show(name);
+  if (models.shown !== before) watcher.poll();
+}
+
+function chooseModel(model) {
+  savePreferences({ model });
+  if (isLive()) showModel(model);
+  else view.chat?.chooseModel(model);
 }
 
 async function navigate() {
   const { hash } = location;
+  clearAlert("opening");
   const chat = isLive() ? null : await library.open(hash.slice(1)).catch((error) => {
-    alertUser(`That conversation cannot be opened. ${error.message}`);
+    alertUser("opening", `That conversation cannot be opened. ${error.message}`, navigate);
     return library.blank();
   });
   if (hash !== location.hash) return; // the user has moved on meanwhile
@@ -40,7 +61,7 @@ async function navigate() {
   byId("live-view").hidden = !isLive();
   byId("chat-view").hidden = isLive();
   byId("live-link").ariaCurrent = isLive() ? "page" : null;
-  if (chat) view.show(chat);
+  if (chat) view.show((library.shown = chat));
   watcher.poll();
   refresh();
 }
@@ -56,34 +77,34 @@ function setDrawer(isOpen) {
 function onKey(event) {
   if (event.key !== "Escape" || event.isComposing || document.querySelector("dialog[open]")) return;
   if (byId("main").inert) setDrawer(false);
-  else if (!isLive()) view.chat?.stop();
+  else if (!isLive() && event.target !== byId("search")) view.chat?.stop();
 }
 
-/** Another tab may have changed things. */
-async function catchUp() {
+function onReturn() {
   if (document.hidden) return;
+  followOtherTabs();
   watcher.poll();
-  await library.list();
-  await view.chat?.load().catch(() => {});
+  library.catchUp();
 }
 
 applyTheme();
 models.show(preferences.model);
-byId("model-choice").addEventListener("change", ({ target }) => {
-  savePreferences({ model: target.value });
-  models.show(target.value);
-  watcher.poll();
-});
+models.onChange = refresh;
+connectSidebar(library);
+byId("model-choice").onchange = ({ target }) => chooseModel(target.value);
 byId("menu").onclick = () => setDrawer(true);
 byId("scrim").onclick = () => setDrawer(false);
 byId("sidebar").onclick = (event) => {
   if (event.target.closest("a")?.hash === location.hash) navigate(); // there will be no hashchange
 };
 byId("open-settings").onclick = editSettings;
-byId("more-chats").onclick = () => library.list({ older: true });
 matchMedia("(max-width: 48rem)").onchange = () => setDrawer(false);
+addEventListener("click", dropStrayClick, { capture: true });
+addEventListener("storage", followOtherTabs);
+addEventListener("online", () => library.retrySaves());
 addEventListener("keydown", onKey);
 addEventListener("hashchange", navigate);
 addEventListener("pagehide", () => library.leave());
-document.addEventListener("visibilitychange", catchUp);
+document.addEventListener("visibilitychange", onReturn);
 navigate();
+sweepImages();

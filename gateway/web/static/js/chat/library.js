@@ -1,56 +1,95 @@
 // The conversations that this tab knows: the server's, and those that are only here.
 
-import { call, isMissing, noteOwner } from "../api.js";
-import { alertUser } from "../dom.js";
+import { alertUser, clearAlert } from "../alerts.js";
+import { call, isMissing, learnOwner, noteOwner } from "../api.js";
+import { SERVER_PATH } from "../preferences.js";
 import { Chat } from "./chat.js";
-import { isStoredAddress } from "./copy.js";
+import { eraseDrafts } from "./draft.js";
+import { isStoredAddress } from "./ids.js";
 import { deliverOutbox } from "./outbox.js";
+
+const PAGE_LENGTH = 100;
+const MAX_PAGE_LENGTH = 1000;
 
 export class Library {
   isStoring = true;
   note = ""; // why nothing is stored
   olderThan = null; // the id after which the server has more to list
+  shown = null; // the conversation that is open
+  words = ""; // that the listed conversations were searched for
+  excerpts = new Map(); // for each conversation that the server has listed, where it has those words
+  #wantedWords = "";
   #chats = new Set();
   #blank = null;
-  #numEdits = 0; // renamings and deletions
+  #numEdits = 0; // renamings and deletions, and whatever other tabs did
+  #onGone;
+  #otherTabs = new BroadcastChannel(`ktserve.chats ${SERVER_PATH}`);
 
-  constructor(onChange) {
+  constructor({ onChange, onGone }) {
     this.changed = onChange;
+    this.#onGone = onGone;
+    this.#otherTabs.onmessage = () => {
+      this.#numEdits++;
+      if (!document.hidden) this.catchUp();
+    };
   }
 
   get chats() {
-    return [...this.#chats].filter((chat) => chat.id || chat.messages.length).sort((a, b) => b.updatedAt - a.updatedAt);
+    const isFound = (chat) => !this.words || this.excerpts.has(chat) || hasWords(chat, this.words);
+    return [...this.#chats].filter((chat) => !chat.isBlank && isFound(chat)).sort((a, b) => b.updatedAt - a.updatedAt);
   }
 
   /** The same one until it is used, so that its draft stays. */
   blank() {
-    if (!this.#blank || this.#blank.messages.length) this.#chats.add((this.#blank = new Chat(this)));
+    if (!this.#blank?.isBlank) this.#chats.add((this.#blank = new Chat(this)));
     return this.#blank;
   }
 
   async open(address) {
+    await learnOwner().catch(() => {}); // drafts are stored under that name
     const known = this.#find(address);
     if (!known && !isStoredAddress(address)) return this.blank();
     await deliverOutbox();
-    const chat = known ?? this.#adopt(await this.read(`conversations/${address}`));
+    const chat = known ?? new Chat(this, address);
     await chat.load().catch((error) => {
-      if (chat.messages.length) return;
-      if (isMissing(error)) this.#chats.delete(chat);
+      if (error.code === "not_found" && chat.isSettled) this.#drop(chat);
+      else if (!chat.tree.isEmpty) return;
       throw error;
     });
+    const listed = this.#find(address); // the list may have come meanwhile
+    if (listed && listed !== chat) return this.open(address);
+    this.#chats.add(chat);
     return chat;
   }
 
+  /** Another tab or device may have changed things. */
+  async catchUp() {
+    await this.list();
+    const chat = this.shown;
+    await chat?.load().catch((error) => {
+      if (error.code !== "not_found" || !chat.isSettled) return;
+      this.blank().draft.append(chat.draft.take());
+      this.#drop(chat);
+    });
+  }
+
+  search(words) {
+    this.#wantedWords = words.trim();
+    return this.list();
+  }
+
   async list({ older = false } = {}) {
+    const words = this.#wantedWords;
+    const settled = [...this.#chats].filter((chat) => chat.isSettled);
     try {
       await deliverOutbox();
-      const page = await this.read(older ? `conversations?after=${this.olderThan}` : "conversations");
-      noteOwner(page);
-      this.isStoring = page.stored;
-      this.note = page.stored ? "" : `Conversations last only until this page is reloaded. ${page.reason}`;
-      this.olderThan = page.has_more ? page.data.at(-1).id : null;
-      for (const summary of page.data) this.#adopt(summary);
-      for (const chat of this.#chats) chat.retrySave();
+      const page = await this.read(this.#listPath(words, older));
+      if (words !== this.#wantedWords) return;
+      this.#takePage(page, words, older);
+      // What the list no longer has was deleted, or else is now so old that it comes with a later page.
+      const unlisted = page.stored && !words && !older ? settled.filter((chat) => !this.excerpts.has(chat)) : [];
+      for (const chat of unlisted) if (chat !== this.shown && chat.isSettled) this.#chats.delete(chat);
+      this.retrySaves();
     } catch (error) {
       this.note = `The list cannot be loaded. ${error.message}`;
     }
@@ -69,27 +108,31 @@ export class Library {
       await chat.saved;
       if (chat.id) await call("PATCH", `conversations/${chat.id}`, { title }).catch(unlessMissing);
       chat.title = title;
-      this.#numEdits++;
+      this.#noteEdit("renaming");
     } catch (error) {
-      alertUser(`The conversation was not renamed. ${error.message}`);
+      alertUser("renaming", `The conversation was not renamed. ${error.message}`);
     }
     this.changed();
   }
 
-  /** Resolves to whether it is gone. */
   async delete(chat) {
     try {
       chat.stop();
       await chat.saved;
       if (chat.id) await call("DELETE", `conversations/${chat.id}`).catch(unlessMissing);
+      this.#noteEdit("deleting");
+      this.#drop(chat);
     } catch (error) {
-      alertUser(`The conversation was not deleted. ${error.message}`);
-      return false;
+      alertUser("deleting", `The conversation was not deleted. ${error.message}`);
     }
-    this.#chats.delete(chat);
-    this.#numEdits++;
-    this.changed();
-    return true;
+  }
+
+  retrySaves() {
+    for (const chat of this.#chats) chat.retrySave();
+  }
+
+  tellOtherTabs() {
+    this.#otherTabs.postMessage("changed");
   }
 
   /** What has arrived of each reply is saved. */
@@ -97,15 +140,51 @@ export class Library {
     for (const chat of this.#chats) chat.leave();
   }
 
+  /** Listing again covers as many as were listed before, so that all of those are brought up to date. */
+  #listPath(search, older) {
+    const limit = search === this.words && !older ? Math.min(this.excerpts.size, MAX_PAGE_LENGTH) : 0;
+    const query = { ...(search && { search }), ...(older && { after: this.olderThan }), ...(limit > PAGE_LENGTH && { limit }) };
+    return ["conversations", String(new URLSearchParams(query))].filter(Boolean).join("?");
+  }
+
+  #takePage(page, words, older) {
+    noteOwner(page);
+    if (this.#blank?.isBlank) this.#blank.draft.rename("new"); // it may be from before the server could name its owner
+    this.words = words;
+    this.isStoring = page.stored;
+    this.note = page.stored ? "" : `Conversations last only until this page is reloaded. ${page.reason}`;
+    this.olderThan = page.has_more ? page.data.at(-1).id : null;
+    if (!older) this.excerpts.clear();
+    for (const { id, title, updated_at, excerpt = "" } of page.data) {
+      const chat = Object.assign(this.#find(id) ?? new Chat(this, id), { title, updatedAt: updated_at });
+      this.#chats.add(chat);
+      this.excerpts.set(chat, excerpt);
+    }
+  }
+
   #find(address) {
     return [...this.#chats].find((chat) => chat.answersTo(address));
   }
 
-  #adopt({ id, title, updated_at }) {
-    const chat = this.#find(id) ?? new Chat(this, id);
-    this.#chats.add(Object.assign(chat, { title, updatedAt: updated_at }));
-    return chat;
+  #noteEdit(subject) {
+    this.#numEdits++;
+    clearAlert(subject);
+    this.tellOtherTabs();
   }
+
+  #drop(chat) {
+    this.#chats.delete(chat);
+    if (chat.id) eraseDrafts(chat.id);
+    clearAlert(chat);
+    this.#onGone(chat);
+    this.changed();
+  }
+}
+
+/** The server searches only what it has. */
+function hasWords(chat, words) {
+  const text = [chat.title, ...chat.tree.all.map(({ content }) => content)].join("\n").toLowerCase();
+  return words.toLowerCase().split(/\s+/).every((word) => text.includes(word));
 }
 
 /** A conversation may have been deleted elsewhere, or its first save may have failed. */

@@ -1,19 +1,20 @@
 // The saves of a page that is being left. A browser may drop such a request, and sends none that is over 64 KB, so each
 // also waits in the browser's storage until a later page has seen it arrive. Only a page whose key has the same name
-// delivers it.
+// delivers it. A save names its images, whose data waits in the image store.
 
-import { call, isMissing, noteOwner, owner } from "../api.js";
-import { attempt } from "../preferences.js";
+import { call, isMissing, learnOwner, owner } from "../api.js";
+import { attempt, SERVER_PATH } from "../preferences.js";
+import { newId } from "./ids.js";
+import { uploadImage } from "./image-store.js";
 
-// Servers below one proxy share an origin, and with it the storage.
-const PREFIX = `ktserve.outbox.v1 ${new URL("..", location).pathname} `;
+const PREFIX = `ktserve.outbox.v1 ${SERVER_PATH} `;
 
 const isNeverAccepted = (error) => [400, 413].includes(error.status) || isMissing(error);
 
 let delivering = null;
 
-export function sendOnLeaving({ path, body }) {
-  attempt(() => localStorage.setItem(PREFIX + body.messages.at(-1).id, JSON.stringify({ path, body, owner })));
+export function sendOnLeaving({ path, body, images }) {
+  attempt(() => localStorage.setItem(PREFIX + newId("save"), JSON.stringify({ path, body, images, owner })));
   call("POST", path, body).catch(() => {});
 }
 
@@ -39,14 +40,16 @@ async function deliverAll() {
 /** A page that had not learnt its owner yet, or an older version's, left none. */
 async function isOurs(request) {
   if (typeof request.owner !== "string") return true;
-  if (owner === null) noteOwner(await call("GET", "conversations?limit=1"));
+  await learnOwner();
   return request.owner === owner;
 }
 
-/** If the conversation has gone on elsewhere, the messages are added to its end and replace nothing. */
-async function deliver({ path, body }) {
-  await call("POST", path, body).catch((error) => {
+/** Messages that do not fit where they were written, as with an older page's `keep`, are added to the end. */
+async function deliver({ path, body, images = [] }) {
+  const chat = await call("POST", path, body).catch((error) => {
     if (error.status !== 409) throw error;
-    return call("POST", path, { ...body, keep: null });
+    const messages = body.messages.map((message) => ({ ...message, parent: null }));
+    return call("POST", path, { ...body, messages, keep: null, current: null });
   });
+  for (const id of images) await uploadImage(id, chat.id);
 }
