@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from engine.model.lookups import Span
+from engine.model.lookups import Lookup, Span
 from engine.weights.formats import Floats
 from ktcore.messages import ImageSpan
 
@@ -93,6 +93,17 @@ class MropePositionsLookup:
             out[places - start] = image.start - behind + np.stack([np.zeros_like(rows), rows, columns], 1)
             out[image.end - start :] -= _shortfall(image)
             behind += _shortfall(image)
+
+
+def has_image_tokens(chunks: Sequence[Span]) -> bool:
+    """The token just after a chunk counts too, since the MTP layer reads its row."""
+    pairs = ((chunk, image) for chunk in chunks for image in chunk.images)
+    return any(chunk.start < image.end and image.start <= chunk.start + len(chunk.tokens) for chunk, image in pairs)
+
+
+def is_for_image_tokens(lookup: Lookup) -> bool:
+    """A step with none can do without it. M-RoPE's positions are not of this kind: an image moves all later ones."""
+    return isinstance(lookup, ImageRowsLookup | TextMaskLookup | ImageEndsLookup)
 
 
 def _shortfall(image: ImageSpan) -> int:

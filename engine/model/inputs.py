@@ -31,11 +31,13 @@ class Inputs(Generic[Rows]):
         """`lead` is 1 for the MTP layer, whose tokens are those of the next positions."""
         ops = self._model.ops
         embedded = ops.embed(self._model.tensor("token_embd"), self._scale)
-        if not self._splices:
+        if not (self._splices and ops.may_have_images()):
             return embedded
         is_text, image_rows = map(ops.look_up, self._splices[lead])
         return ops.spread(embedded, 1, is_text, image_rows)
 
     def add_deepstack(self, x: Rows, layer: int) -> Rows:
         ops = self._model.ops
-        return ops.add(x, ops.look_up(self.deepstack[layer]), 1.0) if layer in self.deepstack else x
+        if not (layer in self.deepstack and ops.may_have_images()):
+            return x
+        return ops.add(x, ops.look_up(self.deepstack[layer]), 1.0)

@@ -99,7 +99,7 @@ class Mixers(Generic[Rows]):
         if spec.is_sparse:
             return block.ops.attend_sparse(layer, [Source(spec, self._selection)], queries, attention.scale)
         looks_ahead = isinstance(attention, GroupedQueryAttention) and attention.sees_whole_images
-        ends = block.ops.look_up(ImageEndsLookup()) if looks_ahead else None
+        ends = block.ops.look_up(ImageEndsLookup()) if looks_ahead and block.ops.may_have_images() else None
         return block.ops.attend(layer, spec, queries, attention.scale, block.optional("attn_sinks"), ends)
 
     def _compressed(self, layer: int, x: Rows, attention: CompressedAttention) -> Rows:

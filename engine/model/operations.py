@@ -64,6 +64,10 @@ class Operations(Protocol[Rows]):
     def embed(self, table: Tensor, scale: float) -> Rows:
         """The table's row for each of the step's tokens."""
 
+    def may_have_images(self) -> bool:
+        """False if the step is known to have no image tokens. The decoder then leaves out all that only they need."""
+        return True
+
     def look_up(self, lookup: Lookup) -> Rows:
         """The lookup's rows for this step. The backend calls it on the host before the step, once for all its uses."""
 

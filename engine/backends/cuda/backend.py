@@ -1,4 +1,7 @@
-"""Runs a step: by replaying a CUDA graph if one has enough rows, and otherwise eagerly."""
+"""Runs a step: by replaying a CUDA graph if one has enough rows, and otherwise eagerly.
+
+A step with image tokens is always eager. So the graphs hold nothing for them, and a vision tower adds no node to one.
+"""
 
 import contextlib
 import itertools
@@ -18,6 +21,7 @@ from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.transfers import download, upload
 from engine.backends.interface import Chunk
 from engine.backends.mtp import check_next_tokens
+from engine.model.image_lookups import has_image_tokens
 from engine.placement.capacity import Capacity
 from engine.sampling.sampler import RowQuery, Sampled
 from ktcore.messages import Profile
@@ -73,7 +77,7 @@ class CudaBackend:
 
     def launch(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> None:
         runner, lengths = self.runner, [len(chunk.tokens) for chunk in chunks]
-        graph = self._graph_for(sum(lengths))
+        graph = None if has_image_tokens(chunks) else self._graph_for(sum(lengths))
         self._last, self._drafted, self._queued = None, None, []  # which frees their rows for this step
         with self._abandoning():
             step = self._fill(graph, chunks) if graph else runner.eager_step(chunks, outputs)

@@ -132,6 +132,8 @@ class KernelSelector:
             return obstacle
         if self.kv_dtype == "int8":
             return "it cannot read an int8 KV cache"
+        if heads.looks_ahead:
+            return "these steps have images whose tokens attend to each other"
         if not shape.latent:
             return None if shape.key_size in _FLASHINFER_HEAD_SIZES else "it needs heads of 64, 128 or 256"
         if heads.has_sinks or shape.window:

@@ -13,7 +13,7 @@ from engine.backends.cuda.sampler import MOST_ROWS
 from engine.backends.interface import Chunk
 from engine.placement.capacity import PAGE_SIZE, Capacity
 from engine.sampling.sampler import Draw, Offsets, RowQuery
-from ktcore.messages import Sampling
+from ktcore.messages import ImageSpan, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ def rehearse(backend: CudaBackend) -> None:
         logger.warning("steps are not prepared ahead of time, as that changed a result; please report this")
         backend.prepares = False
     _run_full_step(backend, min(runner.description.context_length, runner.pools.pages * runner.pools.page_size))
+    if runner.description.images:  # a short step has other kernels, which a request should not wait to have compiled
+        _run(backend, [_ending_in_an_image(runner, _dummy_chunk(runner, 1, 1))], [0])
     for graph in backend.graphs[-1:]:
         _run(backend, [_dummy_chunk(runner, 1, 1)] * graph.rows, range(graph.rows))
 
@@ -63,6 +65,8 @@ def _run_full_step(backend: CudaBackend, context: int) -> None:
     runner, tokens = backend.runner, backend.capacity.tokens
     deepest = min(_TOKENS_AT_THE_END, tokens // 2) if context > _CHUNK_DEPTH + tokens else 0
     chunks = [_dummy_chunk(runner, tokens - deepest, max(tokens, min(context, _CHUNK_DEPTH + tokens)))]
+    if runner.description.images:  # an image token makes the step hold a row for every token
+        chunks[0] = _ending_in_an_image(runner, chunks[0])
     runner.experts.is_profile_run = True
     try:
         _run(backend, [*chunks, _dummy_chunk(runner, deepest, context)] if deepest else chunks, range(tokens))
@@ -84,6 +88,11 @@ def _run(backend: CudaBackend, chunks: list[Chunk], outputs: Sequence[int]) -> N
     except BaseException:
         backend.abandon()
         raise
+
+
+def _ending_in_an_image(runner: ModelRunner, chunk: Chunk) -> Chunk:
+    last, row = chunk.start + len(chunk.tokens) - 1, np.ones((1, runner.description.image_row_size), np.float32)
+    return chunk._replace(images=[ImageSpan(last, 1, b"", 0, (1, 1))], image_rows={last: row})
 
 
 def _dummy_chunk(runner: ModelRunner, count: int, end: int) -> Chunk:

@@ -19,6 +19,7 @@ from engine.backends.cuda.weights import CardWeights
 from engine.backends.interface import Chunk
 from engine.model import Model
 from engine.model.decoder import Decoder
+from engine.model.image_lookups import has_image_tokens, is_for_image_tokens
 from engine.model.lookups import Lookup
 from engine.placement.capacity import Capacity
 from engine.placement.devices import CPU, count_weight_bytes
@@ -63,7 +64,11 @@ class ModelRunner:
         self._weights = weights
         self._embedding_format = model.tensors["token_embd"].format
         layers = model.description.attention_layers.items()
-        self._attentions = {(homes[index], Heads.of(mixer)) for index, mixer in layers if not mixer.cache.is_sparse}
+        mixers = [(homes[index], mixer) for index, mixer in layers if not mixer.cache.is_sparse]
+        # Both by whether the step has image tokens.
+        self._attentions = {has: {(card, Heads.of(mixer, has)) for card, mixer in mixers} for has in (False, True)}
+        lookups = self.decoder.lookups
+        self._lookups = {False: [each for each in lookups if not is_for_image_tokens(each)], True: lookups}
         groups = {spec: group for group, spec in enumerate(self.pools.groups)}
         dense = [spec for spec in groups if isinstance(spec, KvSpec) and not spec.is_sparse]
         self._main = next((spec for spec in dense if spec.kind == "paged"), None)
@@ -85,7 +90,7 @@ class ModelRunner:
     @property
     def suits_graphs(self) -> bool:
         kernels = self.cards.kernels
-        is_dense_suited = all(kernels[card].attention[heads].suits_graphs for card, heads in self._attentions)
+        is_dense_suited = all(kernels[card].attention[heads].suits_graphs for card, heads in self._attentions[False])
         return is_dense_suited and all(kernels[card].sparse.suits_graphs for card, _ in self._sparse_groups)
 
     def count_weight_bytes(self) -> dict[str, Counter[str]]:
@@ -113,9 +118,9 @@ class ModelRunner:
             (card, spec): SparseMetadata.for_step(self._sparse_group(spec), chunks, card.device)
             for card, spec in self._sparse_groups
         }
-        rows = sum(len(chunk.tokens) for chunk in chunks)
-        embedded, looked_up = self._embedding_buffer(rows), self._lookup_buffers(rows)
-        step = StepInputs(attention_metadata, self._main, states, embedded, outputs, None, sparse, looked_up)
+        rows, has_images = sum(len(chunk.tokens) for chunk in chunks), has_image_tokens(chunks)
+        embedded, lookups = self._embedding_buffer(rows), self._lookup_buffers(rows, has_images)
+        step = StepInputs(attention_metadata, self._main, states, embedded, outputs, None, sparse, lookups, has_images)
         self._plan(step)
         self._look_up(step, chunks)
         return step
@@ -200,21 +205,21 @@ class ModelRunner:
     def _sparse_group(self, spec: KvSpec) -> SparseGroup:
         return SparseGroup.of(spec, list(self.pools.groups), self.pools.size(spec))
 
-    def _lookup_buffers(self, rows: int) -> dict[tuple[Card, Lookup], torch.Tensor]:
+    def _lookup_buffers(self, rows: int, has_images: bool = False) -> dict[tuple[Card, Lookup], torch.Tensor]:
         """Every card gets its own, since a copy between cards would end a graph."""
-        pairs = ((card, lookup) for card in self.cards for lookup in self.decoder.lookups)
+        pairs = ((card, lookup) for card in self.cards for lookup in self._lookups[has_images])
         return {(card, lookup): torch.zeros(rows, lookup.width, device=card.device) for card, lookup in pairs}
 
     def _look_up(self, step: StepInputs, chunks: Sequence[Chunk]) -> None:
         """Uploads the rows of the tables that stay in RAM."""
         self._embed_on_host(step)
-        for lookup in self.decoder.lookups if chunks else ():
+        for lookup in self._lookups[step.has_images] if chunks else ():
             rows = torch.from_numpy(lookup.rows(chunks))
             for card in self.cards:
                 step.looked_up[card, lookup][: len(rows)].copy_(rows, non_blocking=True)
 
     def _plan(self, step: StepInputs) -> None:
-        for card, heads in self._attentions:
+        for card, heads in self._attentions[step.has_images]:
             self.cards.use(card).plan_attention(heads, step.metadata(card, heads.cache))
 
     def _embed_on_host(self, step: StepInputs) -> None:

@@ -22,6 +22,7 @@ from engine.backends.cuda.sparse import CacheView
 from engine.backends.cuda.step_inputs import StepInputs
 from engine.backends.cuda.weights import CardWeights
 from engine.backends.reference.streams import match_streams
+from engine.model.image_lookups import MropePositionsLookup
 from engine.model.lookups import Lookup
 from engine.model.operations import DeltaWeights, Function, LatentWeights, Operations, Projection, RopeInput, Source
 from engine.weights.gated import GatedWeights
@@ -68,6 +69,9 @@ class CudaOperations(Operations[Rows]):
             rows = matmul.embed(self._weights.matrices(table, card), self._step.metadata(card).device.tokens)
         return Rows(rows * scale, card)
 
+    def may_have_images(self) -> bool:
+        return self._step.has_images
+
     def look_up(self, lookup: Lookup) -> Rows:
         card = self._cards.last_used
         return Rows(self._step.looked_up[card, lookup], card)
@@ -95,9 +99,14 @@ class CudaOperations(Operations[Rows]):
     def rope(self, x: Rows, rope: Rope, head_size: int, offset: int) -> Rows:
         if not rope.size:
             return x
-        rowwise, positions = self._cards.use(x.card).rowwise, self._step.metadata(x.card).device.positions
+        rowwise, positions = self._cards.use(x.card).rowwise, self._rope_positions(rope, x.card)
         frequencies = self._weights.vector(rope, x.card)
         return Rows(rowwise.rope(x.values, positions, frequencies, rope, head_size, offset), x.card)
+
+    def _rope_positions(self, rope: Rope, card: Card) -> torch.Tensor:
+        if rope.axes:
+            return self._step.looked_up[card, MropePositionsLookup(rope.lag)]
+        return self._step.metadata(card).device.positions
 
     def write_cache(self, layer: int, spec: KvSpec, keys: Rows, values: Rows) -> None:
         card = self._weights.cache_cards[layer]
@@ -129,7 +138,7 @@ class CudaOperations(Operations[Rows]):
         self._cards.use(card)
         self._start_timing(layer)
         metadata = self._step.sparse_metadata[card, spec] if spec.is_sparse else self._step.metadata(card, spec)
-        angles = rope, self._weights.vector(rope, card), self._step.metadata(card).device.positions
+        angles = rope, self._weights.vector(rope, card), self._rope_positions(rope, card)
         return Rows(fused.rope_and_cache(*inputs, *angles, metadata, cache), card)
 
     def _rope_rows(self, heads: RopeInput[Rows], epsilon: float, card: Card) -> RopeRows:
@@ -152,10 +161,17 @@ class CudaOperations(Operations[Rows]):
         ends: Rows | None = None,
     ) -> Rows:
         card = self._weights.cache_cards[layer]
-        inputs = self._cards.to_card(queries, card), self._weights.optional(sinks, card)
-        heads = Heads(spec, queries.values.shape[1] // spec.key_size, scale, sinks is not None)
+        moved, moved_ends = self._cards.to_card(queries, card), self._optional(ends, card)
+        heads = Heads(spec, moved.shape[1] // spec.key_size, scale, sinks is not None, ends is not None)
         kernel = self._cards.use(card).attention[heads]
-        out = kernel.attend(self._step.metadata(card, spec), self._pools.caches[layer, spec], *inputs)
+        inputs = self._step.metadata(card, spec), self._pools.caches[layer, spec], moved
+        scores = self._weights.optional(sinks, card)
+        if moved_ends is None:
+            out = kernel.attend(*inputs, scores)
+        else:  # a window's metadata counts positions from its first page, so the kernel is given distances
+            out = kernel.attend(
+                *inputs, scores, moved_ends[:, 0].int() - self._step.metadata(card).device.positions - 1
+            )
         self._timer.stop(layer)
         return Rows(out, card)
 

@@ -47,9 +47,6 @@ def start_backend(
     workers: ExpertWorkers | None,
     counts: RoutingCounts,
 ) -> CudaBackend:
-    description = model.description
-    if description.needs_whole_spans or any(mixer.rope.axes for mixer in description.attention_layers.values()):
-        raise UserError("the cuda backend cannot yet run this model with its vision tower; use --backend cpu")
     torch.set_num_threads(1)  # the cores are the workers'
     try:
         return _Start(available, model, capacity, settings, workers).backend(counts)

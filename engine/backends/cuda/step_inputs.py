@@ -25,6 +25,7 @@ class StepInputs:
     spare_page: int | None = None  # a bucket's padded rows are those that write to it
     sparse_metadata: dict[tuple[Card, KvSpec], SparseMetadata] = field(default_factory=dict)
     looked_up: dict[tuple[Card, Lookup], torch.Tensor] = field(default_factory=dict)  # the host fills them in
+    has_images: bool = False  # only an eager step can have image tokens
 
     def metadata(self, card: Card, spec: KvSpec | None = None) -> AttentionMetadata:
         return self.attention_metadata[card, spec or self.main]

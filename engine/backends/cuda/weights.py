@@ -7,6 +7,7 @@ import torch
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.expert_layer import ExpertTables
 from engine.backends.cuda.matmul.weights import DeviceMatrices, upload
+from engine.backends.cuda.rowwise.interface import rope_vector
 from engine.backends.cuda.self_check.tracing import trace
 from engine.model import Model
 from engine.placement.devices import CPU, Placement
@@ -66,7 +67,7 @@ class CardWeights:
 
     def vector(self, source: Tensor | Rope, card: Card) -> torch.Tensor:
         if (source, card) not in self._vectors:
-            values = source.frequencies if isinstance(source, Rope) else source.vector()
+            values = rope_vector(source) if isinstance(source, Rope) else source.vector()
             self._vectors[source, card] = torch.tensor(values, dtype=torch.float32, device=card.device)
         return self._vectors[source, card]
 

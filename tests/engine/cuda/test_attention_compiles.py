@@ -15,6 +15,7 @@ HEADS = {
     "gpt-oss": Heads(KvSpec(8, 64, 64, window=128), 64, 0.125, has_sinks=True),
     "qwen3.5": Heads(KvSpec(2, 256, 256), 16, 0.0625),
     "gemma-4": Heads(KvSpec(2, 512, 512), 16, 1.0),
+    "gemma-4 images": Heads(KvSpec(8, 256, 256, window=1024), 16, 1.0, looks_ahead=True),
 }
 STEPS = (1,), (1, 1, 1), (1, 2), (16,), (1, 700)  # the tokens of each run
 
@@ -35,7 +36,8 @@ def attend(capability, names, kv_dtype="f16"):
             queries, *stored = (torch.empty(metadata.rows, n * heads.cache.key_size) for n in widths)
             queries = queries.half() if heads.cache.latent else queries  # as `attn_k_b` writes them
             attention.store(metadata, cache, *stored)
-            attention.attend(metadata, cache, queries, torch.empty(heads.count) if heads.has_sinks else None)
+            ahead = torch.empty(metadata.rows, dtype=torch.int32) if heads.looks_ahead else None
+            attention.attend(metadata, cache, queries, torch.empty(heads.count) if heads.has_sinks else None, ahead)
 
 
 def delta_rule():
@@ -61,7 +63,7 @@ def launch(capability, names):
 @pytest.mark.parametrize("capability", [61, 70, 75, 80, 86, 90, 120])
 def test_attention_compiles(capability):
     # Heads of 128 have three tilings, and so do GQA heads of 512. So three cards cover each.
-    cards = {"qwen3-235b": (61, 86, 90), "gemma-4": (61, 75, 86)}
+    cards = {"qwen3-235b": (61, 86, 90), "gemma-4": (61, 75, 86), "gemma-4 images": (61, 86)}
     names = [name for name in HEADS if capability in cards.get(name, [capability])]
     kernels = compile_launches(launch, capability, names)
     assert [(kernel.name, kernel.stack) for kernel in kernels[-2:]] == [("convolve", 0), ("delta_rule", 0)]

@@ -35,6 +35,11 @@ def launch_all(capability):
     angles = Rope((1.0,) * 32, 1.0, True), torch.empty(32), integers(3)
     fused.rope_and_cache(queries, keys, None, *angles, metadata, LayerCache(KvSpec(1, 576, 512, True), 1, x.device))
 
+    # Qwen3.5's, with M-RoPE.
+    queries, keys = (RopeRows(torch.empty(3, heads * 256), 256, 0, Norm(torch.empty(256), 1e-6)) for heads in (16, 2))
+    angles = Rope((1.0,) * 32, 1.0, False, axes=(0, 1) * 16), torch.empty(64), torch.empty(3, 3)
+    fused.rope_and_cache(queries, keys, keys.values, *angles, metadata, LayerCache(KvSpec(2, 256, 256), 1, x.device))
+
 
 @pytest.mark.parametrize("capability", [61, 90])
 def test_they_compile(capability):

@@ -148,14 +148,14 @@ def two_cards():
     return [StandInCard(0), StandInCard(1)]
 
 
-def assert_no_value_is_read(backend):
+def assert_no_value_is_read(backend, vocab_size=258):
     """Fake tensors have no values, so reading one raises. A Triton launch takes only addresses and scalars."""
     graph = backend.graphs[-1]
     with pytest.MonkeyPatch.context() as patch, intercepting_triton(lambda _: None):
         patch.setattr(StandInCard, "queue", lambda *_: None)
         patch.setattr(StandInCard, "synchronize", lambda _: pytest.fail("the step waited for a card"))
         with FakeTensorMode(allow_non_fake_inputs=True):
-            assert backend.runner.logits(graph.step).rows.values.shape == (graph.rows, 258)
+            assert backend.runner.logits(graph.step).rows.values.shape == (graph.rows, vocab_size)
 
 
 def assert_within_card_rounding(logits, expected):

@@ -81,8 +81,14 @@ class FlashInferAttention:
         self._store(cache, metadata, keys, values)
 
     def attend(
-        self, metadata: AttentionMetadata, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+        self,
+        metadata: AttentionMetadata,
+        cache: LayerCache,
+        queries: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+        ahead: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        assert ahead is None
         heads = saturate(queries, _DTYPE).contiguous().view(metadata.rows, self._heads.count, -1)
         out = heads.new_empty(metadata.rows, self._heads.count, cache.shape.value_size)
         extras = () if sinks is None else (sinks, self._heads.scale)

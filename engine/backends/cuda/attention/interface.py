@@ -19,10 +19,14 @@ class Heads:
     count: int  # of query heads
     scale: float
     has_sinks: bool = False
+    looks_ahead: bool = False  # an image's tokens attend to its later ones; such a layer has other `Heads` for text
 
     @classmethod
-    def of(cls, mixer: Mixer) -> "Heads":
-        return cls(mixer.cache, mixer.heads, mixer.scale, isinstance(mixer, GroupedQueryAttention) and mixer.has_sinks)
+    def of(cls, mixer: Mixer, has_images: bool = False) -> "Heads":
+        """In a step that has image tokens, or in one that has none."""
+        if not isinstance(mixer, GroupedQueryAttention):
+            return cls(mixer.cache, mixer.heads, mixer.scale)
+        return cls(mixer.cache, mixer.heads, mixer.scale, mixer.has_sinks, has_images and mixer.sees_whole_images)
 
     @property
     def group(self) -> int:
@@ -47,10 +51,18 @@ class Attention(Protocol):
         """`Operations.write_cache` for the metadata's rows. It needs no plan, and never waits for the device."""
 
     def attend(
-        self, metadata: AttentionMetadata, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+        self,
+        metadata: AttentionMetadata,
+        cache: LayerCache,
+        queries: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+        ahead: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`Operations.attend` for the metadata's rows, in the queries' dtype. It never waits for the device.
 
         With float16 queries, FlashInfer and Triton launch only attention and the merge of its splits. The metadata is
         that of the cache's group. Sinks are float32, one for each query head.
+
+        `ahead` is for heads that look ahead, and never comes with a bucket. It is int32, and says for each row how many
+        of its chunk's later tokens it attends to.
         """

@@ -38,11 +38,16 @@ class TorchAttention:
         cache.store(metadata, keys, values)
 
     def attend(
-        self, metadata: AttentionMetadata, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+        self,
+        metadata: AttentionMetadata,
+        cache: LayerCache,
+        queries: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+        ahead: torch.Tensor | None = None,
     ) -> torch.Tensor:
         out = queries.new_empty(metadata.rows, self._heads.count * cache.shape.value_size)
         for block in self._blocks(metadata):
-            out[block.rows] = self._attend_block(metadata, cache, block, queries[block.rows], sinks)
+            out[block.rows] = self._attend_block(metadata, cache, block, queries[block.rows], sinks, ahead)
         return out
 
     def _blocks(self, metadata: AttentionMetadata) -> Iterator[_Block]:
@@ -60,7 +65,8 @@ class TorchAttention:
                 end = min(first + most_rows, row_starts[chunk + 1])
                 positions, window = metadata.host.positions, heads.cache.window
                 oldest = max(0, positions.item(first) + 1 - window) if window else 0
-                pages = range(oldest // PAGE_SIZE, positions.item(end - 1) // PAGE_SIZE + 1)
+                newest = positions.item((row_starts[chunk + 1] if heads.looks_ahead else end) - 1)
+                pages = range(oldest // PAGE_SIZE, newest // PAGE_SIZE + 1)
                 yield _Block(slice(chunk, chunk + 1), slice(first, end), pages)
 
     def _attend_block(
@@ -70,6 +76,7 @@ class TorchAttention:
         block: _Block,
         queries: torch.Tensor,
         sinks: torch.Tensor | None,
+        ahead: torch.Tensor | None,
     ) -> torch.Tensor:
         """Online softmax, a few pages at a time. In the einsums r is a chunk, h a KV head, t a token and s a slot.
 
@@ -79,6 +86,7 @@ class TorchAttention:
         scaled = (queries.float() * heads.scale).reshape(chunks, -1, shape.heads, heads.group, shape.key_size)
         scaled = scaled.transpose(1, 2).contiguous()
         positions = metadata.device.positions[block.rows].view(chunks, 1, -1, 1, 1)
+        newest = positions if ahead is None else positions + ahead[block.rows].view_as(positions)
         values_per_slot = max(len(queries) * heads.count, chunks * shape.heads * shape.key_size)
         stride = max(1, self._scratch_values // (values_per_slot * PAGE_SIZE))
 
@@ -89,7 +97,7 @@ class TorchAttention:
         for first in block.pages[::stride]:
             end = min(first + stride, block.pages.stop)
             slots = torch.arange(first * PAGE_SIZE, end * PAGE_SIZE, device=row_max.device)
-            is_hidden = slots > positions
+            is_hidden = slots > newest
             if shape.window:
                 is_hidden |= slots <= positions - shape.window
             keys, values = _gather(metadata, cache, block.chunks, slots, positions[:, 0, 0, 0])

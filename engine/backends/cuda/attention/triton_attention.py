@@ -96,14 +96,19 @@ class TritonAttention:
         store(cache, metadata, keys, values)
 
     def attend(
-        self, metadata: AttentionMetadata, cache: LayerCache, queries: torch.Tensor, sinks: torch.Tensor | None = None
+        self,
+        metadata: AttentionMetadata,
+        cache: LayerCache,
+        queries: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+        ahead: torch.Tensor | None = None,
     ) -> torch.Tensor:
         queries, out = (
             queries.contiguous(),
             queries.new_empty(metadata.rows, self._heads.count * cache.shape.value_size),
         )
         for launch in self._launches[metadata]:
-            self._launch(launch, metadata, cache, queries, sinks, out)
+            self._launch(launch, metadata, cache, queries, sinks, ahead, out)
         return out
 
     def _launch(
@@ -113,6 +118,7 @@ class TritonAttention:
         cache: LayerCache,
         queries: torch.Tensor,
         sinks: torch.Tensor | None,
+        ahead: torch.Tensor | None,
         out: torch.Tensor,
     ) -> None:
         shape, tables, tiling, splits = cache.shape, metadata.device, launch.tiling, launch.splits
@@ -123,7 +129,7 @@ class TritonAttention:
         sizes = {"HEADS": shape.heads, "GROUP": self._heads.group, "SIZE": size, "TILE_ROWS": tiling.rows}
         sizes["WINDOW"] = shape.window or 0
         triton_kernels.attend_tiles[(*grid, splits)](
-            *(queries, sinks, cache.data, out, *partials, launch.tiles),
+            *(queries, sinks, ahead, cache.data, out, *partials, launch.tiles),
             *(tables.row_starts, tables.page_starts, tables.lengths, tables.pages, self._heads.scale, splits),
             **sizes,
             SIZE_BLOCK=block_for(size),
@@ -138,7 +144,9 @@ class TritonAttention:
         )
         if splits > 1:
             triton_kernels.merge_splits[(*grid, -(-size // _MERGE_BLOCK))](
-                out, *partials, launch.tiles, tables.row_starts, tables.lengths, splits, **sizes, BLOCK=_MERGE_BLOCK
+                *(out, ahead, *partials, launch.tiles, tables.row_starts, tables.lengths, splits),
+                **sizes,
+                BLOCK=_MERGE_BLOCK,
             )
 
 

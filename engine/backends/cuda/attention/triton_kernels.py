@@ -37,20 +37,24 @@ def _tile_rows(tiles, row_starts, HEADS: tl.constexpr, GROUP: tl.constexpr, offs
 
 
 @triton.jit
-def _share_keys(lengths, chunk, following, splits, WINDOW: tl.constexpr):
+def _share_keys(lengths, ahead, chunk, following, row, splits, WINDOW: tl.constexpr):
     """Divides a tile's keys among the splits.
 
-    Returns where each row's keys end, where the whole tile's start and end, and how many keys one split takes.
+    Returns where each row's window starts and its keys end, where the whole tile's keys start and end, and how many
+    keys one split takes. A window counts back from the row's own token, however far ahead the row sees.
     """
     visible = tl.load(lengths + chunk) - tl.maximum(following, 0)
+    window_start = visible - WINDOW
+    oldest = tl.maximum(tl.min(window_start), 0) if WINDOW > 0 else 0
+    if ahead is not None:
+        visible += tl.load(ahead + row, following >= 0, 0)
     longest = tl.max(visible)
-    oldest = tl.maximum(tl.min(visible) - WINDOW, 0) if WINDOW > 0 else 0
-    return visible, oldest, longest, tl.cdiv(longest - oldest, splits * _SPLIT_KEYS) * _SPLIT_KEYS
+    return window_start, visible, oldest, longest, tl.cdiv(longest - oldest, splits * _SPLIT_KEYS) * _SPLIT_KEYS
 
 
 @triton.jit(do_not_specialize=["splits"])
 def attend_tiles(
-    queries, sinks, cache, out, partial_sums, partial_logs,
+    queries, sinks, ahead, cache, out, partial_sums, partial_logs,
     tiles, row_starts, page_starts, lengths, pages, scale, splits,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     TAIL: tl.constexpr, TAIL_BLOCK: tl.constexpr, MLA: tl.constexpr, WINDOW: tl.constexpr,
@@ -67,7 +71,8 @@ def attend_tiles(
 
     chunk, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
     is_real = following >= 0
-    visible, oldest, longest, share = _share_keys(lengths, chunk, following, splits, WINDOW)
+    row = head // (HEADS * GROUP)
+    window_start, visible, oldest, longest, share = _share_keys(lengths, ahead, chunk, following, row, splits, WINDOW)
     start = oldest + tl.program_id(2) * share
     if start >= longest:
         return
@@ -96,7 +101,7 @@ def attend_tiles(
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         is_seen = position[None, :] < visible[:, None]
         if WINDOW > 0:
-            is_seen &= position[None, :] >= visible[:, None] - WINDOW
+            is_seen &= position[None, :] >= window_start[:, None]
         scores = tl.where(is_seen, scores * (scale * LOG2_E), float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
@@ -119,13 +124,15 @@ def attend_tiles(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_splits(
-    out, partial_sums, partial_logs, tiles, row_starts, lengths, splits,
+    out, ahead, partial_sums, partial_logs, tiles, row_starts, lengths, splits,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
     TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program for each tile, KV head and BLOCK of values. A split counts by its share of the softmax's total."""
     chunk, following, head = _tile_rows(tiles, row_starts, HEADS, GROUP, tl.arange(0, TILE_ROWS))
-    _, oldest, longest, share = _share_keys(lengths, chunk, following, splits, WINDOW)
+    _, _, oldest, longest, share = _share_keys(
+        lengths, ahead, chunk, following, head // (HEADS * GROUP), splits, WINDOW
+    )
     is_real = following >= 0
     at = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
     is_wanted = is_real[:, None] & (at < SIZE)

@@ -85,7 +85,7 @@ class Fused(Protocol):
         metadata: Placed,
         cache: LayerCache,
     ) -> torch.Tensor:
-        """`Operations.rope_and_cache`, for a float16 cache.
+        """`Operations.rope_and_cache`, for a float16 cache. The frequencies and positions are those of `Rowwise.rope`.
 
         Queries for dense GQA come out as float16, to which its kernels would round them with launches of their own.
         """

@@ -7,11 +7,13 @@ import triton.language as tl
 
 from engine.backends.cuda.attention.cache_kernels import saturate
 from engine.backends.cuda.fused.signal_kernels import collect
-from engine.backends.cuda.rowwise.kernels import rope_partners, turn
+from engine.backends.cuda.rowwise.kernels import rope_angles, rope_partners, turn
 
 
 @triton.jit
-def _load_heads(rows, angles, token, tile, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+def _load_heads(
+    rows, angles, token, tile, INTERLEAVED: tl.constexpr, MROPE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr
+):
     """A tile of a token's heads, normalised and rotated, with its offsets in the token's row and its mask."""
     x, heads, head_size, offset, weight, size, epsilon = rows
     positions, lag, frequencies, magnitude, pairs = angles
@@ -27,7 +29,7 @@ def _load_heads(rows, angles, token, tile, INTERLEAVED: tl.constexpr, HEADS: tl.
         values = tl.where(column < size, values * scale * tl.load(weight + column, column < size, other=0), values)
         partners = tl.where(is_normed, partners * scale * tl.load(weight + column + distance, is_normed, 0), partners)
     if frequencies is not None:
-        angle = (tl.load(positions + token) - lag).to(tl.float32) * tl.load(frequencies + pair, is_turned, other=0)
+        angle = rope_angles(positions, token, lag, frequencies, pair, pairs, is_turned, MROPE)
         values = tl.where(is_turned, turn(values, partners, distance, angle) * magnitude, values)
     return values, at, mask
 
@@ -35,16 +37,17 @@ def _load_heads(rows, angles, token, tile, INTERLEAVED: tl.constexpr, HEADS: tl.
 @triton.jit
 def rope_and_cache(
     out, queries, keys, values, angles, cache, page_stride, row_pages, row_slots, query_tiles,
-    ENTRIES: tl.constexpr, KEY_WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ENTRIES: tl.constexpr, KEY_WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, MROPE: tl.constexpr,
     QUERY_HEADS: tl.constexpr, QUERY_BLOCK: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Programs are (token, heads). The first `query_tiles` take queries, and the rest store keys and any values."""
     token, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if tile < query_tiles:
-        query, at, mask = _load_heads(queries, angles, token, tile, INTERLEAVED, QUERY_HEADS, QUERY_BLOCK)
+        query, at, mask = _load_heads(queries, angles, token, tile, INTERLEAVED, MROPE, QUERY_HEADS, QUERY_BLOCK)
         tl.store(out + token * queries[1] * queries[2] + at, saturate(query, out.dtype.element_ty), mask)
     else:
-        key, place, is_key = _load_heads(keys, angles, token, tile - query_tiles, INTERLEAVED, KEY_HEADS, KEY_BLOCK)
+        key_tile = tile - query_tiles
+        key, place, is_key = _load_heads(keys, angles, token, key_tile, INTERLEAVED, MROPE, KEY_HEADS, KEY_BLOCK)
         page = cache + tl.load(row_pages + token).to(tl.int64) * page_stride
         slot = tl.load(row_slots + token)
         tl.store(page + slot * KEY_WIDTH + place, saturate(key, tl.float16), is_key)

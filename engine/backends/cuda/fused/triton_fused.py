@@ -42,7 +42,7 @@ class TritonFused:
                 tables.row_slots,
                 query_tiles,
             ),
-            *(cache.entries, keys.values.shape[1], rope.interleaved, *query_tile, *key_tile),
+            *(cache.entries, keys.values.shape[1], rope.interleaved, bool(rope.axes), *query_tile, *key_tile),
         )
         return out
 

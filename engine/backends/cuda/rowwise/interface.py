@@ -7,6 +7,11 @@ import torch
 from ktcore.description import HyperConnections, Rope, RoutingRule
 
 
+def rope_vector(rope: Rope) -> tuple[float, ...]:
+    """What the kernels read of a RoPE: each pair's frequency, and after those, with M-RoPE, each pair's axis."""
+    return (*rope.frequencies, *rope.axes)
+
+
 class Rowwise(Protocol):
     """As `Operations` defines them. Rows come in as float32 or float16, and go out as float32.
 
@@ -27,7 +32,10 @@ class Rowwise(Protocol):
         head_size: int,
         offset: int,
     ) -> torch.Tensor:
-        """`frequencies` is the caller's copy of `rope.frequencies` on the device."""
+        """`frequencies` is the caller's float32 copy of `rope_vector(rope)` on the device.
+
+        With M-RoPE, the positions are the rows of `MropePositionsLookup`, which has already applied the lag.
+        """
 
     def route(
         self,

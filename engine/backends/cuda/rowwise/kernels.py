@@ -37,6 +37,17 @@ def rope_partners(place, pairs, INTERLEAVED: tl.constexpr):
 
 
 @triton.jit
+def rope_angles(positions, token, lag, frequencies, pair, pairs, is_turned, MROPE: tl.constexpr):
+    """With M-RoPE a token has three positions, and each pair's axis, which picks one, follows the frequencies."""
+    if MROPE:
+        axis = tl.load(frequencies + pairs + pair, is_turned, other=0).to(tl.int32)
+        position = tl.load(positions + 3 * token + axis)
+    else:
+        position = (tl.load(positions + token) - lag).to(tl.float32)
+    return position * tl.load(frequencies + pair, is_turned, other=0)
+
+
+@triton.jit
 def turn(values, partners, distance, angle):
     return values * tl.cos(angle) + tl.where(distance < 0, partners, -partners) * tl.sin(angle)
 
@@ -54,6 +65,7 @@ def rope(
     offset,
     pairs,
     INTERLEAVED: tl.constexpr,
+    MROPE: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
@@ -61,7 +73,7 @@ def rope(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     is_turned, pair, distance = rope_partners(column - offset, pairs, INTERLEAVED)
-    angle = (tl.load(positions + token) - lag).to(tl.float32) * tl.load(frequencies + pair, is_turned, other=0)
+    angle = rope_angles(positions, token, lag, frequencies, pair, pairs, is_turned, MROPE)
     at, mask = (token * heads + head) * head_size + column, (head < heads) & (column < head_size)
     values = tl.load(x + at, mask, other=0).to(tl.float32)
     partners = tl.load(x + at + distance, mask & is_turned, other=0).to(tl.float32)

@@ -43,7 +43,11 @@ class TorchRowwise:
         head_size: int,
         offset: int,
     ) -> torch.Tensor:
-        angles = (positions[:, None, None] - rope.lag) * frequencies
+        if rope.axes:
+            frequencies, axes = frequencies.chunk(2)
+            angles = positions.index_select(1, axes.int())[:, None] * frequencies
+        else:
+            angles = (positions[:, None, None] - rope.lag) * frequencies
         cosines, sines = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         heads = _heads(x, head_size)
         before, turning, after = heads.tensor_split((offset, offset + rope.size), -1)

@@ -38,8 +38,9 @@ class TritonRowwise:
         out, heads, width = _result_like(x), x.shape[1] // head_size, next_power_of_2(head_size)
         at_once = min(max(1, VALUES // width), next_power_of_2(heads))
         angles = (positions.contiguous(), rope.lag, frequencies, float(rope.magnitude))
+        constants = rope.interleaved, bool(rope.axes), at_once, width
         kernels.rope[len(x), cdiv(heads, at_once)](
-            out, x.contiguous(), *angles, heads, head_size, offset, rope.size // 2, rope.interleaved, at_once, width
+            out, x.contiguous(), *angles, heads, head_size, offset, rope.size // 2, *constants
         )
         return out
 

@@ -8,8 +8,10 @@ from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, 
 from engine.backends.cuda.self_check.comparison import compare, random_rows
 from engine.backends.interface import Chunk
 from engine.backends.reference.backend import ReferenceOperations
+from engine.model.image_lookups import ImageEndsLookup
 from engine.placement.capacity import PAGE_SIZE
 from engine.weights.tensor import from_array
+from ktcore.messages import ImageSpan
 
 _HISTORIES = (0, 45, 2 * PAGE_SIZE - 1)  # of three requests
 _LONGEST_HISTORY = 300  # of a fourth, unless that would not outgrow the window
@@ -49,7 +51,7 @@ class AttentionTrial:
         requests = zip(counts, self._lengths, self._tables, strict=True)
         chunks = [Chunk([0] * count, start, [pages]) for count, start, pages in requests]
         self._lengths = [chunk.start + len(chunk.tokens) for chunk in chunks]
-        return [chunk for chunk in chunks if chunk.tokens]
+        return [_with_image(chunk) if self._heads.looks_ahead else chunk for chunk in chunks if chunk.tokens]
 
     def metadata(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
         return AttentionMetadata.for_step(chunks, self._device, self._heads.cache.window)
@@ -73,7 +75,8 @@ class AttentionTrial:
         self._spoil_behind_window(chunks)
         attention.plan(metadata)
         attention.store(metadata, self.cache, keys, values)
-        actual = attention.attend(metadata, self.cache, queries, sinks)
+        ahead = [_count_ahead(chunks).to(self._device)] if self._heads.looks_ahead else []
+        actual = attention.attend(metadata, self.cache, queries, sinks, *ahead)
         return actual[:real], self._expect(chunks, self._sinks, *(rows[:real].float() for rows in inputs))
 
     def _spoil_behind_window(self, chunks: Sequence[Chunk]) -> None:
@@ -101,7 +104,20 @@ class AttentionTrial:
         self.reference.begin_step(chunks, [])
         scores = None if sinks is None else from_array(sinks.numpy())
         self.reference.write_cache(0, self._heads.cache, keys, values)
-        return self.reference.attend(0, self._heads.cache, queries, self._heads.scale, scores)
+        ends = self.reference.look_up(ImageEndsLookup()) if self._heads.looks_ahead else None
+        return self.reference.attend(0, self._heads.cache, queries, self._heads.scale, scores, ends)
+
+
+def _with_image(chunk: Chunk) -> Chunk:
+    """A long chunk keeps some text on both sides of it."""
+    margin = len(chunk.tokens) // 8
+    length = len(chunk.tokens) - 2 * margin
+    return chunk._replace(images=[ImageSpan(chunk.start + margin, length, b"", 0, (1, length))])
+
+
+def _count_ahead(chunks: Sequence[Chunk]) -> torch.Tensor:
+    causal_ends = torch.cat([torch.arange(len(chunk.tokens)) + chunk.start + 1 for chunk in chunks])
+    return (torch.from_numpy(ImageEndsLookup().rows(chunks))[:, 0] - causal_ends).int()
 
 
 def check_attention(attention: Attention, heads: Heads, device: torch.device, kv_dtype: KvDtype = "f16") -> None:
@@ -113,6 +129,8 @@ def check_attention(attention: Attention, heads: Heads, device: torch.device, kv
     for counts in ((21, 18, 1, 1), (0, 0, 0, 3), (0, 0, 1, 1)):
         chunks = trial.advance(counts)
         compare(*trial.step(attention, chunks, trial.metadata(chunks), eager_dtype))
+    if heads.looks_ahead:  # a step with image tokens is never a bucket's
+        return
     bucket = trial.bucket(_BUCKET_ROWS)
     for counts in ((1, 0, 0, 2), (0, 1, 0, 0)):
         chunks = trial.advance(counts)

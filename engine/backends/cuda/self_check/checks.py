@@ -7,7 +7,7 @@ import torch
 from engine.backends.cuda.matmul.interface import Matmul
 from engine.backends.cuda.matmul.tiling import WARM_UP_TOKENS
 from engine.backends.cuda.matmul.weights import upload, upload_extras
-from engine.backends.cuda.rowwise.interface import Rowwise
+from engine.backends.cuda.rowwise.interface import Rowwise, rope_vector
 from engine.backends.cuda.self_check.comparison import compare, random_rows
 from engine.backends.cuda.self_check.random_weights import RandomWeights, RandomWeightsReference
 from engine.backends.cuda.self_check.shapes import (
@@ -25,14 +25,18 @@ from engine.backends.cuda.self_check.shapes import (
 from engine.backends.interface import Chunk
 from engine.backends.reference import streams
 from engine.backends.reference.backend import ReferenceOperations
+from engine.model.image_lookups import MropePositionsLookup
 from engine.model.operations import Projection
 from engine.weights.gated import GatedBiases, GatedWeights
 from engine.weights.tensor import from_array
+from ktcore.description import Rope
+from ktcore.messages import ImageSpan
 
 _ROWS = 3
 _MOST_EXPERTS = 12  # all of a large layer's would not fit a small card
 _EPSILON = 1e-6
 _POSITION = 4000
+_IMAGE = ImageSpan(1000, 4500, b"", 0, (50, 90))  # around that position, so that M-RoPE's three all differ there
 _BIAS_SIZE = 4
 
 
@@ -116,11 +120,18 @@ def rms_norm(rowwise: Rowwise, norm: Norm, device: torch.device) -> None:
     compare(rowwise.rms_norm(x.to(device), weight.to(device), _EPSILON, norm.head_size), expected)
 
 
+def rope_inputs(rope: Rope, rows: int, device: torch.device) -> tuple[ReferenceOperations, torch.Tensor, torch.Tensor]:
+    """The reference in a step of this many rows, and the positions and frequencies that a kernel takes for them."""
+    reference, positions = ReferenceOperations(), torch.arange(_POSITION, _POSITION + rows, dtype=torch.int32)
+    reference.begin_step([Chunk([0] * rows, _POSITION, [], images=[_IMAGE])], [])
+    if rope.axes:
+        positions = reference.look_up(MropePositionsLookup(rope.lag))
+    return reference, positions.to(device), torch.tensor(rope_vector(rope), device=device)
+
+
 def rope(rowwise: Rowwise, rotation: Rotation, device: torch.device) -> None:
-    x, reference = random_rows(_ROWS, rotation.heads * rotation.head_size), ReferenceOperations()
-    reference.begin_step([Chunk([0] * _ROWS, _POSITION, [])], [])
-    positions = torch.arange(_POSITION, _POSITION + _ROWS, dtype=torch.int32, device=device)
-    frequencies = torch.tensor(rotation.rope.frequencies, device=device)
+    x = random_rows(_ROWS, rotation.heads * rotation.head_size)
+    reference, positions, frequencies = rope_inputs(rotation.rope, _ROWS, device)
     where = rotation.rope, rotation.head_size, rotation.offset
     compare(rowwise.rope(x.to(device), positions, frequencies, *where), reference.rope(x, *where))
 

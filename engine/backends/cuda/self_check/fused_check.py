@@ -6,16 +6,15 @@ import torch
 
 from engine.backends.cuda.attention import LayerCache
 from engine.backends.cuda.fused import Fused, Norm, RopeRows, Sum
+from engine.backends.cuda.self_check.checks import rope_inputs
 from engine.backends.cuda.self_check.comparison import Disagreement, compare, random_rows
 from engine.backends.cuda.self_check.shapes import Division, FusedShape, RopeAndCache, Rotation
-from engine.backends.interface import Chunk
 from engine.backends.reference.backend import ReferenceOperations
 from engine.weights.tensor import from_array
 
 _ROWS = 3
 _DIVIDED_ROWS = 19  # more than one tile
 _EPSILON = 1e-6
-_POSITION = 4000
 _PAGES, _SLOTS = [1, 0, 1], [5, 2, 0]
 
 
@@ -35,11 +34,10 @@ def _check_rope_and_cache(fused: Fused, shape: RopeAndCache, device: torch.devic
     queries, expected_queries = _random_heads(shape.queries, shape.norm_sizes[0], 0, device)
     keys, expected_keys = _random_heads(shape.keys, shape.norm_sizes[1], 2, device)
     values = None if shape.spec.latent else random_rows(_ROWS, keys.values.shape[1], 4).to(device)
-    positions = torch.arange(_POSITION, _POSITION + _ROWS, dtype=torch.int32, device=device)
     pages, slots = (torch.tensor(each, dtype=torch.int32, device=device) for each in (_PAGES, _SLOTS))
     metadata = SimpleNamespace(device=SimpleNamespace(row_pages=pages, row_slots=slots))
     rope, cache = shape.keys.rope, LayerCache(shape.spec, 2, device)
-    frequencies = torch.tensor(rope.frequencies, device=device)
+    _, positions, frequencies = rope_inputs(rope, _ROWS, device)
     compare(
         fused.rope_and_cache(queries, keys, values, rope, frequencies, positions, metadata, cache), expected_queries
     )
@@ -51,8 +49,7 @@ def _check_rope_and_cache(fused: Fused, shape: RopeAndCache, device: torch.devic
 def _random_heads(shape: Rotation, norm_size: int, seed: int, device: torch.device) -> tuple[RopeRows, torch.Tensor]:
     """With what the reference makes of them."""
     x = expected = 3 * random_rows(_ROWS, shape.heads * shape.head_size, seed)
-    reference, norm = ReferenceOperations(), None
-    reference.begin_step([Chunk([0] * _ROWS, _POSITION, [])], [])
+    reference, norm = rope_inputs(shape.rope, _ROWS, device)[0], None
     if norm_size:
         weight = random_rows(1, norm_size, seed + 1)
         norm = Norm(weight[0].to(device), _EPSILON)

@@ -1,7 +1,7 @@
 """Finds the shapes at which a model uses each operation, by running its decoder on widths instead of rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from engine.backends.cuda.attention import Heads
@@ -137,7 +137,8 @@ class Tracer(Operations[int]):
     def attend(
         self, layer: int, spec: KvSpec, queries: int, scale: float, sinks: Tensor | None = None, ends: int | None = None
     ) -> int:
-        self.shapes.attention.append(Heads(spec, queries // spec.key_size, scale, sinks is not None))
+        heads = Heads(spec, queries // spec.key_size, scale, sinks is not None)
+        self.shapes.attention += [heads] if ends is None else [heads, replace(heads, looks_ahead=True)]
         return queries // spec.key_size * spec.value_size
 
     def attend_latent(self, layer: int, spec: KvSpec, queries: int, scale: float, weights: LatentWeights) -> int:

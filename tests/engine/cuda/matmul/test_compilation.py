@@ -77,6 +77,8 @@ def launch_rowwise():
     rowwise.rms_norm(x, empty(128), 1e-6, 128)
     rowwise.rope(empty(3, 128 * 192), positions, empty(32), Rope((1.0,) * 32, 1.0, True), 192, 128)
     rowwise.rope(x, positions, empty(64), Rope((1.0,) * 64, 1.0, False), 128, 0)
+    rowwise.rope(x, empty(3, 3), empty(64), Rope((1.0,) * 32, 1.0, False, axes=(0, 1) * 16), 256, 0)
+    rowwise.spread(x, 1, empty(3, 1), x)  # as it puts an image's rows in place
     rowwise.route(empty(3, 256), RoutingRule(8, "sigmoid", True, 2.5, True, 8, 4, 2), empty(256))
     rowwise.route(empty(3, 60), RoutingRule(4), None)
     rowwise.route(empty(3, 1), RoutingRule(1, "sigmoid"), None)
