@@ -24,8 +24,10 @@ from ktcore.description import KvSpec, Rope
 from tests.engine import test_images
 from tests.engine.cuda import whole
 from tests.engine.cuda.test_attention import assert_step_agrees, both_libraries, build
+from tests.engine.cuda.test_overlap import Harness, harness_for
 from tests.engine.rig import FLOAT16_CACHE_ERROR, RigCapacity, assert_close, fitted, open_path
-from tests.engine.test_images import GEMMA, PAGES, QWEN, chunk_between, usable_starts
+from tests.engine.test_images import GEMMA, PAGES, QWEN, chunk_between, usable_starts, with_any_tower
+from tests.engine.test_mtp_after_images import DraftsAfterAnImage
 from tests.tiny_vision import TINY_VISION
 
 seen, _families_seen = test_images.seen, test_images._families_seen  # fixtures
@@ -97,6 +99,16 @@ def test_a_tower_adds_no_operation_to_a_graph(seen):
                 return [getattr(ops, name).call_count for name in names]
 
     assert operations() == operations(vision=False)
+
+
+def test_mtp_chains_after_an_image_in_the_engines_own_loop(tmp_path, monkeypatch):
+    drafts = DraftsAfterAnImage(tmp_path, monkeypatch)
+    with with_any_tower(), harness_for(tmp_path, "mtp") as plain:
+        assert plain.backend.graphs
+        harness = Harness(plain.backend, plain.settings, image_row_bytes=4 * drafts.rows.shape[1])
+        reply = drafts.submit(harness)
+        harness.serve()
+    drafts.check(reply, FLOAT16_CACHE_ERROR)
 
 
 @GEMMA

@@ -52,11 +52,11 @@ class Done(Exception):
 class Harness(Stepper):
     """Stands in for the daemon's listener. Behind it, the scheduler answers every result at once."""
 
-    def __init__(self, backend, settings):
+    def __init__(self, backend, settings, **features):
         self.vocabulary = load_vocabulary(None, {}, locate_model(settings).folder)
         self.guides = Guides(self.vocabulary, VOCAB_SIZE, BATCH)
         self.settings, self.watch, self.on_result = settings, mock.Mock(), lambda: None
-        self.start(backend, settings.speculate, *stores_for(backend, 8))
+        self.start(backend, settings.speculate, *stores_for(backend, 8), **features)
         self._messages = [PeerJoined()]
 
     def serve(self):
@@ -74,6 +74,8 @@ class Harness(Stepper):
             raise Done
         messages, self._messages = self._messages, []
         messages += [decode(encode(step)) for step in iter(self.scheduler.next_step, None)]
+        while self._send_rows():
+            messages += [decode(encode(step)) for step in iter(self.scheduler.next_step, None)]
         return [(b"scheduler", message) for message in messages]
 
     def send(self, peer, message):
