@@ -71,7 +71,7 @@ def _show_model(console: Console, settings: Settings, files: ModelFiles, gpus: l
     console.print(_table(plan), crop=False)
     for note in _notes(plan, model, rules, obstacle):
         console.print(note, soft_wrap=True)
-    if notice := text_only_notice(files):
+    if notice := model.text_only_notice or text_only_notice(files):
         console.print(f"{notice[0].upper()}{notice[1:]}.", soft_wrap=True)
     return plan
 

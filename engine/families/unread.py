@@ -84,10 +84,9 @@ def check_unread_settings(config: Config, description: ModelDescription) -> None
         if rule is None and (key, value) not in _HARMLESS_VALUES and not any(_covers(rule, key) for rule in harmless):
             unknown.append(name)
         elif rule is not None and not _is_among(value, usable[rule]):
-            remedy = "; --no-vision serves it as text only" if rule in _FOR_IMAGES else ""
             raise config.complaint(
                 f"{name!r:.100} is {value!r:.40}, which changes the model's arithmetic in a way that is not "
-                f"supported for {config.architecture}{remedy}"
+                f"supported for {config.architecture}"
             )
     if unknown:
         names = ", ".join(f"{name!r:.100}" for name in unknown[:_MOST_NAMES])

@@ -21,7 +21,7 @@ from ktcore.errors import UserError
 from ktcore.files import mtp_file
 from ktcore.files.checkpoint import Checkpoint, open_checkpoint
 from ktcore.files.locate import ModelFiles, locate_model
-from ktcore.files.vision import find_vision, gemma_token_budget
+from ktcore.files.vision import VisionFiles, find_vision, gemma_token_budget
 from ktcore.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Model:
     quantize_cache: QuantizeCache | None = None
     converted_files: tuple[Path, ...] = ()  # where `--quantize` keeps tensors, once they have been read
     mtp_quantize_cache: QuantizeCache | None = None
+    text_only_notice: str | None = None  # set if the files have a vision tower that the model had to do without
 
     def without_mtp_layer(self) -> "Model":
         prefix = f"blk.{len(self.description.layers)}."
@@ -64,7 +65,20 @@ def fetch_model(settings: Settings) -> ModelFiles:
 
 
 def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = True) -> Model:
+    """A fault that concerns only images costs the model its vision tower, and it still serves text."""
     checkpoint = open_checkpoint(files, check_sizes=check_sizes)
+    try:
+        if vision := find_vision(files, check_sizes=check_sizes):
+            return _open(settings, files, checkpoint, vision, check_sizes)
+        notice = None
+    except UserError as error:
+        notice = f"serving text only: {error}"
+    return replace(_open(settings, files, checkpoint, None, check_sizes), text_only_notice=notice)
+
+
+def _open(
+    settings: Settings, files: ModelFiles, checkpoint: Checkpoint, vision: VisionFiles | None, check_sizes: bool
+) -> Model:
     config = gguf_config(checkpoint) if checkpoint.is_gguf else folder_config(checkpoint)
     if not checkpoint.is_gguf and (name := unsupported_quantization(checkpoint.config)):
         raise config.complaint(f"{name} quantisation is not supported; use a GGUF, or 16-bit, FP8, FP4 or INT4 weights")
@@ -75,7 +89,6 @@ def open_model(settings: Settings, files: ModelFiles, *, check_sizes: bool = Tru
         folder = folder_config(checkpoint)
         _check_same_model(folder, config, family)
         _warn_of_other_scaling(folder, config)
-    vision = find_vision(files, check_sizes=check_sizes)
     config = replace(config, has_tower=vision is not None)
     config = config.with_spellings(family.gguf_keys if config.is_gguf else family.folder_keys)
     config = family.settle(config, checkpoint).with_defaults(family.defaults)

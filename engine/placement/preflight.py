@@ -35,6 +35,9 @@ def preflight(settings: Settings, files: ModelFiles) -> Settings:
     with confined(settings):
         model = _open(settings, files, ram, "free")
         settings = _plan(_choose_backend(resolve_speculation(settings, model), model), model, ram, "free")
+    if model.text_only_notice:
+        logger.warning("%s", model.text_only_notice)
+        settings = settings.model_copy(update={"vision": False, "mmproj": None})
     RoutingCounts(model.description, settings.routing_counts)  # refuses a damaged file
     for cache in filter(None, (model.quantize_cache, model.mtp_quantize_cache)):
         cache.ensure()
@@ -50,6 +53,8 @@ def open_for_daemon(settings: Settings, files: ModelFiles, agreement: MtpAgreeme
 
 def resolve_settings(settings: Settings, model: Model) -> Settings:
     """For a daemon. Its peers may have taken their memory already, and it must reach the answer that they did."""
+    if model.text_only_notice:
+        logger.warning("%s", model.text_only_notice)
     settings = _choose_backend(resolve_speculation(settings, model), model)
     has_pool = settings.cache_lens or settings.backend == "cuda"
     if not all((has_pool, settings.chunk_size, settings.max_batch_size, settings.cpu_infer, settings.mmap)):

@@ -92,7 +92,12 @@ def load_model(settings: Settings) -> ServedModel:
 
 
 def _vision_family(files: ModelFiles, vocabulary: Vocabulary) -> VisionFamily | None:
-    if (vision := find_vision(files)) is None:
+    try:
+        vision = find_vision(files)
+    except UserError as error:  # such as an mmproj file that is cut short; the engine does without it too
+        logger.warning("serving text only: %s", error)
+        return None
+    if vision is None:
         if notice := text_only_notice(files):
             logger.warning("%s", notice)
         return None

@@ -16,8 +16,11 @@ import torch
 from engine.backends.reference.backend import ReferenceOperations
 from engine.model.decoder import Decoder
 from engine.placement.preflight import resolve_settings
+from gateway.generation.model import _vision_family
+from ktcore.files.locate import locate_model
 from ktcore.messages import ImageSpan
 from ktcore.settings import Settings
+from ktserve.launch import prepare_models
 from tests.engine.gguf_files import convert
 from tests.engine.rig import (
     BACKENDS,
@@ -36,6 +39,7 @@ from tests.engine.rig import (
     warnings_in,
     write_weights,
 )
+from tests.tiny_mmproj import mmproj_of, write_mmproj
 from tests.tiny_models import save_tiny_predicting_model
 from tests.tiny_vision import TINY_VISION, picture, reference_inputs, save_tiny_vision_model
 
@@ -231,22 +235,45 @@ def test_qwen_stores_its_experts_transposed(seen, tmp_path):
         ({"mrope_interleaved": False}, "mrope_interleaved is False"),
     ],
 )
-def test_other_mrope_is_refused_only_with_a_tower(seen, tmp_path, setting, cause):
+def test_a_model_with_another_mrope_serves_text(seen, tmp_path, setting, cause):
     folder = shutil.copytree(seen.folder, tmp_path / "model")
     text = text_config_of(folder)
     edit_config(folder, text_config=text | {"rope_parameters": text["rope_parameters"] | setting})
-    assert_refused(folder, cause)
-    (folder / "preprocessor_config.json").unlink()
-    assert open_path(folder).description.images is None
+    model = open_path(folder)
+    assert cause in model.text_only_notice
+    assert model.description == open_path(folder, vision=False).description
 
 
 @pytest.mark.parametrize(("key", "value"), [("rope.dimension_sections", [4, 2, 2, 0]), ("n_deepstack_layers", 1)])
-def test_a_setting_for_images_that_the_family_lacks_is_refused_with_a_tower(tiny, tmp_path, key, value):
+def test_a_setting_for_images_that_the_family_lacks_leaves_it_with_text(tiny, tmp_path, key, value):
     contents = convert(tiny("llama").folder)
     contents.metadata[key] = value
-    open_path(path := contents.write(tmp_path / "model.gguf"))
+    path = contents.write(tmp_path / "model.gguf")
+    assert open_path(path).text_only_notice is None
     with with_any_tower():
-        assert_refused(path, f"{key}.*--no-vision")
+        model = open_path(path)
+    assert key in model.text_only_notice and model.description.images is None
+
+
+@QWEN
+def test_an_mmproj_that_is_cut_short_leaves_every_daemon_with_text(seen, tmp_path, caplog):
+    settings = Settings(model=str(convert(seen.folder).write(tmp_path / "model.gguf")), backend="cpu")
+    write_mmproj(mmproj := tmp_path / "mmproj-F32.gguf", *mmproj_of(seen.folder))
+    assert prepare_models([settings])[0].vision
+    mmproj.write_bytes(mmproj.read_bytes()[:-1000])
+    [prepared] = prepare_models([settings])
+    assert not prepared.vision and prepared.mmproj is None
+    assert (
+        len([each for each in warnings_in(caplog) if each.startswith("serving text only") and str(mmproj) in each]) == 1
+    )
+    assert _vision_family(locate_model(settings), mock.Mock()) is None
+
+
+@QWEN
+def test_a_fault_of_the_text_model_is_still_refused(seen, tmp_path):
+    folder = shutil.copytree(seen.folder, tmp_path / "model")
+    edit_config(folder, text_config=text_config_of(folder) | {"hidden_act": "relu"})
+    assert_refused(folder, "the activation 'relu' is not supported")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
