@@ -252,7 +252,7 @@ def _kernels(model: Model, device: torch.device, **_: object) -> Kernels:
     from engine.backends.cuda.attention.flashinfer_attention import FlashInferAttention
 
     class Planned(FlashInferAttention):
-        def attend(self, metadata: Any, cache: Any, queries: torch.Tensor, sinks: Any = None) -> torch.Tensor:
+        def attend(self, metadata: Any, cache: Any, queries: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             return queries.new_zeros(len(queries), self._heads.count * cache.shape.value_size)
 
     attention: Any = {heads: Planned(heads, device) for heads in Shapes.of(model).attention}
