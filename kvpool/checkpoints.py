@@ -18,11 +18,12 @@ _OPENING_PAGES, _OPENING_TOKENS = 2, 32
 
 
 def choose_checkpoint_positions(
-    prompt: Sequence[int], stop_tokens: frozenset[int], num_uncut_tokens: int, page_size: int
+    prompt: Sequence[int], stop_tokens: frozenset[int], num_uncut_tokens: int, page_size: int, images_end: int = 0
 ) -> list[int]:
     """Guesses where later requests will leave a prompt, which is where a snapshot is worth its memory.
 
     `num_uncut_tokens` is how far the prompt agrees with one that is cached. A stop token ends a message.
+    `images_end` is where its last image ends.
     """
     ends = [index + 1 for index, token in enumerate(prompt) if token in stop_tokens]
     opening = min(_OPENING_PAGES * page_size, _OPENING_TOKENS)
@@ -30,6 +31,7 @@ def choose_checkpoint_positions(
     positions = [
         *ends[:1],  # another conversation has the same system message
         num_uncut_tokens,  # a third prompt forks where two did
+        images_end,  # the same images come with another question
         before_opening,  # the next turn drops the reply's reasoning, and with it the end of the generation prompt
         len(prompt),  # the next turn keeps all of it, or the request is repeated
         *range(0, len(prompt), _PROMPT_PERIOD),  # an old message is edited

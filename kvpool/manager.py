@@ -39,6 +39,7 @@ class SequenceCache:
     tokens: Sequence[int]  # the request's own list
     prompt_length: int
     table: PageTable  # for all the paged groups
+    images_end: int = 0  # the position after its last image
     private_tables: dict[CacheGroup, PrivateTable] = field(default_factory=dict)  # while the engine knows the request
     allocated_until: int = 0  # a chunk that ends here or earlier skips `allocate`, as most decode steps do
     num_sent_pages: int = 0  # how many of `table`'s pages the engine has been told of
@@ -102,7 +103,9 @@ class CacheManager:
     def open(
         self, request_id: str, tokens: Sequence[int], prompt_length: int, salt: str, contents: Sequence[Content] = ()
     ) -> SequenceCache:
-        return SequenceCache(request_id, tokens, prompt_length, PageTable(self.pool, tokens, salt, contents))
+        table = PageTable(self.pool, tokens, salt, contents)
+        images_end = max((content.start + content.length for content in contents), default=0)
+        return SequenceCache(request_id, tokens, prompt_length, table, images_end)
 
     def reuse_pages(self, cache: SequenceCache, limit: int) -> None:
         """Takes the pool's pages within the first `limit` tokens, unless the hit has been cut back to a snapshot."""
@@ -146,8 +149,9 @@ class CacheManager:
         start, slot = cache.table.capacity, cache.snapshot
         cache.private_tables = {group: PrivateTable(pool, group) for group, pool in self._private_pools.items()}
         cache.num_checkpointed = start
+        prompt = cache.tokens[: cache.prompt_length]
         cache.checkpoint_positions = checkpoints.choose_checkpoint_positions(
-            cache.tokens[: cache.prompt_length], stop_tokens, cache.num_uncut_tokens, self.pool.page_size
+            prompt, stop_tokens, cache.num_uncut_tokens, self.pool.page_size, cache.images_end
         )
         if slot is not None:
             self._save_snapshot(cache.table.key_at(start), to_disk=True)  # which renews it in the disk's LRU order
