@@ -99,21 +99,18 @@ class Batch:
         return True
 
     def hand_over_idle_place(self, step: int) -> bool:
-        """Starts a new request that has no images, because every running one waits for rows. Nothing may be in flight.
+        """Every running request waits for rows, so one gives way to one that is less likely to. Returns whether it did.
 
-        The other rules count steps, and none is run meanwhile. Returns whether there was such a request.
+        The other rules count steps, and none is run meanwhile. Nothing may be in flight.
         """
         room = Room(self._caches.pool, self.running)
+        holders = [request for request in self.running if request is not self._promoted]
         for request in (*self._tree.first_in_line(_NUM_CANDIDATES), *self._tree.shortest(_NUM_CANDIDATES)):
-            holders = [
-                each for each in self.running if each is not self._promoted and each.priority >= request.priority
-            ]
-            if request.rows is None and request.started_at is None and holders:
-                victim = claims.choose_victim(dict.fromkeys(holders, 1))
-                if room.fits(request) or self._may_take_pages(request, room, step, victim):
-                    self._preempt(victim)
-                    self._start_from_cache(request, step)
-                    return True
+            victim = claims.find_idle_place(request, holders)
+            if victim and (room.fits(request) or self._may_take_pages(request, room, step, victim)):
+                self._preempt(victim)
+                self._start_from_cache(request, step)
+                return True
         return False
 
     def free_pages(self) -> None:

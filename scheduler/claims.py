@@ -42,6 +42,17 @@ def find_place(request: Request, running: list[Request]) -> Request | None:
     return choose_victim(dict.fromkeys(yielding, 1)) if yielding else None
 
 
+def find_idle_place(request: Request, idle: list[Request]) -> Request | None:
+    """Among requests that wait for image rows, one that needs them more, and that `find_place` would not put back."""
+    yielding = [
+        other
+        for other in idle
+        if _need_for_rows(other) > _need_for_rows(request)
+        and (other.priority > request.priority or (other.priority == request.priority and _lead(other, request) > 0))
+    ]
+    return choose_victim(dict.fromkeys(yielding, 1)) if yielding else None
+
+
 def find_turn(request: Request, running: list[Request], tree: ShareTree, step: int) -> Request | None:
     """With more equals than places, one that has had a run gives way to one that has no place: the longest run first.
 
@@ -99,6 +110,13 @@ def is_within_share(
     for parent in tree.parents(request)[: level + 1]:
         part /= len(parent.children)
     return sum(pages[each] for each in _under(side, pages)) <= part
+
+
+def _need_for_rows(request: Request) -> int:
+    """0 without images, 1 if it has read them and so probably finds them cached, and 2 if it has yet to."""
+    if request.rows is None:
+        return 0
+    return 1 if len(request.tokens) > len(request.submit.prompt) else 2
 
 
 def _under(share: Share, requests: Iterable[Request]) -> Iterable[Request]:

@@ -95,8 +95,10 @@ class Request:
 
     @property
     def lacks_rows(self) -> bool:
-        """Whether its next position is an image's, whose rows have yet to come."""
-        return self.rows is not None and self.rows.ready_until <= self.num_scheduled
+        """Whether its next position is an image's, whose rows have yet to come. A fetch may yet take it past that."""
+        if self.rows is None or self.is_blocked:
+            return False
+        return self.rows.ready_until <= self.num_scheduled == self.rows.next_image_position(self.num_scheduled)
 
     @property
     def has_only_drafts_left(self) -> bool:

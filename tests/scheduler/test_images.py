@@ -16,11 +16,13 @@ from tests.scheduler.test_pacing import SLOW, SMALL, Simulation
 PROMPT = [1] * 30
 CAT, DOG = image(6, 12, "cat"), image(6, 12, "dog")
 KINDS = [{}, {"windows": (5,)}, {"states": 4}, {"needs_whole_spans": True}]
+RESUMING_KINDS = [{}, {"states": 4}, {"windows": (5,), "needs_whole_spans": True, "chunk_size": 64}]
 
 
 def run_without_answering(rig):
     rig.send()
     while rig.is_busy:
+        assert len(rig.steps) < 1000, "the scheduler spins"
         rig.advance(1)
 
 
@@ -38,6 +40,40 @@ def test_only_the_same_image_is_a_hit_and_a_hit_needs_no_rows(kind, is_restarted
     again = rig.submit("again", PROMPT, 2, images=[CAT])
     rig.finish()
     assert again.num_cached_tokens == 28 and not rig.positions_asked_by("again")
+
+
+@pytest.mark.parametrize("kind", RESUMING_KINDS, ids=str)
+@pytest.mark.parametrize("has_stop_token", [False, True])
+def test_the_next_turn_resumes_past_the_image_though_it_drops_the_end_of_the_prompt(kind, has_stop_token):
+    rig = Rig(num_pages=64, **kind)
+    history, end_of_turn = [1] * 46 + [2] * 3, [9] * has_stop_token
+    for turn in range(3):
+        history += [3] * turn + end_of_turn
+        reply = rig.submit(str(turn), [*history, 4, 4, 4, 5, 5], 3, stop_tokens=[9], images=[image(6, 40)])
+        rig.finish()
+        history += [4, 4, 4, 6, 6]
+        assert not turn or (reply.num_cached_tokens >= 46 and not rig.positions_asked_by(str(turn)))
+
+
+@pytest.mark.parametrize("kind", RESUMING_KINDS, ids=str)
+def test_another_question_about_an_image_resumes_at_its_last_page(kind):
+    rig = Rig(num_pages=64, **kind)
+    for token in (2, 3):
+        reply = rig.submit(str(token), [1] * 46 + [token] * 20, 2, images=[image(6, 40)])
+        rig.finish()
+    assert reply.num_cached_tokens == 44 and rig.positions_asked_by("3") == [44, 45]
+
+
+@pytest.mark.parametrize("start", [0, 6])
+def test_conversations_with_images_take_turns_for_the_snapshot_slots_and_all_resume_from_disk(start):
+    rig = Rig(num_pages=400, max_batch_size=8, has_tiers=True, states=4)
+    for token in range(4):
+        rig.submit(f"first {token}", [token] * 41, 1, images=[image(start, 12)])
+        rig.finish()
+    rig.restart_engine(num_snapshots=2)
+    replies = [rig.submit(str(token), [token] * 50, 1, images=[image(start, 12)]) for token in range(4)]
+    rig.finish()
+    assert [reply.num_cached_tokens for reply in replies] == [40] * 4
 
 
 def test_rows_are_fetched_from_the_prefix_hit_on():
@@ -77,6 +113,33 @@ def test_a_chat_runs_while_every_place_or_page_waits_for_the_encoder(limits):
     chat = rig.submit("chat", [2] * 20, 5)
     run_without_answering(rig)
     assert chat.finish_reason
+    rig.finish()
+
+
+@pytest.mark.parametrize("images", [[], [CAT]], ids=["text", "image"])
+def test_a_stream_that_gave_its_place_to_an_image_goes_on_while_that_is_encoded(images):
+    rig = Rig(num_pages=64, max_batch_size=1)
+    stream = rig.submit("stream", PROMPT, 90, images=images)
+    rig.send()
+    if images:
+        rig.answer()
+    rig.advance(5)
+    rig.submit("image", [2] * 30, 2, images=[DOG])
+    run_without_answering(rig)
+    assert rig.positions_asked_by("image") and stream.finish_reason
+    rig.finish()
+
+
+@pytest.mark.parametrize("has_tiers", [False, True])
+def test_a_chat_takes_no_idle_place_that_would_be_taken_back_at_once(has_tiers):
+    rig = Rig(num_pages=64, max_batch_size=2, has_tiers=has_tiers)
+    for client in ("mine", "other"):
+        rig.submit(client, PROMPT, 2, images=[image(0, 12, client)], client=f"{client}/image")
+        run_without_answering(rig)
+    chat = rig.submit("chat", [2] * 20, 9, client="mine/chat")
+    run_without_answering(rig)
+    assert chat.finish_reason and rig.scheduler.num_preemptions == 1
+    assert rig.positions_asked_by("other") == list(range(12))
     rig.finish()
 
 
