@@ -52,6 +52,7 @@ def shared_server(tmp_path_factory, switches):
     save_tiny_vision_model("qwen3_5_moe", folder / "model")
     flags = ["--cpu-infer", 1, "--cache-lens", POOL_TOKENS, "--chunk-size", 24, "--max-batch-size", 4]
     flags += ["--host-cache", "16MB", "--disk-cache", folder / "cache", "--recovery-timeout", 600]
+    flags += ["--expert-workers", 0]  # on a machine with two NUMA nodes, each engine would start two more processes
     planted = {"PYTHONPATH": str(Path(__file__).with_name("faults")), "FAULT_SWITCHES": str(switches)}
     with unstarted_server() as server:
         server.start("ktserve", "run", folder / "model", *flags, **planted)
@@ -81,6 +82,15 @@ def kill(server, name):
     daemon = server.daemon(name)
     daemon.kill()
     wait_until(lambda: has_ended(daemon))
+
+
+def ask_and_kill_inside_an_image(server, switches, seed, victim):
+    with ThreadPoolExecutor(1) as pool:
+        with held_inside_an_image(switches) as wait_until_held:
+            reply = pool.submit(ask, server, seed)
+            wait_until_held()
+            kill(server, victim)
+        return reply.result()
 
 
 def count_from(server, source):
@@ -119,25 +129,18 @@ def test_an_evicted_image_comes_back_from_ram_and_needs_no_encoder(server):
     assert warm.choices == cold.choices and count_from(server, "host") - before == cached_tokens(warm) > 0
 
 
-def test_an_image_comes_back_from_disk_for_a_new_engine(server):
+def test_an_engine_that_dies_inside_an_image_loses_nothing_and_the_next_reads_images_from_disk(server, switches):
+    (switches / "sync-disk").touch()
     cold = ask(server, 6, salt="disk")
-    engine = server.daemon("kt-engine")
-    engine.terminate()  # so that it finishes its writes
-    wait_until(lambda: has_ended(engine))
+    assert ask_and_kill_inside_an_image(server, switches, 6, "kt-engine").choices == cold.choices
     warm, other = ask(server, 6, salt="disk"), ask(server, 7, salt="disk")
     assert warm.choices == cold.choices and count_from(server, "disk") == cached_tokens(warm) > 0
     assert cached_tokens(other) == 0
 
 
-@pytest.mark.parametrize("victim", ["kt-engine", "kt-scheduler"])
-def test_a_daemon_that_dies_inside_an_image_loses_nothing(server, switches, victim):
+def test_a_scheduler_that_dies_inside_an_image_loses_nothing(server, switches):
     expected = ask(server).choices
-    with ThreadPoolExecutor(1) as pool:
-        with held_inside_an_image(switches) as wait_until_held:
-            reply = pool.submit(ask, server)
-            wait_until_held()
-            kill(server, victim)
-        assert reply.result().choices == expected
+    assert ask_and_kill_inside_an_image(server, switches, 0, "kt-scheduler").choices == expected
 
 
 def test_a_request_outlasts_its_encoder_and_text_is_served_meanwhile(server):

@@ -4,6 +4,7 @@ A test steers them with files in the folder that FAULT_SWITCHES names:
 
     hold-start   no daemon starts while it exists
     hold-step    the engine waits before any step that reaches the position written in it, and makes held-at-POSITION
+    sync-disk    no step starts until what earlier ones saved is on disk
     NAME         a step that reads the tokens listed in it does what NAME says: `die` always, `hang` and `nan` once
 """
 
@@ -37,8 +38,15 @@ def is_triggered(name, chunk, once):
 def plant_in_engine():
     from engine.backends.cpu.backend import CpuBackend
     from ktcore import notify
+    from kvpool.tiers import Tiers
 
-    sound_run = CpuBackend.run
+    sound_run, sound_start = CpuBackend.run, Tiers.start
+
+    def start_after_writes(tiers, step):
+        if (SWITCHES / "sync-disk").exists():
+            for store in filter(None, (tiers, tiers._snapshots)):
+                store.flush()
+        return sound_start(tiers, step)
 
     def with_faults(chunk):
         while (position := read_switch("hold-step")) is not None and chunk.start >= position:
@@ -54,6 +62,7 @@ def plant_in_engine():
         )
 
     CpuBackend.run = lambda self, chunks, *rest: sound_run(self, [with_faults(chunk) for chunk in chunks], *rest)
+    Tiers.start = start_after_writes
 
 
 while (SWITCHES / "hold-start").exists():
