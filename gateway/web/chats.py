@@ -63,6 +63,13 @@ class KeptMessage(Schema):
 
 
 class MoreMessages(Schema):
+    """A message without a `parent` follows the one before it, or else the chat's `current`. By default the last one
+    becomes `current`. Naming a message that the chat lacks is a 409.
+
+    With `keep`, the messages follow the first `keep` of the version in use, and the rest become an earlier version.
+    With `replacing` too, it is a 409 if one of the rest is not in that list.
+    """
+
     messages: History[KeptMessage]
     current: Place | None = None
     model: Label | None = None
@@ -71,6 +78,8 @@ class MoreMessages(Schema):
 
 
 class NewConversation(MoreMessages):
+    """An `id` that exists is appended to, and a deleted one is a 404. The first question is the default title."""
+
     id: ChatId | None = None
     title: Label = ""
     messages: History[KeptMessage] = []
