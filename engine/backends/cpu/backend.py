@@ -18,6 +18,7 @@ from engine.backends.mtp import with_next_tokens
 from engine.experts.client import ExpertWorkers
 from engine.model import Model
 from engine.model.decoder import Decoder
+from engine.model.image_lookups import ImageRowsLookup, has_image_tokens
 from engine.model.lookups import is_lookup_table
 from engine.placement.capacity import Capacity
 from engine.placement.devices import count_weight_bytes, place
@@ -107,15 +108,28 @@ class _Recording:
         self.program, self._lookups = recorder.program, recorder.lookups
         self.last_chunks: Sequence[Chunk] = []
         self._logits = logits
+        self._num_image_rows = 0  # the buffers of image rows are all zeros from this row on
 
     def run(self, chunks: Sequence[Chunk], outputs: Sequence[int]) -> Iterator[Floats]:
         self.last_chunks = chunks
-        for lookup, buffer in self._lookups.items():
-            rows = lookup.rows(chunks)
-            buffer.array[: len(rows)] = rows
+        self._look_up(chunks)
         with running_on(self._own_cpu):
             self.program.run(cpp_ext.Batch(chunks), outputs[: len(self._logits.array)])
         return self._read_logits(outputs)
+
+    def _look_up(self, chunks: Sequence[Chunk]) -> None:
+        """The buffers of image rows start as zeros, which is what text needs, so it only clears what images left."""
+        has_images = has_image_tokens(chunks)
+        if has_images:
+            self._num_image_rows = max(self._num_image_rows, sum(len(chunk.tokens) for chunk in chunks))
+        for lookup, buffer in self._lookups.items():
+            if has_images or not isinstance(lookup, ImageRowsLookup):
+                rows = lookup.rows(chunks)
+                buffer.array[: len(rows)] = rows
+            elif self._num_image_rows:
+                buffer.array[: self._num_image_rows] = 0
+        if not has_images:
+            self._num_image_rows = 0
 
     def _read_logits(self, outputs: Sequence[int]) -> Iterator[Floats]:
         """Scoring a prompt wants more rows of logits than are worth holding at once."""
