@@ -21,7 +21,8 @@ class PackedLinear(torch.nn.Module):
 
 def pack_linears(module: torch.nn.Module) -> None:
     """For a float32 module on the CPU. It does nothing on other processors than x86."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+    has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    if not (has_onednn and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
         return
     for name, child in list(module.named_children()):
         if type(child) is torch.nn.Linear:

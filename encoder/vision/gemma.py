@@ -50,7 +50,7 @@ class Gemma(Family):
         self.vision_tower = Gemma4VisionModel(config)
         self.embed_vision = Gemma4MultimodalEmbedder(config, text_config)
         patches = {"patch_size": config.patch_size, "pooling_kernel_size": config.pooling_kernel_size}
-        budget = {"max_soft_tokens": gemma_token_budget(files, max_tokens)}
+        budget: dict[str, Any] = {"max_soft_tokens": gemma_token_budget(files, max_tokens)}
         self.processor = Gemma4ImageProcessorPil(**self.processor_settings() | patches | budget)
 
     def _mmproj_config(self) -> dict[str, Any]:

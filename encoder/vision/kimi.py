@@ -58,7 +58,7 @@ class Kimi(Family):
             or settings.get("projector_ln_eps", 1e-5),
         )
         self.vision_tower = Kimi_K25VisionModel(config)
-        self.mm_projector = Kimi_K25MultimodalProjection(whole)
+        self.mm_projector = Kimi_K25MultimodalProjection(whole)  # type: ignore[no-untyped-call]
         self._patch: int = config.patch_size
         self._token_side: int = config.patch_size * config.merge_kernel_size[0]
         self._read_processor(max_tokens)
@@ -96,7 +96,7 @@ class Kimi(Family):
         for name in [name for name in weights if ".qkv." in name]:
             for part, values in zip("qkv", weights.pop(name).chunk(3), strict=True):
                 if part != "v":
-                    by_head = values.unflatten(0, (heads, *(-1 if axis == "f" else 2 for axis in order)))
+                    by_head = torch.unflatten(values, 0, (heads, *(-1 if axis == "f" else 2 for axis in order)))
                     values = torch.einsum(f"h{order}...->h{_OWN_ORDER}...", by_head).flatten(0, 3)
                 weights[name.replace(".qkv.", f".{part}_proj.")] = values
         return weights

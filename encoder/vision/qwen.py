@@ -77,7 +77,7 @@ class Qwen(Family):
         return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
 
 
-def patch_settings(config: Any) -> dict[str, int]:
+def patch_settings(config: Any) -> dict[str, Any]:
     """The processor must cut an image as the tower reads it."""
     return {
         "patch_size": config.patch_size,

@@ -42,13 +42,14 @@ class SmolVlm(Family):
         scale = self.stated("projector.scale_factor", files.config.get("scale_factor", 2))
         text_config = SimpleNamespace(hidden_size=self.text_width())
         self.vision_model = Idefics3VisionTransformer(config)
-        self.connector = Idefics3Connector(
+        self.connector = Idefics3Connector(  # type: ignore[no-untyped-call]
             SimpleNamespace(vision_config=config, text_config=text_config, scale_factor=scale)
         )
         self._tile: int = config.image_size
         self._tokens_on_a_side: int = config.image_size // config.patch_size // scale
         settings = self.processor_settings(size={"longest_edge": _PUBLISHED_TILES_ON_A_SIDE * self._tile})
-        self.processor = Idefics3ImageProcessorPil(**settings | {"max_image_size": {"longest_edge": self._tile}})
+        settings["max_image_size"] = {"longest_edge": self._tile}
+        self.processor = Idefics3ImageProcessorPil(**settings)
         most_on_a_side = max(math.isqrt(max(max_tokens // self._tokens_on_a_side**2 - 1, 0)), 1)
         longest = self.stated("preproc_image_size", self.processor.size.longest_edge)
         self.processor.size.longest_edge = min(longest, most_on_a_side * self._tile)
