@@ -18,8 +18,8 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DOWNLOAD_PATIENCE_S = 1800
 CONTENT = ["Compare", picture(112, 40), "with", picture(24, 56, 1), "please."]
 NUM_TOKENS, TOP = 4, 5
-# The cpu backend rounds keys and values to 16 bits. Another image moves these logprobs by more than ten times this.
-TOLERANCE = 0.01
+# The cpu backend rounds keys and values to 16 bits in each layer. A tiny model has 2 layers, and SmolVLM has 30.
+TINY_TOLERANCE, SMOLVLM_TOLERANCE = 0.001, 0.01
 
 
 def part_of(item):
@@ -44,9 +44,9 @@ def expected(model, inputs):
     return inputs["input_ids"].shape[1], logits.log_softmax(-1).topk(TOP).values.numpy()
 
 
-def assert_same(result, reference):
+def assert_same(result, reference, tolerance):
     assert result[0] == reference[0]
-    np.testing.assert_allclose(result[1], reference[1], rtol=0, atol=TOLERANCE)
+    np.testing.assert_allclose(result[1], reference[1], rtol=0, atol=tolerance)
 
 
 def smolvlm_reference():
@@ -62,7 +62,7 @@ def smolvlm_reference():
 def test_smolvlm():
     with serving("run", SMOLVLM, "--image-max-tokens", 320, "--chunk-size", 48, patience=DOWNLOAD_PATIENCE_S) as server:
         result = served(server)
-    assert_same(result, smolvlm_reference())
+    assert_same(result, smolvlm_reference(), SMOLVLM_TOLERANCE)
 
 
 def test_a_gguf_with_deepstack_and_mrope(tmp_path):
@@ -72,5 +72,5 @@ def test_a_gguf_with_deepstack_and_mrope(tmp_path):
     gguf = convert(folder).write(tmp_path / "model.gguf")
     with serving("run", gguf, "--model-path", folder, "--chunk-size", 16, "--max-batch-size", 4) as server:
         result, with_another = served(server), served(server, [CONTENT[0], picture(112, 40, 2), *CONTENT[2:]])
-    assert_same(result, expected(model, reference_inputs(family, folder, CONTENT)))
-    assert np.abs(with_another[1] - result[1]).max() > 10 * TOLERANCE
+    assert_same(result, expected(model, reference_inputs(family, folder, CONTENT)), TINY_TOLERANCE)
+    assert np.abs(with_another[1] - result[1]).max() > 10 * TINY_TOLERANCE
