@@ -10,6 +10,8 @@ from tests.server.harness import PATIENCE_S, serving, unstarted_server, wait_unt
 from tests.tiny_text_encoders import write_embedder, write_reranker
 from tests.tiny_vision import encoded, picture, save_tiny_vision_model
 
+pytestmark = pytest.mark.slow
+
 EMBED = {"model": "embedder", "input": "abc"}
 
 
@@ -60,7 +62,6 @@ def test_every_model_is_listed_and_only_the_chat_model_generates(server):
     assert refusal.status_code == 400 and "/v1/embeddings" in refusal.text
 
 
-@pytest.mark.slow
 def test_a_killed_encoder_loses_no_request_and_text_goes_on_without_it(server):
     vector, encoder = server.http.post("/v1/embeddings", json=EMBED).json()["data"], server.daemon("kt-encoder")
     encoder.suspend()
@@ -87,7 +88,6 @@ def test_a_killed_encoder_loses_no_request_and_text_goes_on_without_it(server):
     assert server.health() == 200 and server.metric("ktserve:restarts_total", daemon="encoder") == 1
 
 
-@pytest.mark.slow
 def test_an_embedder_alone_needs_only_a_gateway_and_an_encoder_that_start_by_themselves(folder):
     with unstarted_server() as server:
         (settings := server.runtime_root / "settings").write_text(f"[search]\nKT_MODEL={folder / 'embedder'}\n")
