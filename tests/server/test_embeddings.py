@@ -118,6 +118,12 @@ def test_the_ollama_client(server, expected):
             client.embed("embedder", ["a", LONG])
 
 
+def test_only_ollamas_newer_route_always_normalizes(server, expected):
+    assert_close(post(server, "/api/embed", model="prompted", input=TEXTS)["embeddings"], expected(TEXTS))
+    older = post(server, "/api/embeddings", model="prompted", prompt=TEXTS[0])["embedding"]
+    assert_close([older], expected(TEXTS[:1], normalize=False))
+
+
 def test_reranking_as_each_client_asks_for_it(server, root, tokenizer):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(root / "reranker").requires_grad_(False)
     pairs = tokenizer([QUERY] * 3, TEXTS, padding=True, return_tensors="pt")

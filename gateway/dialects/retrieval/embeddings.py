@@ -98,8 +98,12 @@ class _Embedding(EncoderExchange):
         cut = whole[:, : self._options.dimensions]
         if cut.shape == whole.shape or not np.allclose(np.linalg.norm(whole, axis=1), 1, atol=1e-4):
             return cut
-        scaled: NDArray[np.float32] = cut / np.linalg.norm(cut, axis=1, keepdims=True).clip(min=1e-12)
-        return scaled
+        return _normalized(cut)
+
+
+def _normalized(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    scaled: NDArray[np.float32] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return scaled
 
 
 def _check_input(given: object, param: str) -> None:
@@ -137,9 +141,10 @@ class OllamaEmbedExchange(_Embedding):
         return [] if given == ([] if is_list else [""]) else super()._inputs(given, is_list)
 
     def whole(self, rows: Rows) -> Json:
+        """Ollama's clients count on unit length here, whatever the model, though not on its older route."""
         return {
             "model": self._model_name,
-            "embeddings": (vector.tolist() for vector in self._vectors(rows)),
+            "embeddings": (vector.tolist() for vector in _normalized(self._vectors(rows))),
             "total_duration": time.monotonic_ns() - self._arrived,
             "load_duration": 0,
             "prompt_eval_count": rows.num_tokens,
