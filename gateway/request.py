@@ -1,7 +1,7 @@
 """The one request that every dialect is translated to."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -36,6 +36,22 @@ class Message:
             yield from filter(None, (self.content[done : image.position], image))
             done = image.position
         yield from filter(None, [self.content[done:]])
+
+
+def with_content(message: Message, pieces: Iterable[str | Image]) -> Message:
+    """A line break parts two texts. What parts an image from its neighbours is for the chat template to say."""
+    texts: list[str] = []
+    images: list[Image] = []
+    length, gap = 0, ""
+    for piece in pieces:
+        if isinstance(piece, Image):
+            images.append(replace(piece, position=length))
+            gap = ""
+        else:
+            texts += gap, piece
+            length += len(gap) + len(piece)
+            gap = "\n"
+    return replace(message, content="".join(texts), images=tuple(images))
 
 
 @dataclass(frozen=True)
@@ -124,6 +140,15 @@ def images_of(prompts: Sequence[Prompt]) -> list[Image]:
     return [image for each in conversations for message in each.messages for image in message.images]
 
 
+def num_answered_images(prompts: Sequence[Prompt]) -> int:
+    """How many of `images_of(prompts)`, from the first, the model has replied to in an earlier turn."""
+    if not isinstance(conversation := prompts[0], Conversation):
+        return 0
+    messages = conversation.messages[: len(conversation.messages) - conversation.continues_last]
+    num_answered = max((index + 1 for index, each in enumerate(messages) if each.role == "assistant"), default=0)
+    return sum(len(message.images) for message in messages[:num_answered])
+
+
 @dataclass(frozen=True)
 class ApiKey:
     """What is known of an accepted key. It holds nothing from which the key could be found."""
@@ -144,6 +169,8 @@ class Caller:
     arrived: float  # by `time.monotonic`
     key: ApiKey | None = None  # None on a server with no keys
     model: str = ""  # on a server with several, once the request has been routed
+    # Counts bytes that were fetched or recalled for the request as if its body had them. It may raise a 429.
+    hold_bytes: Callable[[int], None] = field(default=lambda count: None, repr=False, compare=False)
 
     @property
     def key_name(self) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from gateway.errors import ApiError
 from gateway.events import Event, Finish, Usage
 from gateway.generation.cache_salt import salt_for
+from gateway.generation.image_sources import ImageReader
 from gateway.generation.images import RequestImages
 from gateway.generation.job import Job
 from gateway.generation.model import ServedModel
@@ -20,7 +21,7 @@ from gateway.link.scheduler_client import SchedulerClient
 from gateway.link.submission import Inbox
 from gateway.observability.metrics import Metrics
 from gateway.observability.request_log import CLIENT_LEFT, log_generation, log_refusal
-from gateway.request import Caller, GenerationRequest, images_of
+from gateway.request import Caller, GenerationRequest, images_of, num_answered_images
 from ktcore.messages import Submit
 
 # While a request has a backlog, nothing in its loop need wait. So it lets the others run after this long.
@@ -49,7 +50,9 @@ class Generator:
         assert self.encoder is not None
         client = [*client_of(request, caller), uuid.uuid4().hex]
         images = RequestImages(self.encoder, self.model.name, client, found)
-        await images.describe(request.prompt_field, self.scheduler.settings.media_host_list, context_length)
+        hosts, num_answered = self.scheduler.settings.media_host_list, num_answered_images(request.prompts)
+        reader = ImageReader(found, hosts, num_answered, caller.hold_bytes)
+        await images.describe(reader, request.prompt_field, context_length)
         return images
 
     @contextlib.contextmanager

@@ -3,8 +3,9 @@
 import asyncio
 import binascii
 import functools
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
 import httpx2
@@ -13,6 +14,8 @@ from gateway import limits
 from gateway.errors import ApiError
 from gateway.request import Image
 from gateway.threads import off_loop
+
+logger = logging.getLogger(__name__)
 
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
 _DATA_HEADER = re.compile(r"\s*data:[^,]{0,1024},", re.IGNORECASE)
@@ -29,6 +32,10 @@ class _Unreadable(Exception):
     """Says why, in words that hold nothing of the image."""
 
 
+class _TooManyBytes(_Unreadable):
+    """No one image is at fault."""
+
+
 def image_error(images: Sequence[Image], index: int, reason: str, status: int = 400) -> ApiError:
     """At the words "Could not process image", Claude Code takes the image out of its conversation."""
     param = images[index].param
@@ -37,27 +44,51 @@ def image_error(images: Sequence[Image], index: int, reason: str, status: int = 
 
 
 class ImageReader:
-    """Reads one request's images, and owns the count of their bytes."""
+    """Reads one request's images, and owns the count of their bytes.
 
-    def __init__(self, images: Sequence[Image], allowed_hosts: Sequence[str]) -> None:
+    A client sends its whole history with every request, so refusing an old image, such as one whose URL has expired,
+    would end the conversation. The first `num_answered` are therefore left out if they cannot be read.
+    """
+
+    def __init__(
+        self,
+        images: Sequence[Image],
+        allowed_hosts: Sequence[str],
+        num_answered: int = 0,
+        hold_bytes: Callable[[int], None] = lambda count: None,
+    ) -> None:
         self._images = images
         self._allowed_hosts = allowed_hosts
+        self._num_answered = num_answered
+        self._hold_bytes = hold_bytes
         self._num_bytes = 0
+        self._has_warned = False
 
-    async def read(self) -> list[bytes]:
+    async def read(self) -> list[bytes | None]:
         """Nothing is fetched until all that can be checked without the network has been."""
-        sources: list[bytes | httpx2.URL] = []
+        sources: dict[int, bytes | httpx2.URL] = {}
         for index, image in enumerate(self._images):
             try:
-                sources.append(await self._decoded_or_url(image.source))
+                sources[index] = await self._decoded_or_url(image.source)
             except _Unreadable as reason:
-                raise image_error(self._images, index, str(reason)) from None
-        urls: dict[httpx2.URL, int] = {}  # each with the first image that has it
-        for index, source in enumerate(sources):
-            if isinstance(source, httpx2.URL):
+                self.give_up(index, reason)
+        # Each with the first image that has it. New images go first, so old hosts that stall cannot use up their time.
+        urls: dict[httpx2.URL, int] = {}
+        for index in sorted(sources, key=lambda index: index < self._num_answered):
+            if isinstance(source := sources[index], httpx2.URL):
                 urls.setdefault(source, index)
         fetched = await self._fetch_all(urls) if urls else {}
-        return [source if isinstance(source, bytes) else fetched[source] for source in sources]
+        found = map(sources.get, range(len(self._images)))
+        return [fetched.get(each) if isinstance(each, httpx2.URL) else each for each in found]
+
+    def give_up(self, index: int, reason: Exception | str) -> None:
+        """Refuses the request, unless the image is an old one."""
+        error = image_error(self._images, index, str(reason))
+        if index >= self._num_answered or isinstance(reason, _TooManyBytes):
+            raise error from None
+        if not self._has_warned:
+            logger.warning("leaving unreadable images out of a history, the first being %s", error.message)
+        self._has_warned = True
 
     async def _decoded_or_url(self, source: str) -> bytes | httpx2.URL:
         scheme = match[1].lower() if (match := _SCHEME.match(source)) else "data"
@@ -74,7 +105,7 @@ class ImageReader:
             raise _Unreadable(f"it is larger than {limits.MAX_IMAGE_BYTES} bytes")
         self._num_bytes += num_new
         if self._num_bytes > limits.MAX_TOTAL_IMAGE_BYTES:
-            raise _Unreadable(f"with it, the request's images are larger than {limits.MAX_TOTAL_IMAGE_BYTES} bytes")
+            raise _TooManyBytes(f"with it, the request's images are larger than {limits.MAX_TOTAL_IMAGE_BYTES} bytes")
 
     def _checked(self, address: str | httpx2.URL, subject: str = "its URL names") -> httpx2.URL:
         """The URL is parsed once, by the library that will connect to it."""
@@ -100,7 +131,7 @@ class ImageReader:
                 try:
                     fetched[url] = await self._fetch(client, url, deadline)
                 except _Unreadable as reason:
-                    raise image_error(self._images, index, str(reason)) from None
+                    self.give_up(index, reason)
 
         # Making a client may read the system's certificates.
         async with await off_loop(0, lambda: httpx2.AsyncClient(headers=_HEADERS, timeout=None)) as client:
@@ -134,6 +165,7 @@ class ImageReader:
         content = bytearray()
         async for chunk in response.aiter_raw():
             self._count(len(chunk), len(content) + len(chunk))
+            self._hold_bytes(len(chunk))
             content += chunk
         return await off_loop(len(content) // _DECODING_SPEEDUP, lambda: bytes(content))
 

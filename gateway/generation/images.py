@@ -1,7 +1,7 @@
 """A request's images: how each appears in the prompt, and where its rows come from."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,11 @@ from gateway.errors import ApiError, ContextOverflow, bad_field
 from gateway.generation.image_sources import ImageReader, image_error
 from gateway.limits import MAX_IMAGES
 from gateway.link.encoder_client import EncoderClient
-from gateway.request import Image
+from gateway.request import Conversation, Image, Message, with_content
 from ktcore.encoder_messages import ImageLayout
 from ktcore.messages import ImageSpan
+
+_UNREADABLE = "Error: this image cannot be read, so it is not shown."
 
 
 @dataclass(frozen=True)
@@ -26,22 +28,39 @@ class RequestImages:
     layouts: dict[str, ImageLayout] = field(default_factory=dict)  # by the image's `param`
     _files: dict[bytes, tuple[int, bytes]] = field(default_factory=dict, repr=False)  # by digest, after their index
 
-    async def describe(self, prompt_field: str, allowed_hosts: Sequence[str], context_length: int | None) -> None:
+    async def describe(self, reader: ImageReader, prompt_field: str, context_length: int | None) -> None:
         """Finds every broken image, but stops decoding once the prompt is far too long for the context."""
         if len(self.images) > MAX_IMAGES:
             problem = f"a request may have {MAX_IMAGES} images, and this one has {len(self.images)}"
             raise bad_field(prompt_field, problem, "too_many_images")
         num_tokens = 0
-        for index, content in enumerate(await ImageReader(self.images, allowed_hosts).read()):
+        for index, content in enumerate(await reader.read()):
+            if content is None:
+                continue
             if context_length is not None and num_tokens > 2 * context_length:
                 raise ContextOverflow(prompt_field, context_length, num_tokens, counted_all=False)
             try:
                 layout = await self.encoder.describe(self.model_name, content, self.client)
             except ApiError as error:
-                raise self._named(error, index) from None
+                if error.status != 400:
+                    raise self._named(error, index) from None
+                reader.give_up(index, error.message)
+                continue
             self.layouts[self.images[index].param] = layout
             self._files.setdefault(layout.digest, (index, content))
             num_tokens += len(layout.tokens)
+
+    def with_unreadable_noted(self, conversation: Conversation) -> Conversation:
+        def noted(message: Message) -> Message:
+            if all(image.param in self.layouts for image in message.images):
+                return message
+            pieces = message.pieces()
+            return with_content(
+                message,
+                (each if isinstance(each, str) or each.param in self.layouts else _UNREADABLE for each in pieces),
+            )
+
+        return replace(conversation, messages=list(map(noted, conversation.messages)))
 
     @property
     def num_tokens(self) -> int:

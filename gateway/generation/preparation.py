@@ -137,6 +137,7 @@ def _read_prompt(
     if isinstance(prompt, list):
         return _Tokenized(prompt)
     if isinstance(prompt, Conversation):
+        prompt = images.with_unreadable_noted(prompt) if images else prompt
         chat = model.chat_template.render(prompt, answer_schema, model.control_patterns)
         slices = (model.vocabulary.encode_chat(*chat.between(*span)) for span in _whole_slices(chat.text))
         _refuse_if_hopeless(slices, field, context_length)

@@ -39,7 +39,7 @@ class TooManyValues(ApiError):
 
 
 class LimitOpenBodies:
-    """Counts the bytes that open requests have sent, from their arrival until the reply ends.
+    """Counts the bytes that open requests have sent, fetched or recalled, from their arrival until the reply ends.
 
     Large bodies queue for a thread, so without a limit they could fill the memory. A small one is never refused.
     """
@@ -51,18 +51,22 @@ class LimitOpenBodies:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         num_received = num_counted = 0
 
-        async def receive_counting() -> Message:
+        def hold(count: int) -> None:
             nonlocal num_received, num_counted
-            message = await receive()
-            num_received += len(message.get("body", b""))
+            num_received += count
             if (num_new := num_received - SMALL_BODY_BYTES - num_counted) > 0:
                 if self._num_open_bytes + num_new > MAX_OPEN_BODY_BYTES:
                     problem = f"The server already holds {MAX_OPEN_BODY_BYTES} bytes of large requests"
                     raise ApiError(429, problem, code="queue_full", retry_after=5)
                 self._num_open_bytes += num_new
                 num_counted += num_new
+
+        async def receive_counting() -> Message:
+            message = await receive()
+            hold(len(message.get("body", b"")))
             return message
 
+        scope["hold_bytes"] = hold
         try:
             await self._app(scope, receive_counting, send)
         finally:

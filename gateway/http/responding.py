@@ -84,6 +84,7 @@ class GenerationResponse(WatchedResponse):
                 exchange = await off_loop(len(body), lambda: self._translate(body, routed))
                 exchange.adapt(caller, generator.scheduler.settings)
                 await exchange.recall()
+                caller.hold_bytes(exchange.num_recalled_bytes)
                 asked = exchange.request
                 size = routed.size_without_images(asked, exchange.num_recalled_bytes)
                 images = await generator.describe_images(asked, caller, serving.context_length)
@@ -149,7 +150,8 @@ async def send_pieces(pieces: Iterator[str], send: Send) -> None:
 def caller_of(request: Request) -> Caller:
     address = request.client.host if request.client else ""
     user_agent = request.headers.get("user-agent", "")
-    return Caller("-", address, request.scope["path"], user_agent, time.monotonic(), request.scope.get("auth"))
+    caller = Caller("-", address, request.scope["path"], user_agent, time.monotonic(), request.scope.get("auth"))
+    return replace(caller, hold_bytes=request.scope.get("hold_bytes", caller.hold_bytes))
 
 
 @contextlib.contextmanager

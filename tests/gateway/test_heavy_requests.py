@@ -132,6 +132,20 @@ def test_open_bodies_have_a_limit_that_spares_small_ones(http, scheduler):
     wait_until(lambda: http.post(CHAT, json=large).status_code == 200)
 
 
+def test_a_stored_history_counts_among_the_open_bodies(http, scheduler):
+    scheduler.script = says("Hello")
+    thought = {"type": "reasoning", "content": "Hmm", "summary": " " * (3 * 2**19)}  # stored, but not in the prompt
+
+    def ask(*items, **options):
+        return http.post("/v1/responses", json={"input": [*items, {"role": "user", "content": "Hi"}]} | options)
+
+    replies = []
+    wait_until(lambda: replies.append(ask(thought)) or replies[-1].status_code == 200)
+    previous = replies[-1].json()["id"]
+    wait_until(lambda: ask(previous_response_id=previous).status_code == 200)
+    assert ask(thought, previous_response_id=previous).status_code == 429
+
+
 @pytest.mark.parametrize(("item", "count"), [(b"1,", limits.MAX_JSON_VALUES), (b"[],", limits.MAX_JSON_PARTS)])
 def test_millions_of_values_are_refused_unparsed(item, count):
     with pytest.raises(TooManyValues, match=str(count)):

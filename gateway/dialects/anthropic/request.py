@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, model_validator
 
-from gateway.dialects.anthropic.documents import OrDocument
+from gateway.dialects.anthropic.documents import OrDocument, ReadableBlock
 from gateway.dialects.anthropic.tools import AnthropicTool, ChangedTool, Toolbox
 from gateway.dialects.common.conversations import (
     arguments_text,
@@ -16,7 +16,6 @@ from gateway.dialects.common.conversations import (
     with_assistant_turns_joined,
     with_tools,
 )
-from gateway.dialects.common.images import MayBeImage, with_content
 from gateway.dialects.common.media import InResult, noting_past_media
 from gateway.dialects.common.schema import (
     Borrowed,
@@ -39,7 +38,7 @@ from gateway.dialects.common.schema import (
 from gateway.dialects.openai.options import ResponseFormat
 from gateway.errors import bad_field
 from gateway.http.body import CannotHonour, model_reads_images
-from gateway.request import Conversation, GenerationRequest, Image, Message, ToolCall
+from gateway.request import Conversation, GenerationRequest, Image, Message, ToolCall, with_content
 
 # Claude Code heads its system prompt with this line, and changes it on every request. It is not meant for the model.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*", re.IGNORECASE)
@@ -50,9 +49,8 @@ _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _OTHER_KINDS = ("text", "tool_result", *_TOOL_CHANGES)
 
 
-class ResultBlock(MayBeImage):
+class ResultBlock(ReadableBlock):
     type: str = Field(examples=["text", "image"])
-    text: str = ""
     tool_name: str = ""  # all that a tool_reference holds
 
     @model_validator(mode="after")
@@ -61,15 +59,12 @@ class ResultBlock(MayBeImage):
             raise not_text(self.type, info)
         return self
 
-    def to_piece(self, toolbox: Toolbox, param: str) -> str | Image:
-        if self.is_image:
-            return Image(self.image_source(), param)
-        return self.text if self.type == "text" else toolbox.introduce(self.tool_name)
+    def to_pieces(self, toolbox: Toolbox, param: str) -> list[str | Image]:
+        return [toolbox.introduce(self.tool_name)] if self.type == "tool_reference" else self.pieces(param)
 
 
-class ContentBlock(MayBeImage):
+class ContentBlock(ReadableBlock):
     type: str = Field(examples=[*_ASSISTANT_KINDS, "image", "tool_result"])
-    text: str = ""
     thinking: str = ""
     id: Label = ""
     name: Label = ""
@@ -91,14 +86,12 @@ class ContentBlock(MayBeImage):
             raise ValueError(f"a {self.type} block needs a tool")
         return self
 
-    def to_piece(self, toolbox: Toolbox, param: str) -> str | Image:
-        if self.is_image:
-            return Image(self.image_source(), param)
+    def to_pieces(self, toolbox: Toolbox, param: str) -> list[str | Image]:
         if self.tool is None or self.type not in _TOOL_CHANGES:
-            return self.text
+            return self.pieces(param)
         if self.type == "tool_addition":
-            return toolbox.add(self.tool)
-        return f"The tool {self.tool.name} is no longer available."
+            return [toolbox.add(self.tool)]
+        return [f"The tool {self.tool.name} is no longer available."]
 
 
 class AnthropicMessage(Schema):
@@ -125,7 +118,7 @@ class AnthropicMessage(Schema):
             if are_results:
                 yield from (_result(block, toolbox, place) for block, place in run)
                 continue
-            pieces = [block.to_piece(toolbox, place) for block, place in run]
+            pieces = [piece for block, place in run for piece in block.to_pieces(toolbox, place)]
             yield from _system(pieces) if self.role == "system" else [with_content(Message("user"), pieces)]
 
 
@@ -219,11 +212,12 @@ def _system(pieces: Sequence[str | Image]) -> list[Message]:
 def _assistant_piece(block: ContentBlock, toolbox: Toolbox, param: str) -> Message:
     calls = [ToolCall(block.id, block.name, arguments_text(block.input))] if block.type == "tool_use" else []
     message = Message("assistant", reasoning=block.thinking, tool_calls=calls)
-    return with_content(message, [block.to_piece(toolbox, param)])
+    return with_content(message, block.to_pieces(toolbox, param))
 
 
 def _result(block: ContentBlock, toolbox: Toolbox, param: str) -> Message:
-    pieces = [part.to_piece(toolbox, f"{param}.content[{index}]") for index, part in enumerate(block.content)]
+    parts = enumerate(block.content)
+    pieces = [piece for index, part in parts for piece in part.to_pieces(toolbox, f"{param}.content[{index}]")]
     if block.is_error:  # templates have no flag for a failed call
         pieces[:1] = [f"Error: {pieces[0]}"] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces[:1]]
     return with_content(Message("tool", tool_call_id=block.tool_use_id), pieces)

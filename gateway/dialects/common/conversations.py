@@ -6,11 +6,10 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
-from gateway.dialects.common.images import with_content
 from gateway.dialects.common.schema import JsonSchema, Name, Schema
 from gateway.errors import bad_field, unsupported
 from gateway.json_encoding import Json
-from gateway.request import Conversation, Message, Tool
+from gateway.request import Conversation, Message, Tool, with_content
 
 
 class Function(Schema):

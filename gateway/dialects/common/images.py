@@ -1,7 +1,6 @@
 """Images among the parts of a message, in the ways that clients spell them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field, ValidationInfo
@@ -54,17 +53,7 @@ def pieces_of(parts: Sequence[ContentPart], param: str) -> list[str | Image]:
     return [part.to_piece(f"{param}[{index}]") for index, part in enumerate(parts)]
 
 
-def with_content(message: Message, pieces: Iterable[str | Image]) -> Message:
-    """A line break parts two texts. What parts an image from its neighbours is for the chat template to say."""
-    texts: list[str] = []
-    images: list[Image] = []
-    length, gap = 0, ""
-    for piece in pieces:
-        if isinstance(piece, Image):
-            images.append(replace(piece, position=length))
-            gap = ""
-        else:
-            texts += gap, piece
-            length += len(gap) + len(piece)
-            gap = "\n"
-    return replace(message, content="".join(texts), images=tuple(images))
+def as_reasoning(pieces: Sequence[str | Image]) -> Message:
+    """Templates take reasoning only as text, and drop that of earlier turns. So its images go before the answer."""
+    thought = "\n".join(piece for piece in pieces if isinstance(piece, str))
+    return Message("assistant", reasoning=thought, images=[piece for piece in pieces if isinstance(piece, Image)])

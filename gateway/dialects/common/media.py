@@ -31,8 +31,6 @@ _RESULT_ROLES = ("tool", "function")
 
 
 def notice(noun: str, info: ValidationInfo) -> str:
-    if noun == "image" and model_reads_images(info):
-        return "Error: an image inside a document is not shown."
     return f"Error: you can read only {readable(info)}, so this {noun} is not shown."
 
 
@@ -44,22 +42,16 @@ def is_text_document(part: Json) -> bool:
 def _noted(part: object, info: ValidationInfo) -> object:
     if not isinstance(part, dict) or is_text_document(part) or (noun := _NOUNS.get(str(part.get("type")))) is None:
         return part
-    return {"type": "text", "text": notice(noun, info)}
+    return part if noun == "image" and model_reads_images(info) else {"type": "text", "text": notice(noun, info)}
 
 
-def _noted_unless_readable(part: object, info: ValidationInfo) -> object:
-    is_image = isinstance(part, dict) and part.get("type") in IMAGE_KINDS
-    return part if is_image and model_reads_images(info) else _noted(part, info)
-
-
-InResult = Annotated[Part, BeforeValidator(_noted_unless_readable)]
-InDocument = Annotated[Part, BeforeValidator(_noted)]
+InResult = Annotated[Part, BeforeValidator(_noted)]
 
 
 def with_parts_noted(message: Json, info: ValidationInfo) -> Json:
     if not isinstance(content := message.get("content"), list):
         return message
-    return message | {"content": [_noted_unless_readable(part, info) for part in content]}
+    return message | {"content": [_noted(part, info) for part in content]}
 
 
 def noting_past_media(with_notices: Callable[[Json, ValidationInfo], Json] = with_parts_noted) -> BeforeValidator:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pydantic import Field, ValidationInfo
 
 from gateway.dialects.common.conversations import with_effort
-from gateway.dialects.common.images import ContentPart, pieces_of, with_content
+from gateway.dialects.common.images import ContentPart, pieces_of
 from gateway.dialects.common.schema import Borrowed, Content, Count, Label, Schema, text_of
-from gateway.request import Conversation, Message
+from gateway.request import Conversation, Message, with_content
 
 _SWITCH_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
 _THOUGHT_KINDS = ("thinking", "redacted_thinking", "reasoning")

@@ -163,7 +163,8 @@ def _paired(given: Sequence[OllamaMessage]) -> list[Message]:
     unanswered: dict[str, list[str]] = {}  # ids by the tool's name, last call first
     for index, message in enumerate(given):
         if message.role == "thinking":
-            messages.append(Message("assistant", reasoning=message.content or message.thinking))
+            thought = Message("assistant", reasoning=message.content or message.thinking)
+            messages.append(_with_images(thought, message.images, f"messages[{index}].images"))
             continue
         calls = [
             ToolCall(call.id or f"call_{index}_{place}", call.function.name, arguments_text(call.function.arguments))

@@ -14,8 +14,9 @@ from gateway.dialects.common.conversations import (
     with_tools,
 )
 from gateway.dialects.common.custom_tools import InputFormat, as_arguments, as_function
+from gateway.dialects.common.images import as_reasoning, pieces_of
 from gateway.dialects.common.media import noting_past_media
-from gateway.dialects.common.schema import History, Label, Many, Name, Schema, Tools, or_string, or_text, text_of
+from gateway.dialects.common.schema import History, Label, Many, Name, Schema, Tools, or_string, or_text
 from gateway.dialects.common.thinking import MessagePart, ThinkingSwitches, with_parts
 from gateway.errors import bad_field
 from gateway.request import Conversation, Message, Tool, ToolCall
@@ -173,7 +174,7 @@ class ChatPrompt(ThinkingSwitches):
 
 def _message(message: ChatMessage, index: int) -> Message:
     if message.role == "thinking":
-        return Message("assistant", reasoning=text_of(message.content))
+        return as_reasoning(pieces_of(message.content, f"messages[{index}].content"))
     whole = with_parts(_without_content(message, index), message.content, f"messages[{index}].content")
     is_refusal = whole.role == "assistant" and message.refusal and not whole.content
     return replace(whole, content=message.refusal) if is_refusal else whole

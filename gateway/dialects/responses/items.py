@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from gateway.dialects.common.conversations import arguments_text
 from gateway.dialects.common.custom_tools import as_arguments
-from gateway.dialects.common.images import ContentPart, pieces_of, with_content
+from gateway.dialects.common.images import ContentPart, as_reasoning, pieces_of
 from gateway.dialects.common.media import InResult
 from gateway.dialects.common.schema import (
     Content,
@@ -22,7 +22,7 @@ from gateway.dialects.common.schema import (
 from gateway.dialects.common.thinking import MessagePart, with_parts
 from gateway.http.body import CannotHonour
 from gateway.json_encoding import Json
-from gateway.request import Message, ToolCall
+from gateway.request import Message, ToolCall, with_content
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
@@ -70,7 +70,7 @@ class InputItem(Schema):
 
     def to_message(self, param: str = "input") -> Message:
         if self.type == "reasoning":
-            return Message("assistant", reasoning=text_of(self.content or self.summary))
+            return as_reasoning(pieces_of(self.content, f"{param}.content") or [text_of(self.summary)])
         if self.type in _CALLS:
             arguments = arguments_text(self.arguments if self.type == "function_call" else as_arguments(self.input))
             call = ToolCall(self.call_id, flat_name(self.namespace, self.name), arguments)

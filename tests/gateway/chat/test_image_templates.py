@@ -4,8 +4,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from gateway.chat.prompt.template import ChatTemplate
-from gateway.dialects.common.images import with_content
-from gateway.request import Conversation, Image, Message, ToolCall
+from gateway.request import Conversation, Image, Message, ToolCall, with_content
 from ktcore.files.vision_families import QWEN
 from tests.gateway.chat.families import TEMPLATES, TOOLS
 from tests.gateway.dialects import agent

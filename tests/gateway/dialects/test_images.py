@@ -175,6 +175,54 @@ def test_a_url_of_a_listed_host_is_the_same_image(http, scheduler):
             assert fetched == sent
 
 
+def test_a_url_stays_out_of_the_log(gateway, scheduler):
+    with image_host(encoded(WIDE)) as host:
+        image = {"type": "image_url", "image_url": f"{host.url}/a?signature=hush"}
+        post(gateway.http, CHAT, {"role": "user", "content": [image]}).raise_for_status()
+    assert digests(scheduler.next_submit()) and "hush" not in gateway.log_path.read_text()
+
+
+def prompt_text(http, submit):
+    return http.post("/detokenize", json={"tokens": submit.prompt}).json()["prompt"]
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES, OLLAMA])
+def test_a_broken_image_that_was_answered_becomes_a_note(http, scheduler, path):
+    question, answer = said(path, WIDE, b"no image", TALL, "Hi"), said(path, "Well", role="assistant")
+    post(http, path, said(path, WIDE, TALL, WIDE)).raise_for_status()
+    post(http, path, question, answer, said(path, WIDE, "So?")).raise_for_status()
+    whole, noted = (scheduler.next_submit() for _ in range(2))
+    assert digests(noted) == digests(whole) and prompt_text(http, noted).count("this image cannot be read") == 1
+    assert "image 4 of 4" in post(http, path, question, answer, said(path, b"no image")).text
+    if path in (MESSAGES, OLLAMA):  # there a last message of the assistant's is only the start of the answer
+        assert "image 2 of 3" in post(http, path, question, answer).text
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, OLLAMA])
+def test_an_image_among_reasoning_reaches_the_model(http, scheduler, path):
+    thought = said(path, "Hmm", TALL, role="thinking")
+    if path == RESPONSES:
+        thought = {"type": "reasoning", "content": thought["content"]}
+    post(http, path, said(path, WIDE, TALL)).raise_for_status()
+    post(http, path, said(path, WIDE), thought, said(path, "So", role="assistant"), said(path, "?")).raise_for_status()
+    assert digests(scheduler.next_submit()) == digests(scheduler.next_submit())
+
+
+def test_an_image_in_a_document_keeps_its_place(http, scheduler, expected):
+    def document(*pieces):
+        return {"type": "document", "source": {"type": "content", "content": [part(MESSAGES, each) for each in pieces]}}
+
+    post(http, MESSAGES, {"role": "user", "content": [document("Is", WIDE, "like", TALL)]}).raise_for_status()
+    first = scheduler.next_submit()
+    assert first.prompt == expected("<document>\nIs", WIDE, "like", TALL, "</document>")
+    call, results = tool_loop(MESSAGES)
+    results["content"][0]["content"] = [document(WIDE), document(TALL)]
+    post(http, MESSAGES, said(MESSAGES, "Hi"), call, results).raise_for_status()
+    assert digests(scheduler.next_submit()) == digests(first)
+    refusal = post(http, MESSAGES, {"role": "user", "content": [document("See", b"no image")]})
+    assert "messages[0].content[0].source.content[1]: Could not process image 1 of 1" in refusal.text
+
+
 @pytest.mark.parametrize(
     ("path", "param"),
     [

@@ -4,10 +4,13 @@ import random
 from urllib.parse import quote
 
 import pytest
+from starlette.requests import Request
 
 from gateway import limits
 from gateway.errors import ApiError
 from gateway.generation.image_sources import ImageReader, _is_match
+from gateway.http import body
+from gateway.http.responding import caller_of
 from gateway.request import Image
 from ktcore.settings import Settings
 from tests.gateway.image_host import image_host
@@ -23,9 +26,9 @@ def host(monkeypatch):
         yield server
 
 
-def read(*sources, hosts=("127.0.0.1",)):
+def read(*sources, hosts=("127.0.0.1",), **options):
     images = [Image(source, f"images[{index}]") for index, source in enumerate(sources)]
-    return asyncio.run(ImageReader(images, hosts).read())
+    return asyncio.run(ImageReader(images, hosts, **options).read())
 
 
 def refusal(*sources, **options):
@@ -118,6 +121,32 @@ def test_the_limits_on_bytes_count_fetched_images_too(host, monkeypatch):
     assert "image 3 of 3: with it, the request's images are larger" in refusal(LETTERS, LETTERS, host.url)
     monkeypatch.setattr(limits, "MAX_IMAGE_BYTES", len(FILE) - 1)
     assert "it is larger than" in refusal(LETTERS)
+
+
+def test_old_images_that_cannot_be_had_are_left_out(host, monkeypatch):
+    gone, unlisted = f"{host.url}/gone", f"http://localhost:{host.server_port}/a"
+    assert read(gone, "?", unlisted, host.url, LETTERS, num_answered=4) == [None, None, None, FILE, FILE]
+    assert "image 2 of 2: its URL answered with status 404" in refusal(gone, gone, num_answered=1)
+    monkeypatch.setattr(limits, "MAX_TOTAL_IMAGE_BYTES", len(FILE))
+    assert "the request's images are larger" in refusal(LETTERS, LETTERS, num_answered=2)
+
+
+def test_fetched_bytes_count_among_the_open_bodies(host, monkeypatch):
+    monkeypatch.setattr(body, "SMALL_BODY_BYTES", 0)
+    monkeypatch.setattr(body, "MAX_OPEN_BODY_BYTES", len(FILE))
+
+    async def fetch(scope, receive, send):
+        images = [Image(host.url + path, path) for path in scope["paths"]]
+        assert all(await ImageReader(images, ["127.0.0.1"], 2, caller_of(Request(scope)).hold_bytes).read())
+
+    def ask(*paths):
+        asyncio.run(app({"type": "http", "path": "/", "headers": [], "paths": paths}, None, None))
+
+    app = body.LimitOpenBodies(fetch)
+    with pytest.raises(ApiError) as caught:
+        ask("/a", "/b")
+    assert caught.value.status == 429
+    ask("/a")  # the refused request's bytes were given back
 
 
 def test_the_list_takes_names_wildcards_and_ports():
