@@ -1,6 +1,7 @@
 """A pool whose pages cost something to use, and which therefore uses as few and as low ones as it can.
 
-On a card, the pages above the reserved ones share their VRAM with the expert cache. docs/cache.md states the rule.
+On a card, the pages above the reserved ones share their VRAM with the expert cache.
+docs/internals/scheduling.md states the rule.
 """
 
 from bisect import bisect_left, insort

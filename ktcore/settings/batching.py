@@ -29,22 +29,39 @@ class BatchingSettings(Group):
     """Batching and caches"""
 
     cache_lens: int | None = Field(
-        None, ge=16, description="tokens in the KV pool that all requests share (default: chosen at start)"
+        None,
+        ge=16,
+        description="tokens in the KV pool that all requests share, which also limits the context "
+        "(default: chosen at start)",
     )
-    chunk_size: int | None = Field(None, ge=1, description="most tokens in one step (default: chosen at start)")
-    max_batch_size: int | None = Field(None, ge=1, description="most requests in one step (default: chosen at start)")
-    stream_gap_ms: int = Field(500, ge=0, description="the longest that prompts may stall a stream; 0 for no limit")
+    chunk_size: int | None = Field(
+        None, ge=1, description="the most tokens that one step computes (default: chosen at start)"
+    )
+    max_batch_size: int | None = Field(
+        None, ge=1, description="the most requests that run at once (default: chosen at start)"
+    )
+    stream_gap_ms: int = Field(
+        500,
+        ge=0,
+        description="the longest gap between a stream's tokens that other requests' prompts may cause; 0 for no limit",
+    )
     kv_dtype: Annotated[Literal["auto", "f16", "int16", "int8"], IGNORE_CASE] = Field(
-        "auto", description="how the KV cache is stored; auto is int16 on the CPU, and f16 on a GPU, which has no int16"
+        "auto",
+        description="the KV cache's number format; auto is int16 on the CPU and f16 on a GPU, which does not support "
+        "int16",
     )
-    host_cache: Size = Field(0, ge=0, description="RAM for pages that the KV pool has no room for, such as 32GB")
+    host_cache: Size = Field(
+        0, ge=0, description="RAM for cached prompts that the KV pool has no room for, such as 32GB"
+    )
     state_cache: Size | None = Field(
         None, ge=0, description="RAM for snapshots of recurrent state and sliding windows (default: up to 4GB)"
     )
-    disk_cache: UserPath | None = Field(None, description="a folder that keeps pages across restarts")
-    disk_cache_size: Size = Field(64 * 2**30, gt=0, description="the most that the disk cache holds (default: 64GB)")
+    disk_cache: UserPath | None = Field(None, description="a folder that keeps cached prompts across restarts")
+    disk_cache_size: Size = Field(64 * 2**30, gt=0, description="the disk cache's size limit (default: 64GB)")
     speculate: Annotated[Literal["auto", "off", "ngram", "mtp", "mtp+ngram"], IGNORE_CASE] = Field(
-        "auto", description="where drafted tokens come from; the output is the same (auto: MTP too on cpu, if it fits)"
+        "auto",
+        description="the source of draft tokens for speculative decoding; auto is ngram, plus mtp on the CPU if the "
+        "model has an MTP layer that fits",
     )
 
     @property

@@ -21,5 +21,9 @@ class EncoderSettings(Group):
     encoder_device: Annotated[Literal["auto", "cpu", "cuda"], IGNORE_CASE] = Field(
         "auto", description="where a vision tower, embedder or reranker runs; auto is the first card if it has room"
     )
-    encoder_threads: int | None = Field(None, ge=1, description="kt-encoder's threads on the CPU (default: the cores)")
+    encoder_threads: int | None = Field(
+        None,
+        ge=1,
+        description="the number of CPU threads for vision towers, embedders and rerankers (default: one per core)",
+    )
     image_cache: Size = Field(2**30, ge=0, description="RAM for encoded images, which later turns reuse (default: 1GB)")

@@ -11,7 +11,8 @@ from ktcore.settings.group import Group
 _HEAD = """\
 # Flags
 
-`python -m ktcore.settings.reference` writes this page from the settings. [Settings](settings.md) says how to give them.
+Look up any setting and its default here. [Commands and settings](settings.md#giving-a-setting) says how to give one as
+a flag, a variable or a line of a file. `python -m ktcore.settings.reference` generates this page.
 """
 
 

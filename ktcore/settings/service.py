@@ -59,26 +59,36 @@ class TcpAddress:
 class ServiceSettings(Group):
     """Serving"""
 
-    settings_file: UserPath | None = Field(None, description="a file of KT_NAME=VALUE lines; flags and variables win")
+    settings_file: UserPath | None = Field(
+        None, description="a file of KT_NAME=VALUE lines, which flags and environment variables override"
+    )
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(10002, ge=1, le=65535, description="the port to listen on")
     api_key: SecretStr | None = Field(
-        None, description="required on every route but /health and /metrics; KT_API_KEY stays out of ps and history"
+        None,
+        description="the key that clients must send; set KT_API_KEY instead to keep it out of ps and the shell's "
+        "history",
     )
     api_key_file: UserPath | None = Field(
         None, description="a file of API keys, each on a line as `KEY  # name`; SIGHUP reads it again"
     )
     share_prefix_cache: bool = Field(False, description="let API keys of different names share cached prefixes")
     web: bool = Field(False, description="serve a chat page, with a live view of the server, at /web/")
-    allowed_origins: _Origins | None = Field(None, description="the origins whose web pages may call the server, or *")
-    allowed_hosts: _Hosts | None = Field(None, description="public DNS names by which a server with no key is reached")
+    allowed_origins: _Origins | None = Field(
+        None, description="the origins whose web pages may call the server, or * for all"
+    )
+    allowed_hosts: _Hosts | None = Field(
+        None, description="the public DNS names that a server with no API key answers to"
+    )
     allowed_media_domains: _MediaHosts | None = Field(
-        None, description="the hosts from which a request's image URLs are fetched, or *; by default none"
+        None, description="the hosts from which image URLs may be fetched, or * for all (default: none)"
     )
     ssl_keyfile: UserPath | None = Field(None, description="the unencrypted PEM key for HTTPS")
     ssl_certfile: UserPath | None = Field(None, description="the PEM certificate for HTTPS")
 
-    max_queue: int = Field(4096, ge=1, description="most open generations; more get a 429")
+    max_queue: int = Field(
+        4096, ge=1, description="the most generations that may be running or waiting; further requests get a 429"
+    )
     recovery_timeout: float = Field(
         60, ge=0, description="seconds that a request waits for a restart that makes no progress"
     )
@@ -88,15 +98,21 @@ class ServiceSettings(Group):
         60, ge=1, le=86400, description="seconds after which a client that neither sends nor reads is dropped"
     )
 
-    scheduler_url: _TcpUrl | None = Field(None, description="tcp://HOST:PORT of a scheduler on another machine")
-    engine_url: _TcpUrl | None = Field(None, description="tcp://HOST:PORT of an engine on another machine")
-    link_key_file: UserPath | None = Field(None, description="the keys for those links, from `ktserve keys FILE`")
+    scheduler_url: _TcpUrl | None = Field(
+        None, description="the scheduler's address, as tcp://HOST:PORT, if it is on another machine"
+    )
+    engine_url: _TcpUrl | None = Field(
+        None, description="the engine's address, as tcp://HOST:PORT, if it is on another machine"
+    )
+    link_key_file: UserPath | None = Field(
+        None, description="the keys that encrypt links between machines, made by `ktserve keys FILE`"
+    )
 
     runtime_dir: UserPath = Field(
         default_factory=_default_runtime_dir, description="a private folder for sockets (default: in $XDG_RUNTIME_DIR)"
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], IGNORE_CASE] = Field(
-        "info", description="the least that is logged"
+        "info", description="the lowest level of message that is logged"
     )
     log_prompts: bool = Field(False, description="write each request's prompt to the log")
 

@@ -20,7 +20,8 @@ class StoreSettings(Group):
     store: bool = Field(True, description="keep responses, threads and the web page's chats; --no-store keeps nothing")
     state_dir: UserPath = Field(
         default_factory=_default_state_dir,
-        description="the folder for stored conversations; by default systemd's, or ~/.local/state/ktserve",
+        description="the folder for stored conversations "
+        "(default: systemd's state directory, or ~/.local/state/ktserve)",
     )
     response_days: float = Field(30, gt=0, le=36500, description="days after which a stored response expires")
     tool_output_timeout: int = Field(

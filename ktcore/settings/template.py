@@ -13,7 +13,7 @@ class TemplateSettings(Group):
 
     chat_template_file: UserPath | None = Field(None, description="a Jinja chat template to use instead of the model's")
     chat_template_kwargs: str | None = Field(
-        None, description="a JSON object of variables for the chat template; a request's own win"
+        None, description="a JSON object of variables for the chat template, which a request may override"
     )
     reasoning: Annotated[Literal["auto", "on", "off"], IGNORE_CASE] = Field(
         "auto", description="whether the model thinks when a request does not say; auto leaves it to the template"
