@@ -122,6 +122,19 @@ def test_each_chat_and_each_tab_has_its_draft_after_a_reload(visit, gateway, sch
     expect(box(page)).to_have_value("for the old chat")
 
 
+def test_what_is_typed_while_the_server_starts_joins_the_earlier_draft(visit, gateway):
+    page = visit(gateway.port)
+    box(page).fill("before")
+    page.route("**/conversations*", lambda route: route.fulfill(status=503))  # so the draft's owner is not known
+    page.reload()
+    box(page).fill("meanwhile")
+    page.unroute("**/conversations*")
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    expect(box(page)).to_have_value("before\n\nmeanwhile")
+    page.reload()
+    expect(box(page)).to_have_value("before\n\nmeanwhile")
+
+
 def test_tabs_share_settings_messages_and_deletions(visit, gateway, scheduler):
     first = visit_chat(visit, gateway, "Shared", "A")
     second = another_tab(first, first.url)

@@ -42,14 +42,16 @@ export class Draft {
     return { text, images };
   }
 
-  /** An empty draft becomes what is stored under that name. */
+  /** What is stored under that name goes before what it has, which may have been written before the owner was known. */
   rename(name) {
     const key = keyOf(name);
     if (key === this.#key) return;
     this.#erase();
     this.#key = key;
-    if (!this.isEmpty) this.change({});
-    else if (key) Object.assign(this, attempt(() => JSON.parse(sessionStorage.getItem(key) ?? localStorage.getItem(key))));
+    const stored = key && attempt(() => JSON.parse(sessionStorage.getItem(key) ?? localStorage.getItem(key)));
+    const [own, wasEmpty] = [{ ...this }, this.isEmpty];
+    Object.assign(this, stored);
+    if (!wasEmpty) this.append(JSON.stringify(this) === JSON.stringify(own) ? {} : own);
   }
 
   /** False if it is too large. A browser that stores nothing at all was told to, and needs no warning. */
