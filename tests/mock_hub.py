@@ -62,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             hub.downloads += [name] * (self.command == "GET" and not span)
             if self.command == "GET" and name in hub.held:
-                hub.held[name].wait(60)
+                hub.held[name].wait(600)
             self.reply(200, content, headers)
 
     def reply(self, status, body, headers):

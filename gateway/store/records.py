@@ -78,9 +78,6 @@ class Records:
         self._where("DELETE FROM records", "id = ?", record["id"])
         return {"id": record["id"], "object": f"{record['object']}.deleted", "deleted": True}
 
-    def after_first(self, kind: Kind, parent: str, count: int) -> list[Json]:
-        return self._select("parent = ? AND kind = ? ORDER BY position LIMIT -1 OFFSET ?", parent, kind.name, count)
-
     def count(self, kind: Kind, parent: str) -> int:
         counted = self._where("SELECT count(*) FROM records", "parent = ? AND kind = ?", parent, kind.name)
         return int(counted.fetchone()[0])

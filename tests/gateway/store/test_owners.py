@@ -156,7 +156,7 @@ def test_assistants_and_threads_belong_to_their_name(get, assert_unknown, schedu
     assert get("key-ada", f"POST {run_path}/cancel")["status"] == "cancelled"
 
 
-def test_names_may_choose_the_same_ids_for_their_chats(get, assert_unknown):
+def test_names_may_choose_the_same_ids_for_their_chats(ask, get, assert_unknown):
     chat_id = "chat_" + "c" * 30
     path = f"/conversations/{chat_id}"
 
@@ -164,12 +164,20 @@ def test_names_may_choose_the_same_ids_for_their_chats(get, assert_unknown):
         get(key, "POST /conversations", id=chat_id, messages=[{"id": "m", "role": "user", "content": key}])
 
     create("key-ada")
+    image = {"id": "i", "url": "data:image/png;base64,AAAA"}
+    get("key-ada", f"POST {path}/images", **image)
     for route in (f"GET {path}", f"PATCH {path}", f"DELETE {path}", f"POST {path}/messages"):
         assert_unknown(chat_id, route, title="Mine", messages=[])
+    for route in (f"GET {path}/tree", f"GET {path}/images/i", f"POST {path}/images"):
+        assert_unknown(chat_id, route, **image)
+    found = [len(get(key, "GET /conversations?search=key-ada")["data"]) for key in ("key-ada", "key-bob")]
+    assert found == [1, 0]
     listing = get("key-bob", "GET /conversations")
     assert listing["owner"] == "bob" and chat_id not in str(listing)
 
     create("key-bob")
+    assert ask("key-bob", f"GET {path}/images/i").status_code == 404
+    assert get("key-ada", f"GET {path}/images/i") == image
     get("key-bob", f"PATCH {path}", title="Renamed")
     assert get("key-ada", f"GET {path}")["title"] == "key-ada"
     get("key-ada", f"DELETE {path}")

@@ -178,6 +178,7 @@ def test_a_phone_has_a_drawer_and_nothing_wider_than_its_screen(visit, gateway, 
     expect(page.get_by_label("Message", exact=True)).to_have_value("x" * 100 + "\n")  # its Enter is a new line
     button(page, "Send").tap()
     expect(page.locator(".figures")).to_be_visible()
+    expect(page.locator("#thread table")).to_be_visible()
     expect(page.get_by_role("link", name="Live view")).to_be_hidden()
     is_too_wide = "nodes => nodes.some(node => node.scrollWidth > 360)"
     assert not page.locator("html, .scroller").evaluate_all(is_too_wide)

@@ -128,6 +128,7 @@ def test_the_printed_link_shows_the_download_and_the_conversion(visit, tmp_path,
     with mock_hub(tmp_path / "hub", monkeypatch) as hub, unstarted_server() as server:
         hub.repos["org/m"] = {path.name: path.read_bytes() for path in (tmp_path / "tiny").iterdir()}
         hub.held["model.safetensors"] = may_download = threading.Event()
+        monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "600")  # it is held for as long as the browser takes
         server.start("python", "-c", HELD_CONVERSION, "run", "org/m", *flags, GATE=str(gate), **folders)
         wait_until(lambda: f"Watch it load at {server.url}/web/#live" in server.log)
         socket.create_connection(("127.0.0.1", server.port)).close()

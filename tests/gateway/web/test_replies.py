@@ -45,6 +45,7 @@ def test_formulas_tables_and_tasks(visit, gateway, scheduler):
 
 def test_a_finished_code_block_is_copied_while_the_reply_grows(visit, gateway):
     page = visit(gateway.port, permissions=["clipboard-read", "clipboard-write"])
+    expect(page.get_by_role("status")).to_have_text("Serving")  # or the header could move the button after the hover
     page.evaluate(START)
     grow(page, "1. Run:\n   ```py\n   x = ")
     grow(page, "1\n   ```\n2. Then")  # the list, and so the block that holds the code, is still open

@@ -39,6 +39,10 @@ def test_only_the_files_need_no_key_and_only_with_the_flag(thinking_model, web, 
         for path in ("/status", "/conversations", "/web/missing.js", "/web/%2e%2e/status"):
             assert gateway.http.get(path).status_code == 401
         assert gateway.http.get("/status", headers={"x-api-key": "k"}).status_code == status
+        for key, expected in (("wrong", 401), ("k", status)):
+            assert (
+                gateway.http.post("/markdown", json={"texts": []}, headers={"x-api-key": key}).status_code == expected
+            )
 
 
 def test_status_follows_the_scheduler(http, scheduler):
