@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import itertools
+import re
 import warnings
 
 import numpy as np
@@ -11,6 +13,9 @@ from encoder.interface import InputError
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535  # JPEG's and GIF's own limit
+# Each scan of a progressive JPEG is a pass over the whole picture, and may take only a few bytes. Real files have ten.
+MAX_SCANS = 100
+_SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")  # marker, length, components
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow opens a phone's MPO as a JPEG
 _LIMITS = f"the limits are {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
 # By EXIF's orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on some cameras' files.
@@ -34,6 +39,8 @@ def decode_image(data: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise InputError(f"the image is {image.width} x {image.height} pixels; {_LIMITS}")
+        if image.format in ("JPEG", "MPO") and any(itertools.islice(_SCAN_HEADER.finditer(data), MAX_SCANS, None)):
+            raise InputError(f"the JPEG has more than {MAX_SCANS} scans, which is the limit")
         image.load()
         return _upright(_on_white(image), image)
     except (InputError, MemoryError):

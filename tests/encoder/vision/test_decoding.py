@@ -104,3 +104,11 @@ def test_too_many_pixels_are_refused_from_the_header(size):
     header = b"IHDR" + struct.pack(">II", *size) + data[24:29]
     with pytest.raises(InputError, match="the limits are 80,000,000 pixels"):
         decode_image(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+
+
+def test_a_jpeg_of_countless_scans_is_refused_before_it_is_decoded():
+    data = encoded(PICTURE, "JPEG", progressive=True)
+    assert decode_image(data).size == PICTURE.size
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    with pytest.raises(InputError, match="more than 100 scans"):
+        decode_image(data[:-2] + last_scan * 100 + data[-2:])
