@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ktcore import notify
 from ktcore.cores import CARDS_VARIABLE
+from ktcore.encoder_lock import holding_encoder_lock
 from ktcore.encoder_models import EncoderModel
 from ktcore.loading import report_to
 from ktcore.settings import Settings
@@ -19,9 +20,10 @@ def serve(server: Settings, models: Sequence[EncoderModel]) -> None:
     # These are read when the libraries load. The cores are the engine's too, so our idle threads must not spin.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    from encoder.startup import load_and_serve
+    with holding_encoder_lock(server):
+        from encoder.startup import load_and_serve
 
-    asyncio.run(load_and_serve(server, models, devices))
+        asyncio.run(load_and_serve(server, models, devices))
 
 
 def _choose_devices(models: Sequence[EncoderModel]) -> Mapping[str, str]:

@@ -34,6 +34,7 @@ LISTENER_VARIABLE = "KTSERVE_LISTENER"  # the descriptor of a port that `ktserve
 LOG_NAME_VARIABLE = "KTSERVE_LOG_NAME"  # with several models, the daemon's name with its model's
 
 MODEL_MARKER = "model-opened"  # in the runtime folder; see ktcore/files/watch.py
+ENCODER_LOCK = "encoder.lock"  # there too; see ktcore/encoder_lock.py
 
 # The supervisor's orders. SIGTERM cannot carry them, since a second one means something else than the first.
 STOP_SIGNAL = signal.SIGUSR1
@@ -187,9 +188,10 @@ def _make_private(folder: Path) -> None:
 
 
 def remove_sockets(folder: Path, *kinds: str) -> None:
-    """With no kinds named, the marker goes too."""
+    """With no kinds named, the marker and the lock go too."""
     if not kinds:
-        (folder / MODEL_MARKER).unlink(missing_ok=True)
+        for name in (MODEL_MARKER, ENCODER_LOCK):
+            (folder / name).unlink(missing_ok=True)
     # Orphaned daemons all tidy at once, so another may remove the folder while this one lists it.
     with contextlib.suppress(FileNotFoundError):
         for kind in kinds or _SOCKET_KINDS:

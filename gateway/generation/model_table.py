@@ -44,7 +44,7 @@ class ModelEntry:
         """For /health. Requests for text alone do not need the encoder, and do not ask this."""
         self.scheduler.require_serving()
         if self.encoder and self.reads_images:
-            self.encoder.require_serving()
+            self.encoder.require_serving(self.name)
 
     async def wait_until_serving(self) -> tuple[Generator, Serving]:
         """The generator stays with these files, so tokens of an old vocabulary never reach new weights."""
@@ -72,7 +72,7 @@ class EncoderEntry:
         return info.context_length if info else None
 
     def require_serving(self) -> None:
-        self.encoder.require_serving()
+        self.encoder.require_serving(self.name)
 
 
 class ModelTable:

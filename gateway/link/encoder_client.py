@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_AFTER_SECONDS = 5
 _SHUTTING_DOWN = "the server is shutting down"
+_LEFT_OUT = "kt-encoder has not loaded it; see its log, give it the gateway's settings, and restart it"
 _MAX_LAYOUTS = 2048
 _MAX_BYTES_HASHED_ON_LOOP = 2**18
 _MAX_CRASHES = 3  # in all but the first of them, the call was the only one that the encoder had
@@ -83,7 +84,7 @@ class EncoderClient:
         self.loading: Loading | None = None  # its last word in this outage
         self.fault: ProtocolError | None = None  # once set, the link has ended
         self.is_draining = False
-        self.metrics = EncoderMetrics(models, lambda: self.outage is None)
+        self.metrics = EncoderMetrics(models, self._is_healthy)
 
     async def describe(self, model: str, image: bytes, client: Sequence[str] = ()) -> ImageLayout:
         """A broken image is a 400, whose message does not say which of a request's images it is."""
@@ -111,8 +112,8 @@ class EncoderClient:
 
     async def run(self, model: str, task: Embed | Rerank, client: Sequence[str] = ()) -> Rows:
         """A row for each input or document, in their order."""
-        if self.is_draining:
-            raise self._unavailable()
+        if self.is_draining or not self.info(model):
+            self.require_serving(model)
         if self.num_open >= self.settings.max_queue:
             message = f"The queue is full: kt-encoder has {self.num_open} open calls (--max-queue)"
             raise ApiError(429, message, code="queue_full", retry_after=_RETRY_AFTER_SECONDS)
@@ -125,8 +126,8 @@ class EncoderClient:
         return self.ready.models.get(model) if self.ready else None
 
     def why_text_only(self, model: str) -> str | None:
-        """Set if the model's files have a tower, and the encoder could not load it."""
-        return self.ready.text_only.get(model) if self.ready else None
+        """Set if the model's files have a tower, and the encoder has started without it."""
+        return self.ready.text_only.get(model, _LEFT_OUT) if self.ready and model not in self.ready.models else None
 
     @property
     def num_open(self) -> int:
@@ -137,9 +138,13 @@ class EncoderClient:
         """Why a call would not succeed now."""
         return _SHUTTING_DOWN if self.is_draining else self._outage
 
-    def require_serving(self) -> None:
-        if self.outage:
-            raise self._unavailable()
+    def outage_of(self, model: str) -> str | None:
+        """An encoder leaves out a model whose files it cannot read, so that the others are served."""
+        return self.outage or (None if self.info(model) else _LEFT_OUT)
+
+    def require_serving(self, model: str) -> None:
+        if reason := self.outage_of(model):
+            raise _unavailable(reason)
 
     def connect(self) -> None:
         loop = asyncio.get_running_loop()
@@ -158,7 +163,7 @@ class EncoderClient:
         """Ends the link for good, and fails the open calls and all later ones."""
         self._outage, self._has_ended = reason, True
         for open_call in self._unanswered():
-            open_call.answer.set_exception(self._unavailable())
+            open_call.answer.set_exception(_unavailable(self.outage))
         if self._connection and self._reports:
             for source in (*self._connection.sockets, self._reports):
                 asyncio.get_running_loop().remove_reader(source.fileno())
@@ -169,7 +174,7 @@ class EncoderClient:
     async def _ask(self, model: str, task: Task, client: Sequence[str]) -> ImageLayout | Rows:
         """Waits for a restart, but not for the first load, which may include a download."""
         if self.ready is None or self._has_ended:
-            raise self._unavailable()
+            raise _unavailable(self.outage)
         call, asked_at = Call(next(self._call_ids), model, task, list(client)), time.monotonic()
         open_call = self._calls[call.call_id] = _OpenCall(call, asyncio.get_running_loop().create_future())
         outcome, num_tokens = "abort", 0
@@ -197,17 +202,16 @@ class EncoderClient:
         while not open_call.answer.done():
             left = max(since, self._lost_at, self._reload.advanced_at) + timeout - time.monotonic()
             if self._outage and left <= 0:
-                raise self._unavailable(f", and {self._reload.explain_stall(timeout)}")
+                raise _unavailable(f"{self.outage}, and {self._reload.explain_stall(timeout)}")
             await asyncio.wait([open_call.answer], timeout=left if self._outage else max(timeout, 1))
         return open_call.answer.result()
 
     def _unanswered(self) -> list[_OpenCall]:
         return [each for each in self._calls.values() if not each.answer.done()]
 
-    def _unavailable(self, details: str = "") -> ApiError:
-        error = unavailable(f"{self.outage}{details}")
-        error.retry_after = _RETRY_AFTER_SECONDS
-        return error
+    def _is_healthy(self, model: str, kind: EncoderKind) -> bool:
+        """As /health has it: a model whose tower was not loaded serves text, and needs no encoder."""
+        return not self.outage_of(model) or (kind == "tower" and self.why_text_only(model) is not None)
 
     def _send_calls(self) -> None:
         waiting = [] if self._outage else self._unanswered()
@@ -286,3 +290,9 @@ class EncoderClient:
             self._layouts.clear()
         self.ready, self._outage, self.loading = ready, None, None
         self._send_calls()
+
+
+def _unavailable(reason: str | None) -> ApiError:
+    error = unavailable(str(reason))
+    error.retry_after = _RETRY_AFTER_SECONDS
+    return error

@@ -17,7 +17,7 @@ _OUTCOMES = ("done", "cached", "refused", "abort", "error")
 
 
 class EncoderMetrics(Collector):
-    def __init__(self, models: Mapping[str, EncoderKind], is_healthy: Callable[[], bool]) -> None:
+    def __init__(self, models: Mapping[str, EncoderKind], is_healthy: Callable[[str, EncoderKind], bool]) -> None:
         registry = self._registry = CollectorRegistry()
         counter, gauge = partial(Counter, registry=registry), partial(Gauge, registry=registry)
         model, task = ["model_name"], ["model_name", "task"]
@@ -39,7 +39,7 @@ class EncoderMetrics(Collector):
     def add_model(self, name: str, kind: EncoderKind) -> None:
         """Every series exists from the start, or Prometheus would miss its first increase."""
         self._kinds[name] = kind
-        self._healthy.labels(name, _ENCODER).set_function(self._is_healthy)
+        self._healthy.labels(name, _ENCODER).set_function(partial(self._is_healthy, name, kind))
         self._restarts.labels(name, _ENCODER, _ENCODER)
         for family in (self._rows, self.open_calls):
             family.labels(name)

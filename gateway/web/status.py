@@ -38,7 +38,7 @@ def _readiness(entry: ModelEntry | EncoderEntry) -> Json:
     if isinstance(entry, ModelEntry):
         outage, reports = entry.scheduler.outage, [report for _, report in sorted(entry.scheduler.loading.items())]
     if entry.encoder and (isinstance(entry, EncoderEntry) or entry.reads_images):
-        outage = outage or entry.encoder.outage
+        outage = outage or entry.encoder.outage_of(entry.name)
         reports += [entry.encoder.loading] if entry.encoder.loading else []
     return {"outage": outage, "loading": [asdict(report) for report in reports]}
 

@@ -256,3 +256,17 @@ async def test_a_call_gives_up_on_a_restart_that_makes_no_progress(rig):
         await rig.client.run("e", Embed(["a"]))
     assert failure.value.status == 503 and rig.client.num_open == 0
     await rig.start()
+
+
+@with_rig
+async def test_a_model_that_the_encoder_left_out_is_not_healthy_unless_it_can_serve_text(rig):
+    for name, kind in (("other", "embedder"), ("blind", "tower")):
+        rig.client.metrics.add_model(name, kind)
+    rig.client.require_serving("e")
+    with pytest.raises(ApiError, match="has not loaded it"):
+        rig.client.require_serving("other")
+    with pytest.raises(ApiError, match="has not loaded it") as failure:
+        await rig.client.run("other", Embed(["a"]))
+    assert failure.value.status == 503
+    assert rig.client.why_text_only("blind") and not rig.client.why_text_only("v")
+    assert [rig.count("ktserve:healthy", model_name=name) for name in ("e", "v", "other", "blind")] == [1, 1, 0, 1]

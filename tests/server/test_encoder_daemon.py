@@ -101,6 +101,24 @@ def test_an_embedder_alone_needs_only_a_gateway_and_an_encoder_that_start_by_the
             assert process.wait(PATIENCE_S) == 0
 
 
+def test_without_an_encoder_a_model_with_a_tower_serves_text_and_then_reads_images_once_one_starts(folder):
+    with unstarted_server() as server:
+        for command in ("kt-gateway", "kt-scheduler", "kt-engine"):
+            server.start(command, folder / "chat", KT_WEB="true")
+        server.wait_until_healthy()
+        text, refusal = chat(server).json()["choices"], chat(server, image_part(0))
+        assert refusal.status_code == 400 and "reads only text" in refusal.text
+        assert server.log.count("serves text only, since kt-encoder is not running") == 1
+        assert 'engine="encoder"' not in server.http.get("/metrics").text
+        encoder = server.start("kt-encoder", folder / "chat")
+        wait_until(lambda: server.http.get("/status").json()["reads_images"] or encoder.poll() is not None)
+        server.wait_until_healthy()
+        assert chat(server, image_part(0)).status_code == 200
+        encoder.kill()
+        wait_until(lambda: server.health() == 503)
+        assert chat(server).json()["choices"] == text
+
+
 def test_on_a_text_only_server_it_exits_at_once(tiny_moe):
     with unstarted_server() as server:
         assert server.start("kt-encoder", tiny_moe.folder).wait(PATIENCE_S) == EXIT_NOT_NEEDED

@@ -70,7 +70,7 @@ class EncoderResponse(WatchedResponse):
 async def _run(entry: EncoderEntry, exchange: EncoderExchange, caller: Caller) -> Rows:
     if exchange.inputs:
         return await entry.encoder.run(entry.name, exchange.task, client_named(exchange.user, caller))
-    entry.encoder.require_serving()
+    entry.require_serving()
     return Rows(np.empty((0, 1), np.float32), 0)
 
 

@@ -77,7 +77,7 @@ def running_encoder(folder, runtime_dir):
 
 @pytest.fixture(scope="module")
 def shared_server(folder):
-    settings = {"allowed_media_domains": "127.0.0.1", "log_prompts": True, "web": True}
+    settings = {"allowed_media_domains": "127.0.0.1", "log_prompts": True, "web": True, "vision": True}
     with (
         running_gateway(folder, prelude="import os; os.environ['no_proxy'] = '*'", **settings) as gateway,
         running_encoder(folder, gateway.scheduler_socket.parent),

@@ -31,7 +31,7 @@ def server(thinking_model, tmp_path_factory):
     (folder / "settings").write_text(f"[text]\nKT_MODEL={thinking_model}\n[eyes]\nKT_MODEL={folder / 'eyes'}\n")
     with contextlib.ExitStack() as stack:
         gateway = stack.enter_context(
-            running_gateway("", settings_file=folder / "settings", web=True, state_dir=folder)
+            running_gateway("", settings_file=folder / "settings", web=True, vision=True, state_dir=folder)
         )
         runtime_dir = gateway.scheduler_socket.parent
         wait_until(gateway.health)
