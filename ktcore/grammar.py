@@ -63,7 +63,7 @@ def try_grammars(grammars: Sequence[str]) -> list[Trial]:
     return [Trial(*each) for each in json.loads(done.stdout)]
 
 
-def _try_here(grammars: list[str]) -> None:
+def _try_here(grammars: Sequence[str]) -> list[Trial]:
     """A model's tokenizer takes seconds to load, so bytes stand in for it, with one special token for all."""
     tokenizer = LLTokenizer("byte")
     trials = []
@@ -74,7 +74,7 @@ def _try_here(grammars: list[str]) -> None:
         problem = matcher.get_error().partition("\n")[0]
         problem = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", problem)
         trials.append(Trial(problem, matcher.get_grammar_warnings()))
-    json.dump(trials, sys.stdout)
+    return trials
 
 
 def _main() -> None:
@@ -84,7 +84,7 @@ def _main() -> None:
         _, ceiling = resource.getrlimit(kind)
         resource.setrlimit(kind, (most if ceiling == resource.RLIM_INFINITY else min(most, ceiling), ceiling))
     threading.stack_size(_TRIAL_STACK_BYTES)
-    threading.Thread(target=_try_here, args=[grammars]).start()
+    threading.Thread(target=lambda: json.dump(_try_here(grammars), sys.stdout)).start()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ On the wire a message is the msgpack array ``[PROTOCOL_VERSION, class name, fiel
 """
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, get_args
 
 import msgpack
@@ -420,7 +421,13 @@ Message = (
     | EncoderMessage
 )
 
-_ADAPTERS: dict[str, TypeAdapter[Any]] = {kind.__name__: TypeAdapter(kind) for kind in get_args(Message)}
+_KINDS = {kind.__name__: kind for kind in get_args(Message)}
+
+
+@cache
+def _adapter(name: str) -> TypeAdapter[Any]:
+    """Built on first use: each takes milliseconds, and a process meets only some of the kinds."""
+    return TypeAdapter(_KINDS[name])
 
 
 class ProtocolError(UserError):
@@ -429,7 +436,7 @@ class ProtocolError(UserError):
 
 def encode(message: Message) -> bytes:
     name = type(message).__name__
-    frame: bytes = msgpack.packb([PROTOCOL_VERSION, name, _ADAPTERS[name].dump_python(message)])
+    frame: bytes = msgpack.packb([PROTOCOL_VERSION, name, _adapter(name).dump_python(message)])
     return frame
 
 
@@ -438,7 +445,7 @@ def decode(frame: bytes) -> Message:
         version, name, fields = msgpack.unpackb(frame)
         if version != PROTOCOL_VERSION:
             raise ProtocolError(f"a peer speaks protocol version {version!r}, and this release {PROTOCOL_VERSION}")
-        message: Message = _ADAPTERS[name].validate_python(fields)
+        message: Message = _adapter(name).validate_python(fields)
     except (ValueError, TypeError, KeyError) as error:
         raise ProtocolError(f"a peer sent a malformed message: {error}") from error
     return message

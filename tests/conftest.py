@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import pytest
 
@@ -10,6 +12,17 @@ def pytest_addoption(pluginmanager):
     """
     marks = pluginmanager.get_plugin("pytestconfig").known_args_namespace.markexpr
     os.environ["TRITON_INTERPRET"] = "0" if marks.split()[:1] == ["gpu"] else "1"
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk torch, transformers and thousands of tests."""
+    gc.freeze()
+
+
+def pytest_runtest_setup():
+    """At the tests' sizes more threads only wait for each other, on the cores that other tests need."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,5 +24,10 @@ UserPath = Annotated[Path, AfterValidator(absolute_path)]
 
 class Group(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="KT_", env_ignore_empty=True, frozen=True, allow_inf_nan=False, protected_namespaces=()
+        env_prefix="KT_",
+        env_ignore_empty=True,
+        frozen=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        defer_build=True,  # only `Settings` validates, so a validator for each group would just delay every start
     )
