@@ -51,6 +51,7 @@ UNUSUAL = [
     "deepseek_v4",
 ]  # in mixers or experts
 DENSE = ["llama", "qwen2", "qwen3", "qwen3_5_text"]
+QUICK = ["deepseek_v3", "qwen3_next", "gpt_oss"]  # latent attention, recurrent state and windows
 SHARED_OUT = {"gpu_experts": 3, "stream_experts": 24}
 
 pytestmark = pytest.mark.usefixtures("small_slots")
@@ -65,7 +66,10 @@ def test_with_everything_on_the_card(tiny, family):
 
 
 @pytest.mark.usefixtures("eager_refills")
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - DENSE))
+@pytest.mark.parametrize(
+    "family",
+    [*QUICK, *(pytest.param(family, marks=pytest.mark.slow) for family in sorted(FAMILIES.keys() - {*DENSE, *QUICK}))],
+)
 def test_on_two_cards_with_the_cache_evicting_and_experts_streamed(tiny, family):
     """Families with unusual layers also get graphs of several rows, some of them padding."""
     model, cards, is_unusual = tiny(family), two_cards(), family in {*UNUSUAL, *SPARSE_FAMILIES, "mistral4"}
