@@ -12,10 +12,14 @@ WHEELS_ALSO =
 BIN = .venv/bin
 PIP_INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 INSTALLED = .venv/installed
+INSTALLED_SLOW = .venv/installed-slow
 # Folders are listed too, so that deleting a file counts as a change.
 NATIVE_SOURCES := cpp_ext/CMakeLists.txt $(wildcard cpp_ext/*.cmake) $(shell find cpp_ext/src)
+# The tests start hundreds of processes, and without cached bytecode each would compile the sources again.
+PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 25
+RUN_NATIVE = PATH="$(CURDIR)/$(BIN):$$PATH" tests/native/run
 
-.PHONY: install serve test test-slow lint check-native check-tools trial trial-wheels
+.PHONY: install serve test test-slow lint build-native-checks check-native check-tools trial trial-wheels
 
 install: $(INSTALLED)
 
@@ -23,11 +27,10 @@ serve: install
 	$(BIN)/ktserve run $(MODEL) $(FLAGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
-test-slow: install
-	$(PIP_INSTALL) --quiet --no-build-isolation --editable '.[dev,cuda,slow]'
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
+test-slow: $(INSTALLED_SLOW)
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check
@@ -36,8 +39,11 @@ lint: install
 	$(BIN)/lint-imports
 	git ls-files -z '*.h' '*.cpp' | xargs -0 $(BIN)/clang-format --dry-run -Werror
 
+build-native-checks: install
+	$(RUN_NATIVE) --build-only
+
 check-native: install
-	PATH="$(CURDIR)/$(BIN):$$PATH" tests/native/run
+	$(RUN_NATIVE)
 
 # It builds in a temporary folder, so it does not depend on `install`.
 trial:
@@ -56,6 +62,10 @@ $(INSTALLED): pyproject.toml constraints.txt $(NATIVE_SOURCES)
 	$(PIP_INSTALL) --quiet scikit-build-core nanobind cmake ninja
 	@echo "Installing the packages and compiling the kernels, which takes a few minutes the first time."
 	$(PIP_INSTALL) --no-build-isolation --editable '.[dev]'
+	touch $@
+
+$(INSTALLED_SLOW): $(INSTALLED)
+	$(PIP_INSTALL) --quiet --no-build-isolation --editable '.[dev,cuda,slow]'
 	touch $@
 
 # An environment that exists keeps its own Python, whatever PYTHON says.
