@@ -142,9 +142,10 @@ def _probe_routes(models: ModelTable) -> APIRouter:
 
     @router.get("/metrics", response_class=Response)
     async def scrape() -> Response:
-        sources = [entry.metrics for entry in models] or [ProcessCollector(registry=None)]
+        sources = [entry.metrics for entry in models]
+        process = [] if sources else [ProcessCollector(registry=None)]
         encoder = [models.encoder.metrics] if models.encoder else []
-        return Response(joint_exposition([*sources, *encoder]), media_type=CONTENT_TYPE_LATEST)
+        return Response(joint_exposition([*sources, *process, *encoder]), media_type=CONTENT_TYPE_LATEST)
 
     return router
 
