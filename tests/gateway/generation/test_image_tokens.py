@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from gateway.errors import ApiError
 from gateway.generation import model as model_module
-from gateway.generation.images import expand_placeholders
+from gateway.generation.images import RequestImages, expand_placeholders
 from gateway.generation.preparation import tokenize
 from gateway.request import Conversation, Image, Message
 from ktcore.encoder_messages import ImageLayout, ImageRun
@@ -47,6 +47,6 @@ def test_a_marker_stays_text_even_if_the_tokenizer_does_not_call_it_special(tmp_
     model = model_module.load_model(Settings(model=str(folder)))
     conversation = Conversation([Message("user", GLM.marker, images=[B])])
     layouts = {"b": ImageLayout(b"b", [model.placeholder] * 2, [ImageRun(0, 2, 0, (1, 2))])}
-    tokens = tokenize(conversation, "messages", model, images=SimpleNamespace(layouts=layouts))
+    tokens = tokenize(conversation, "messages", model, images=RequestImages(None, "tiny", (), [B], layouts))
     begin, image, end = map(tokenizer.token_to_id, names)
     assert tokens[6 : 10 + len(GLM.marker)] == [begin, image, image, end, *GLM.marker.encode()]
