@@ -35,6 +35,8 @@ from tests.gateway.harness import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CONTEXT = 2**20
 HI = [Message("user", "Hi")]

@@ -13,6 +13,8 @@ from tests.server.harness import has_ended, serving, wait_until
 from tests.server.scoring import cached_tokens, complete, random_prompt
 from tests.tiny_models import save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 POOL = ["--cache-lens", 256]
 PROMPT = random_prompt(200, seed=1)
 
@@ -97,7 +99,6 @@ def test_snapshots_in_ram_outlast_the_scheduler(tmp_path):
     assert (cached_tokens(warm), warm.choices) == (192, cold.choices)
 
 
-@pytest.mark.slow
 def test_pages_are_kept_apart_by_all_that_changes_them(tmp_path):
     model, cache = tmp_path / "model", tmp_path / "cache"
 

@@ -11,6 +11,8 @@ from tests.server.harness import serving, wait_until
 from tests.server.scoring import complete, random_prompt
 from tests.tiny_models import save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = "model.safetensors"
 FLAGS = ("--cpu-infer", 1, "--expert-workers", 1, "--cache-lens", 256)
 

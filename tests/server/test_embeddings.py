@@ -15,6 +15,8 @@ from gateway import limits
 from tests.server.harness import serving, wait_until
 from tests.tiny_text_encoders import MAX_LENGTH, MEAN, TOKENS, WIDTH, write_embedder, write_reranker
 
+pytestmark = pytest.mark.slow
+
 KEY = "the-key"
 TEXTS = ["Paris is in France.", "A cat", "Kettles boil"]
 LONG = "a" * 50
@@ -206,7 +208,6 @@ def test_a_client_that_leaves_cancels_its_call(server):
     assert count("open_calls") == 0 and len(embed(server, TEXTS)) == 3
 
 
-@pytest.mark.slow
 def test_real_models_match_sentence_transformers(monkeypatch):
     import sentence_transformers
     import tiktoken

@@ -13,6 +13,8 @@ from tests.gateway.harness import stream_data
 from tests.server.harness import serving, unstarted_server, wait_until
 from tests.tiny_models import save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 FIRST, SECOND = NAMES = ["a/model", "b/model"]  # both folders are called `model`
 CONTEXTS = {FIRST: 512, SECOND: 256}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -149,7 +151,6 @@ def test_a_model_that_breaks_and_is_replaced_never_disturbs_the_other(server, fo
     (tmp_path / "gone").rename(folders[SECOND])
 
 
-@pytest.mark.slow
 def test_daemons_that_start_by_themselves_serve_the_sections_even_if_one_is_broken(folders, tmp_path):
     sections = f"[one]\nKT_MODEL={folders[FIRST]}\nKT_CACHE_LENS=128\n[two]\nKT_MODEL={tmp_path / 'late'}\n"
     (tmp_path / "settings").write_text(f"KT_EXPERT_WORKERS=0\n{sections}KT_EXPERT_WORKERS=1\n")
@@ -177,7 +178,6 @@ def test_daemons_that_start_by_themselves_serve_the_sections_even_if_one_is_brok
         assert "--instance takes one of its sections: one, two" in server.log
 
 
-@pytest.mark.slow
 def test_a_gateway_that_restarts_beside_a_broken_model_serves_the_other(folders, tmp_path):
     broken = shutil.copytree(folders[SECOND], tmp_path / "broken")
     with serving("run", folders[FIRST], broken) as server:
