@@ -74,8 +74,10 @@ def again_after_a_library_has_swallowed_it(settings):
 def while_python_waits_for_threads(settings):
     def stop_when_main_has_ended():
         threading.main_thread().join()
-        signal.pthread_kill(threading.main_thread().ident, signal.{signal})
-        time.sleep(60)
+        # Python handles a signal that lands just before it blocks on a lock only when something else wakes it.
+        for _ in range(120):
+            signal.pthread_kill(threading.main_thread().ident, signal.{signal})
+            time.sleep(0.5)
     threading.Thread(target=stop_when_main_has_ended).start()
     raise UserError("a peer has died")
 
