@@ -33,6 +33,7 @@ from ktcore.hardware import usable_cores
 from ktcore.settings import Settings
 
 _ROWS = range(1, MAX_MTP_DRAFT + 2)
+_LEAST_DEPTH = 2 * max(_ROWS) + 2
 _RATES = (0.5, 0.6, 0.7, 0.8, 0.9)
 _REAL_EXPERTS, _ACTIVE = 256, 8
 
@@ -139,6 +140,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
+    if options.depth < _LEAST_DEPTH:
+        parser.error(f"--depth must be at least {_LEAST_DEPTH}, to hold the steps that are timed")
     choice = _MODELS[options.model]
     shapes = real_shapes.with_mtp_layer(choice.shapes(choice.layers, options.experts or choice.experts))
     with tempfile.TemporaryDirectory() as folder:

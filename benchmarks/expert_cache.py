@@ -141,6 +141,8 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.choices) < 1:
         parser.error("--choices must be at least 1")
+    if Path(options.model).is_file():
+        parser.error("transformers records the routing, so the model must be a safetensors folder or a hub name")
     if options.routing and options.routing.exists():
         routing = np.load(options.routing)
     else:
