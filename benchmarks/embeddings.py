@@ -7,8 +7,10 @@ import argparse
 import random
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks.server_peer import report
 from benchmarks.serving import KTSERVE, started, timed_post
 
 _SENTENCE = "the kettle boils water while a cat sleeps on the sofa in Paris"
@@ -20,16 +22,21 @@ def _passages(count: int) -> list[str]:
     return [" ".join(draw.choices(_SENTENCE.split(), k=draw.randint(10, 200))) for _ in range(count)]
 
 
-def _library_seconds(model: str, passages: list[str], threads: int) -> float:
+def _library(model: str, threads: int) -> Callable[[list[str]], float]:
+    """Returns a function that gives the seconds which sentence-transformers takes over some passages."""
     import torch
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(threads)
     embedder = SentenceTransformer(model, device="cpu")
-    embedder.encode(passages[:4])
-    began = time.perf_counter()
-    embedder.encode(passages)
-    return time.perf_counter() - began
+    embedder.encode(_passages(4))
+
+    def seconds(passages: list[str]) -> float:
+        began = time.perf_counter()
+        embedder.encode(passages)
+        return time.perf_counter() - began
+
+    return seconds
 
 
 def _waits_beside(url: str, batch: dict[str, object]) -> list[float]:
@@ -48,19 +55,18 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--passages", type=int, default=256)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    passages = _passages(options.passages)
+    passages, library_seconds = _passages(options.passages), _library(options.model, options.threads)
     batch: dict[str, object] = {"input": passages, "truncate": True, "encoding_format": "base64", "user": "indexer"}
     flags = ["--encoder-device", "cpu", "--encoder-threads", str(options.threads)]
     with started([*KTSERVE, "run", options.model, *flags]) as server:
         url = f"{server}/v1/embeddings"
         alone = [timed_post(url, _QUERY)[1] for _ in range(20)]
-        reply, seconds = timed_post(url, batch)
+        num_tokens = timed_post(url, batch)[0]["usage"]["total_tokens"]
+        rounds = [(timed_post(url, batch)[1], library_seconds(passages)) for _ in range(options.rounds)]
         beside = _waits_beside(url, batch)
-    num_tokens = reply["usage"]["total_tokens"]
-    theirs = num_tokens / _library_seconds(options.model, passages, options.threads)
-    print(f"{len(passages)} passages, ktserve over HTTP     {num_tokens / seconds:.0f} tokens/s")
-    print(f"{len(passages)} passages, sentence-transformers {theirs:.0f} tokens/s")
+    report([[{"embedding": num_tokens / seconds} for seconds in pair] for pair in rounds])
     print(f"A query alone             median {statistics.median(alone) * 1000:.0f} ms")
     print(
         f"A query beside the batch  median {statistics.median(beside) * 1000:.0f} ms, most {max(beside) * 1000:.0f} ms"

@@ -68,6 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--url")
     parser.add_argument("--tokens", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     for name, reply in _REPLIES.items():
         render(reply)  # loads the lexer
@@ -78,10 +79,12 @@ def main() -> None:
         with httpx.Client(base_url=options.url, timeout=None) as http:
             _decode_speed(http, 8, with_page=True)  # starts the worker
             rounds = [
-                [_decode_speed(http, options.tokens, with_page=is_on) for is_on in (False, True)] for _ in range(5)
+                [_decode_speed(http, options.tokens, with_page=is_on) for is_on in (False, True)]
+                for _ in range(options.rounds)
             ]
         alone, beside = map(statistics.median, zip(*rounds, strict=True))
-        print(f"decode: {alone:.1f} tokens/s alone, {beside:.1f} beside a page")
+        ratio = statistics.median(with_page / without for without, with_page in rounds)
+        print(f"decode: {alone:.1f} tokens/s alone, {beside:.1f} beside a page, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":
