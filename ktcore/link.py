@@ -199,7 +199,11 @@ class Connection:
             raise ProtocolError(f"refused {self._address}: {error}; run one release on every daemon") from error
 
     def send(self, message: Message) -> bool:
-        """False if there is no peer."""
+        """False if there is no peer.
+
+        ZeroMQ reports a loss before it closes the dead peer's queue, so for a moment after a `PeerLost` a message
+        can still be accepted and dropped. Callers therefore wait for the next listener's greeting.
+        """
         try:
             self._socket.send(encode(message), _NOBLOCK)
         except zmq.Again:

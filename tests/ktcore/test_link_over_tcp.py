@@ -6,12 +6,12 @@ import pytest
 import zmq
 
 from ktcore.errors import UserError
-from ktcore.link import Connection, Listener, PeerJoined, PeerLost
+from ktcore.link import Connection, Listener, PeerLost
 from ktcore.link_keys import check_links, read_keys, write_new_keys
 from ktcore.messages import Cancel, encode
 from ktcore.settings import Settings
 from ktcore.settings.service import TcpAddress
-from tests.ktcore.test_link import PATIENCE_S, eventually, receive
+from tests.ktcore.test_link import PATIENCE_S, eventually, join, receive
 from tests.ports import free_port
 
 
@@ -25,11 +25,13 @@ def test_messages_cross_and_a_successor_is_found(address):
     with closing(Connection(address)) as connection:
         for _ in range(2):
             with closing(Listener(address)) as listener:
-                eventually(lambda: connection.send(Cancel("there")))
-                (peer, joined), (_, message) = receive(listener, 2)
-                assert (joined, message) == (PeerJoined(), Cancel("there"))
-                assert listener.send(peer, Cancel("back"))
-                assert receive(connection) == [Cancel("back")]
+                # The listener speaks first, as between daemons: just after a loss, a send may still go to the old peer.
+                eventually(lambda: connection.receive() == [] and listener.sockets[0].poll(0))
+                peer = join(listener)
+                assert listener.send(peer, Cancel("greeting"))
+                assert receive(connection) == [Cancel("greeting")]
+                assert connection.send(Cancel("answer"))
+                assert receive(listener) == [(peer, Cancel("answer"))]
             assert receive(connection) == [PeerLost()]
 
 
