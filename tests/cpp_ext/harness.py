@@ -7,7 +7,7 @@ import torch
 import cpp_ext
 from engine.backends.cpu.recorder import Recorder
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.placement.capacity import Capacity
 from engine.weights.native import NativeWeights
 

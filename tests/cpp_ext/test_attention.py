@@ -8,7 +8,7 @@ import torch
 
 import cpp_ext
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import quantise_to_int8
+from engine.backends.reference.operations import quantise_to_int8
 from engine.placement.capacity import PAGE_SIZE
 from engine.weights.tensor import from_array
 from ktcore.description import KvSpec

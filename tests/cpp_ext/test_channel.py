@@ -13,7 +13,7 @@ import torch
 
 import cpp_ext
 from benchmarks.random_weights import random_tensor
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.weights.gated import GatedWeights
 from engine.weights.native import NativeWeights
 from tests.cpp_ext.harness import normal

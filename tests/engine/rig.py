@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.model import open_model
 from engine.model.lookups import MAX_PRECEDING
 from engine.placement.capacity import PAGE_SIZE, Capacity

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.model.decoder import Decoder
 from engine.placement.preflight import resolve_settings
 from gateway.generation.model import _vision_family

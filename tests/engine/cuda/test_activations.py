@@ -7,7 +7,7 @@ from engine.backends.cuda.matmul.torch_matmul import TorchMatmul
 from engine.backends.cuda.matmul.triton_matmul import TritonMatmul
 from engine.backends.cuda.matmul.weights import upload, upload_extras
 from engine.backends.cuda.self_check.comparison import random_rows
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.weights.gated import GatedWeights
 from engine.weights.tensor import from_array
 from ktcore.description import Clamp

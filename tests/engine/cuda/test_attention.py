@@ -13,7 +13,7 @@ from engine.backends.cuda.attention.cache import page_width
 from engine.backends.cuda.self_check.attention_check import AttentionTrial
 from engine.backends.cuda.self_check.comparison import random_rows
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import round_to_int8
+from engine.backends.reference.operations import round_to_int8
 from engine.backends.tensor_pages import TensorPages
 from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import KvSpec

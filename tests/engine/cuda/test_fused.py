@@ -11,7 +11,7 @@ from engine.backends.cuda.attention import LayerCache
 from engine.backends.cuda.fused import Norm, RopeRows, Sum
 from engine.backends.cuda.fused.triton_fused import TritonFused
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.model.operations import RopeInput
 from engine.weights.tensor import from_array
 from ktcore.description import KvSpec, Rope

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch.nn import functional
 
-from engine.backends.reference.backend import INT8_GROUP, quantise_to_int8
+from engine.backends.reference.operations import INT8_GROUP, quantise_to_int8
 from engine.placement.capacity import PAGE_SIZE
 from ktcore.description import KvSpec
 

@@ -9,7 +9,7 @@ zero for any other.
 import triton
 import triton.language as tl
 
-from engine.backends.reference.backend import INT8_GROUP, LARGEST_INT8, SMALLEST_INT8_PEAK
+from engine.backends.reference.operations import INT8_GROUP, LARGEST_INT8, SMALLEST_INT8_PEAK
 
 _GROUP = tl.constexpr(INT8_GROUP)
 _LARGEST_INT8 = tl.constexpr(LARGEST_INT8)

@@ -11,7 +11,7 @@ from engine.backends.cuda.attention import cache_kernels, triton_kernels
 from engine.backends.cuda.attention.cache import LayerCache, Placed
 from engine.backends.cuda.attention.interface import Heads
 from engine.backends.cuda.attention.metadata import AttentionMetadata
-from engine.backends.reference.backend import INT8_GROUP
+from engine.backends.reference.operations import INT8_GROUP
 
 PROGRAMS_PER_PROCESSOR = 2  # split-KV divides contexts until a launch has this many for each SM
 _MOST_SPLITS = 64

@@ -7,7 +7,7 @@ import torch
 from engine.backends.cuda.attention import Attention, AttentionMetadata, Heads, KvDtype, LayerCache
 from engine.backends.cuda.self_check.comparison import compare, random_rows
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.model.image_lookups import ImageEndsLookup
 from engine.placement.capacity import PAGE_SIZE
 from engine.weights.tensor import from_array

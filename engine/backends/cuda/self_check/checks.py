@@ -24,7 +24,7 @@ from engine.backends.cuda.self_check.shapes import (
 )
 from engine.backends.interface import Chunk
 from engine.backends.reference import streams
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.model.image_lookups import MropePositionsLookup
 from engine.model.operations import Projection
 from engine.weights.gated import GatedBiases, GatedWeights

@@ -9,7 +9,7 @@ from engine.backends.cuda.fused import Fused, Norm, RopeRows, Sum
 from engine.backends.cuda.self_check.checks import rope_inputs
 from engine.backends.cuda.self_check.comparison import Disagreement, compare, random_rows
 from engine.backends.cuda.self_check.shapes import Division, FusedShape, RopeAndCache, Rotation
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.weights.tensor import from_array
 
 _ROWS = 3

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from engine.backends.cuda.self_check.shapes import Stack
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.weights import formats
 from engine.weights.random_rows import random_rows
 from engine.weights.tensor import Tensor

@@ -9,7 +9,7 @@ from engine.backends.cuda.recurrence.chunked import SHORTEST_CHUNK, ChunkedRecur
 from engine.backends.cuda.self_check.comparison import Disagreement, compare, random_rows
 from engine.backends.cuda.self_check.shapes import Convolution
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.model.operations import DeltaWeights
 from engine.weights.tensor import from_array
 from ktcore.description import GatedDeltaNet, StateSpec

@@ -10,7 +10,7 @@ from engine.backends.cuda.self_check.shapes import Compression, Selection, Spars
 from engine.backends.cuda.sparse import CacheView, Sparse, SparseGroup, SparseMetadata
 from engine.backends.cuda.sparse.interface import NO_ENTRY
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.backends.reference.sparse import visible_entries
 from engine.model.operations import Source
 from engine.placement.capacity import PAGE_SIZE, page_size_for

@@ -19,7 +19,7 @@ from engine.backends.cuda.matmul.weights import (
     upload_into,
     view,
 )
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.model.operations import Projection
 from engine.weights.gated import GatedBiases, GatedWeights
 from engine.weights.tensor import from_array

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from engine.backends.cuda.rowwise.torch_rowwise import TorchRowwise
 from engine.backends.cuda.rowwise.triton_rowwise import TritonRowwise
 from engine.backends.interface import Chunk
-from engine.backends.reference.backend import ReferenceOperations
+from engine.backends.reference.operations import ReferenceOperations
 from engine.weights.tensor import from_array
 from ktcore.description import HyperConnections, Rope, RoutingRule
 from tests.engine.cuda.matmul.oracle import normal
